@@ -1,0 +1,25 @@
+"""The one exception that bad input raises, and the checks that many modules share."""
+
+import math
+import numbers
+
+
+class SpecdecError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
+    """Refuses anything but a whole number in `[low, high]`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise SpecdecError(f"{name} must be a whole number, not {value!r:.60}.")
+    if not low <= int(value) <= high:
+        raise SpecdecError(f"{name} must be from {low:,} to {high:,}, not {int(value):,}.")
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+    """Refuses anything but a finite number in `[low, high]`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise SpecdecError(f"{name} must be a number, not {value!r:.60}.")
+    if not (math.isfinite(value) and low <= float(value) <= high):
+        wanted = f"from {low} to {high}" if math.isfinite(high) else f"finite and at least {low}"
+        raise SpecdecError(f"{name} must be {wanted}, not {value}.")
