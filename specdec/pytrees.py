@@ -1,0 +1,42 @@
+"""Frozen dataclasses that pass through `jax.jit`."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+_T = TypeVar("_T")
+
+
+def static(**options: Any) -> Any:
+    """A field that sets a shape: changing it compiles again. Takes `dataclasses.field` options."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
+def pytree(cls: type[_T]) -> type[_T]:
+    """Makes `cls` a frozen dataclass whose fields are leaves unless marked `static()`.
+
+    JAX rebuilds pytrees around tracers and placeholders. That skips `__post_init__` here, so a
+    class can check its settings there.
+    """
+    record: Any = dataclasses.dataclass(frozen=True)(cls)
+    fields = dataclasses.fields(record)
+    fixed = tuple(field.name for field in fields if field.metadata.get("static"))
+    traced = tuple(field.name for field in fields if field.name not in fixed)
+
+    def flatten(value: _T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(value, name) for name in traced], tuple(getattr(value, n) for n in fixed)
+
+    def flatten_with_keys(value: _T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, settings = flatten(value)
+        return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), settings
+
+    def unflatten(settings: tuple[Any, ...], children: Iterable[Any]) -> _T:
+        value = object.__new__(record)
+        vars(value).update(zip(fixed + traced, (*settings, *children), strict=True))
+        return value
+
+    jax.tree_util.register_pytree_with_keys(record, flatten_with_keys, unflatten, flatten)
+    return record
