@@ -1,0 +1,144 @@
+"""Tree attention in plain XLA: for accelerators, for training, and as the CPU's fallback."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specdec.ops.cache import KV, Layout, write_entries
+from specdec.ops.linear import precision_for
+from specdec.ops.norm import Norm, normalize
+
+# Cache entries read at a time.
+BLOCK = 256
+_LOWEST = -1e30
+
+
+class _Softmax(NamedTuple):
+    """A softmax-weighted sum over the entries read so far, not yet divided."""
+
+    peak: Float[Array, "B Hkv G T 1"]
+    mass: Float[Array, "B Hkv G T 1"]
+    total: Float[Array, "B Hkv G T D"]
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap"))
+def xla_attention(
+    qkv: Array,
+    kv: KV,
+    layout: Layout,
+    rotary: tuple[Array, Array] | None,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> tuple[Array, KV]:
+    """See `attention`. Reverse-mode differentiable if the capacity is at most 2 * max(T, BLOCK)."""
+    tokens, capacity = qkv.shape[1], kv.keys.shape[2]
+    queries = _prepare(qkv[:, :, :, :-2], query_norm, rotary).astype(kv.keys.dtype)
+    keys = _prepare(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
+    first = layout.length + layout.start
+    kv = KV(
+        write_entries(kv.keys, first, layout.count, keys.swapaxes(1, 2)),
+        write_entries(kv.values, first, layout.count, qkv[:, :, :, -1].swapaxes(1, 2)),
+    )
+    lineage = _lineage(layout.parents)
+    einsum = functools.partial(
+        jnp.einsum, precision=precision_for(kv.keys.dtype), preferred_element_type=jnp.float32
+    )
+
+    def read(begin: Array | int, size: int) -> _Softmax:
+        # The last block steps back to fit, and masks what the one before it has read.
+        origin = jnp.minimum(begin, capacity - size)
+        index = origin + jnp.arange(size)
+        seen = _visible(index, layout, lineage, tokens, window) & (index >= begin)
+        keys, values = (
+            jnp.where(
+                seen.any(axis=1)[:, None, :, None],
+                lax.dynamic_slice_in_dim(cache, origin, size, axis=2),
+                0,
+            )
+            for cache in (kv.keys, kv.values)
+        )
+        scores = einsum("bthgd,bhcd->bhgtc", queries, keys) * scale
+        if soft_cap:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
+        peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=_LOWEST))
+        weights = jnp.exp(scores - peak)
+        total = einsum("bhgtc,bhcd->bhgtd", weights.astype(values.dtype), values)
+        return _Softmax(peak, weights.sum(axis=-1, keepdims=True), total)
+
+    if capacity <= 2 * max(tokens, BLOCK):
+        result = read(0, capacity)
+    else:
+        live = layout.count > 0
+        end = jnp.where(live, first + layout.count, 0).max()
+        begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
+        result = lax.fori_loop(
+            1,
+            (end - begin + BLOCK - 1) // BLOCK,
+            lambda i, so_far: _merge(so_far, read(begin + i * BLOCK, BLOCK)),
+            read(begin, BLOCK),
+        )
+    out = result.total / jnp.where(result.mass == 0, 1, result.mass)
+    return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
+
+
+def _merge(a: _Softmax, b: _Softmax) -> _Softmax:
+    peak = jnp.maximum(a.peak, b.peak)
+    share_a, share_b = jnp.exp(a.peak - peak), jnp.exp(b.peak - peak)
+    return _Softmax(
+        peak, share_a * a.mass + share_b * b.mass, share_a * a.total + share_b * b.total
+    )
+
+
+def _prepare(
+    heads: Float[Array, "B T Hkv G D"], norm: Norm | None, rotary: tuple[Array, Array] | None
+) -> Float[Array, "B T Hkv G D"]:
+    heads = heads.astype(jnp.float32)
+    if norm is not None:
+        heads = normalize(heads, norm)
+    if rotary is None:
+        return heads
+    cos, sin = (table[:, :, None, None] for table in rotary)
+    low, high, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+
+def _take(table: Array, index: Int[Array, "B I"]) -> Array:
+    return jax.vmap(lambda row, index: row.at[index].get(mode="clip"))(table, index)
+
+
+def _lineage(parents: Int[Array, "B S"]) -> Bool[Array, "B S S"]:
+    """Whether the second slot is the first or one of its ancestors, by pointer doubling."""
+    rows, slots = parents.shape
+    lineage = jnp.broadcast_to(jnp.eye(slots, dtype=bool), (rows, slots, slots))
+    jump = jnp.where(parents < 0, jnp.arange(slots), parents)
+    for _ in range((slots - 1).bit_length()):
+        lineage = lineage | _take(lineage, jump)
+        jump = _take(jump, jump)
+    return lineage
+
+
+def _visible(
+    index: Int[Array, " C"],
+    layout: Layout,
+    lineage: Bool[Array, "B S S"],
+    tokens: int,
+    window: int | None,
+) -> Bool[Array, "B T C"]:
+    """Which of the cache entries `index` each token sees."""
+    steps = jnp.arange(tokens)
+    paths = _take(lineage, layout.start[:, None] + steps)
+    slot = index - layout.length[:, None]
+    on_path = _take(paths.swapaxes(1, 2), slot).swapaxes(1, 2)
+    seen = (slot < 0)[:, None] | (on_path & (slot < lineage.shape[1])[:, None])
+    if window is not None:
+        depth = jnp.where(slot < 0, slot, _take(lineage.sum(axis=-1) - 1, slot))
+        seen &= (layout.positions - layout.length[:, None])[:, :, None] - depth[:, None] < window
+    return seen & (steps < layout.count[:, None])[:, :, None]

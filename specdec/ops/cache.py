@@ -1,0 +1,99 @@
+"""One layer's key-value cache: where its entries lie, and how an accepted path is kept."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specdec.ops import native as kernels
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KV:
+    """Keys and values. The native kernels need them in float32."""
+
+    keys: Float[Array, "B Hkv capacity D"]
+    values: Float[Array, "B Hkv capacity D"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where a call's `T` tokens go in the cache, and what each of them sees.
+
+    Attributes:
+      length: The number of committed entries. Tentative slot `s` lies at index `length + s`.
+      start: The slot of the call's first token. The others follow it.
+      count: How many leading tokens are live. Only those need to fit the slots and the cache.
+      parents: Each slot's parent, an earlier slot, or -1 for the committed prefix.
+      positions: `length` plus each token's depth in the tree.
+    """
+
+    length: Int[Array, " B"]
+    start: Int[Array, " B"]
+    count: Int[Array, " B"]
+    parents: Int[Array, "B S"]
+    positions: Int[Array, "B T"]
+
+
+def keep_path(
+    kvs: Sequence[KV],
+    length: Int[Array, " B"],
+    path: Int[Array, "B P"],
+    count: Int[Array, " B"],
+    *,
+    native: bool,
+) -> tuple[KV, ...]:
+    """Moves slot `path[b, i]` to slot `i` for all `i < count[b]`, in place. Paths must increase."""
+    if not kvs or path.shape[1] == 0:
+        return tuple(kvs)
+    return _keep_path(tuple(kvs), length, path, count, native)
+
+
+def write_entries(
+    cache: Float[Array, "B Hkv capacity D"],
+    first: Int[Array, " B"],
+    count: Int[Array, " B"],
+    entries: Float[Array, "B Hkv T D"],
+) -> Float[Array, "B Hkv capacity D"]:
+    """Writes each row's leading `count` entries from index `first` on."""
+    steps = jnp.arange(entries.shape[2])
+    index = jnp.where(steps < count[:, None], first[:, None], cache.shape[2]) + steps
+
+    def write(head: Array, index: Array, entries: Array) -> Array:
+        return head.at[index].set(entries, mode="drop", unique_indices=True)
+
+    # With rows and heads as batch axes, XLA neither transposes the cache nor gathers its shards.
+    return jax.vmap(jax.vmap(write))(cache, _per_head(index, cache), entries.astype(cache.dtype))
+
+
+def _per_head(index: Int[Array, "B T"], cache: Array) -> Int[Array, "B Hkv T"]:
+    return jnp.broadcast_to(index[:, None], (*cache.shape[:2], index.shape[1]))
+
+
+@functools.partial(jax.jit, static_argnames="native")
+def _keep_path(
+    kvs: tuple[KV, ...], length: Array, path: Array, count: Array, native: bool
+) -> tuple[KV, ...]:
+    if not native:
+        return jax.tree.map(lambda cache: _move(cache, length, path, count), kvs)
+    caches, structure = jax.tree.flatten(kvs)
+    indices = [array.astype(jnp.int32) for array in (length, path, count)]
+    moved = kernels.call(
+        "specdec_keep_path",
+        [jax.ShapeDtypeStruct(cache.shape, cache.dtype) for cache in caches],
+        [*indices, *caches],
+        aliases={len(indices) + i: i for i in range(len(caches))},
+    )
+    return jax.tree.unflatten(structure, moved)
+
+
+@jax.jit
+def _move(cache: Array, length: Array, path: Array, count: Array) -> Array:
+    read = jax.vmap(jax.vmap(lambda head, index: head.at[index].get(mode="clip")))
+    entries = read(cache, _per_head(length[:, None] + path, cache))
+    return write_entries(cache, length, count, entries)

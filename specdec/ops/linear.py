@@ -1,0 +1,138 @@
+"""A matrix product, fused with the norm before it and the activation and residual after it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.errors import SpecdecError
+from specdec.ops import native as kernels
+from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize
+from specdec.ops.weights import BITS, Packed, Quantized, Weight
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+# In the order of `Activation` in cpu/kernels.h.
+_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda y: y,
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+
+def linear(
+    x: Float[Array, "B T K"],
+    weight: Weight,
+    *,
+    count: Int[Array, " B"] | None = None,
+    norm: Norm | None = None,
+    bias: Float[Array, " N"] | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Float[Array, "B T M"] | None = None,
+    out_dtype: Any = None,
+) -> Float[Array, "B T M"]:
+    """Computes `residual + activation(norm(x) @ weight + bias)`.
+
+    A `Packed` weight runs on the native kernel, and any other on XLA.
+
+    Args:
+      count: How many leading tokens of each row are live. The native kernel skips the others and
+        gives zeros for them; XLA computes them like the rest.
+      gated: The weight's outputs alternate gate and up, and the result is `activation(gate) * up`,
+        half as wide.
+      out_dtype: The type of the result; by default that of `x`.
+    """
+    if activation not in _ACTIVATIONS:
+        names = ", ".join(filter(None, _ACTIVATIONS))
+        raise SpecdecError(f"Unknown activation {activation!r:.60}. Use one of {names}, or None.")
+    if x.ndim != 3 or x.shape[2] != weight.shape[0]:
+        raise SpecdecError(f"x must be [batch, tokens, {weight.shape[0]}], not {list(x.shape)}.")
+    if gated and weight.shape[1] % 2:
+        raise SpecdecError(
+            f"A gated weight needs an even number of outputs, not {weight.shape[1]}."
+        )
+    if isinstance(weight, Packed):
+        isa = kernels.isa_index()
+        y = _native_linear(x, weight, count, norm, bias, residual, activation, gated, isa)
+    else:
+        y = _xla_linear(x, weight, norm, bias, residual, activation, gated)
+    return y.astype(out_dtype or x.dtype)
+
+
+def precision_for(dtype: Any) -> lax.Precision | None:
+    """Accelerators round float32 operands unless they are asked not to."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+# The inner `jit`s let a model's layers share one trace and one lowering.
+@functools.partial(jax.jit, static_argnames=("activation", "gated"))
+def _xla_linear(
+    x: Array,
+    weight: Array | Quantized,
+    norm: Norm | None,
+    bias: Array | None,
+    residual: Array | None,
+    activation: str | None,
+    gated: bool,
+) -> Array:
+    if norm is not None:
+        x = normalize(x, norm)
+    matrix = weight.dequantize() if isinstance(weight, Quantized) else weight
+    y = jnp.matmul(
+        x,
+        matrix.astype(x.dtype),
+        precision=precision_for(x.dtype),
+        preferred_element_type=jnp.float32,
+    )
+    if bias is not None:
+        y = y + bias
+    if gated:
+        pairs = y.reshape(*y.shape[:2], y.shape[2] // 2, 2)
+        y = _ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]
+    else:
+        y = _ACTIVATIONS[activation](y)
+    return y if residual is None else y + residual
+
+
+@functools.partial(jax.jit, static_argnames=("activation", "gated", "isa"))
+def _native_linear(
+    x: Array,
+    weight: Packed,
+    count: Array | None,
+    norm: Norm | None,
+    bias: Array | None,
+    residual: Array | None,
+    activation: str | None,
+    gated: bool,
+    isa: int,
+) -> Array:
+    shape = (*x.shape[:2], weight.shape[1] // (2 if gated else 1))
+    operands = [x.astype(jnp.float32), weight.panels, *kernel_operands(norm)]
+    if count is not None:
+        operands.append(count.astype(jnp.int32))
+    if bias is not None:
+        operands.append(bias.astype(jnp.float32))
+    if residual is not None:
+        operands.append(jnp.broadcast_to(residual, shape).astype(jnp.float32))
+    # The bits of `LinearFlags` in cpu/handlers.cc.
+    flags = (count is not None) | 2 * (bias is not None) | 4 * (residual is not None) | 8 * gated
+    (y,) = kernels.call(
+        "specdec_linear",
+        [jax.ShapeDtypeStruct(shape, jnp.float32)],
+        operands,
+        isa=np.int32(isa),
+        format=np.int32(list(BITS).index(weight.format)),
+        activation=np.int32(list(_ACTIVATIONS).index(activation)),
+        flags=np.int32(flags),
+        norm=np.int32(kernel_flags(norm)),
+        eps=np.float32(norm.eps if norm else 0),
+    )
+    return y

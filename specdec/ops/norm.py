@@ -1,0 +1,58 @@
+"""RMSNorm and LayerNorm."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """RMSNorm over the last axis, or LayerNorm when `center` is set."""
+
+    scale: Float[Array, " K"]
+    bias: Float[Array, " K"] | None = None
+    eps: float = dataclasses.field(default=1e-6, metadata={"static": True})
+    center: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+@jax.jit
+def normalize(x: Float[Array, "... K"], norm: Norm) -> Float[Array, "... K"]:
+    """Applies `norm` in float32. On the CPU, a row's bits do not depend on the other rows."""
+    y = x.astype(jnp.float32)
+    if norm.center:
+        y = y - _mean(y)
+    y = y * lax.rsqrt(_mean(y * y) + norm.eps) * norm.scale.astype(jnp.float32)
+    if norm.bias is not None:
+        y = y + norm.bias.astype(jnp.float32)
+    return y.astype(x.dtype)
+
+
+def kernel_operands(norm: Norm | None) -> list[Array]:
+    """The arrays that a native kernel takes for `norm`."""
+    return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(norm)]
+
+
+def kernel_flags(norm: Norm | None) -> int:
+    """Describes `norm` to a native kernel, as the bits of `NormFlags` in cpu/handlers.cc."""
+    return 0 if norm is None else 1 | 2 * (norm.bias is not None) | 4 * norm.center
+
+
+def _mean(x: Float[Array, "... K"]) -> Float[Array, "... 1"]:
+    total = lax.platform_dependent(
+        x, cpu=_sum_by_halves, default=lambda x: x.sum(-1, keepdims=True)
+    )
+    return total / x.shape[-1]
+
+
+def _sum_by_halves(x: Float[Array, "... K"]) -> Float[Array, "... 1"]:
+    """XLA picks the order of a reduction by its shape; this order is fixed."""
+    width = 1 << (x.shape[-1] - 1).bit_length()
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+    while width > 1:
+        width //= 2
+        x = x[..., :width] + x[..., width:]
+    return x

@@ -1,0 +1,144 @@
+"""Turns a checkpoint's matrix into a `Weight`, a few rows at a time and on every core."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from specdec.errors import SpecdecError
+from specdec.ops import native as kernels
+from specdec.ops.memory import allocate
+from specdec.ops.weights import BITS, GROUP, PANEL, STRIP, Packed, Quantized, Weight
+
+# In the order of `Source` in cpu/kernels.h.
+_SOURCES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
+# The int4 levels tried for a group's largest weight, as in cpu/pack.h. -8 is the lowest stored.
+_INT4_PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0)
+_ELEMENTS_PER_TASK = 1 << 18
+
+
+def make_weight(matrix: np.ndarray, format: str, *, native: bool) -> Weight:
+    """Converts `matrix[N, K]`, outputs first, to a weight of shape `(K, N)`.
+
+    The leaves are NumPy arrays that `jax.device_put` adopts on the CPU without a copy.
+    """
+    _check_format(format)
+    if matrix.ndim != 2 or matrix.size == 0 or matrix.dtype not in _SOURCES:
+        raise SpecdecError(
+            "A weight must be a non-empty matrix of float32, bfloat16 or float16, not "
+            f"{matrix.dtype}{list(matrix.shape)}."
+        )
+    if native:
+        return _pack(matrix, format)
+    return _transpose(matrix, format) if BITS[format] >= 16 else _quantize(matrix, format)
+
+
+def weight_bytes(n: int, k: int, format: str) -> int:
+    """The memory for `n` outputs by `k` inputs: exact when packed, close in the XLA forms."""
+    _check_format(format)
+    return 4 * int(np.prod(_packed_shape(n, k, format)))
+
+
+def _check_format(format: str) -> None:
+    if format not in BITS:
+        raise SpecdecError(f"Unknown weight format {format!r:.60}. Use one of {', '.join(BITS)}.")
+
+
+def _packed_shape(n: int, k: int, format: str) -> tuple[int, int, int]:
+    strip_lines = STRIP * BITS[format] // 32 + (BITS[format] < 16)
+    return -(-n // PANEL), -(-k // STRIP) * strip_lines, PANEL
+
+
+def _pack(matrix: np.ndarray, format: str) -> Packed:
+    n, k = matrix.shape
+    panels: Any = allocate(_packed_shape(n, k, format), np.uint32)
+    pack, isa = kernels.library().specdec_pack, kernels.isa_index()
+
+    def convert(rows: slice) -> None:
+        part = matrix[rows]
+        numbers = (*part.shape, *part.strides, _SOURCES.index(part.dtype), list(BITS).index(format))
+        pack(
+            ctypes.c_void_p(part.ctypes.data),
+            ctypes.c_void_p(panels[rows.start // PANEL].ctypes.data),
+            *map(ctypes.c_int64, (*numbers, isa)),
+        )
+
+    # Long tasks, so that two threads seldom fault in the same huge page.
+    _for_each_part(convert, matrix, 8 * _ELEMENTS_PER_TASK)
+    return Packed(panels, format, (k, n))
+
+
+def _transpose(matrix: np.ndarray, format: str) -> Any:
+    result = allocate(matrix.shape[::-1], jnp.dtype(format))
+    bits = np.dtype(f"uint{BITS[format]}")  # NumPy moves integers faster than bfloat16.
+
+    def convert(rows: slice) -> None:
+        _copy_transposed(result.view(bits), rows, matrix[rows].astype(result.dtype).view(bits))
+
+    _for_each_part(convert, matrix, _ELEMENTS_PER_TASK)
+    return result
+
+
+def _quantize(matrix: np.ndarray, format: str) -> Quantized:
+    n, k = matrix.shape
+    groups = -(-k // GROUP)
+    values: Any = allocate((groups * GROUP * BITS[format] // 8, n), np.int8)
+    scales: Any = allocate((groups, n), np.float32)
+
+    def convert(rows: slice) -> None:
+        part = matrix[rows].astype(np.float32)
+        padded = np.zeros((groups * GROUP, len(part)), np.float32)
+        _copy_transposed(padded[:k], slice(None), part)
+        round_groups = _round_int8 if format == "int8" else _round_int4
+        levels, scales[:, rows] = round_groups(padded.reshape(groups, GROUP, -1))
+        levels = levels.astype(np.int8).reshape(padded.shape)
+        values[:, rows] = levels if format == "int8" else levels[::2] & 15 | levels[1::2] << 4
+
+    _for_each_part(convert, matrix, _ELEMENTS_PER_TASK)
+    return Quantized(values, scales, format, k)
+
+
+def _round_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scales = np.abs(groups).max(axis=1) / 127
+    return _levels(groups, scales, -127, 127), scales
+
+
+def _round_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Tries several grids for each group, and keeps the one with the least squared error."""
+    high, low = groups.max(axis=1), groups.min(axis=1)
+    peak = np.where(high > -low, high, low)
+    best_gain, best_scales = np.zeros_like(peak), np.zeros_like(peak)
+    for level in _INT4_PEAKS:
+        levels = _levels(groups, peak / level, -8, 7)
+        overlap = (levels * groups).sum(axis=1)
+        scales = overlap / np.maximum((levels * levels).sum(axis=1), 1)
+        best_scales = np.where(scales * overlap > best_gain, scales, best_scales)
+        best_gain = np.maximum(scales * overlap, best_gain)
+    return _levels(groups, best_scales, -8, 7), best_scales
+
+
+def _levels(groups: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:
+    levels = groups / np.where(scales == 0, 1, scales)[:, None]
+    return np.clip(np.rint(levels, out=levels), low, high, out=levels)
+
+
+def _copy_transposed(target: np.ndarray, columns: slice, source: np.ndarray) -> None:
+    # Compact copies of narrow bands stay in the first-level cache while they are transposed.
+    band = max(64, 8192 // len(source))
+    for first in range(0, source.shape[1], band):
+        target[first : first + band, columns] = source[:, first : first + band].copy().T
+
+
+def _for_each_part(convert: Callable[[slice], None], matrix: np.ndarray, elements: int) -> None:
+    """Calls `convert` on slices of whole panels that have about `elements` weights each."""
+    step = max(1, elements // (PANEL * matrix.shape[1])) * PANEL
+    parts = [slice(first, first + step) for first in range(0, len(matrix), step)]
+    if len(parts) == 1:
+        convert(parts[0])
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        list(pool.map(convert, parts))

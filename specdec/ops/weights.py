@@ -1,0 +1,111 @@
+"""The forms that a weight matrix takes, and how to read values back out of them."""
+
+import dataclasses
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Integer, UInt32
+
+Format: TypeAlias = Literal["float32", "bfloat16", "int8", "int4"]
+
+# In the order of `Format` in cpu/kernels.h.
+BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4}
+GROUP = 32  # Inputs that share a quantization scale.
+PANEL = 64  # Outputs that lie side by side in a packed weight.
+STRIP = 2 * GROUP  # A panel's inputs are padded to a multiple of this.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """An int8 or int4 matrix for XLA, with a scale for each output and group of 32 inputs.
+
+    Both leaves have inputs on axis 0 and outputs on axis 1, so they shard like the plain matrix.
+    An int4 byte holds an even input in its low half and the next input in its high half.
+    """
+
+    values: Integer[Array, "packed_K N"]
+    scales: Float[Array, "groups N"]
+    format: str = dataclasses.field(metadata={"static": True})
+    inputs: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inputs, self.values.shape[1]
+
+    def dequantize(self) -> Float[Array, "K N"]:
+        values = self.values
+        if self.format == "int4":
+            values = jnp.stack([(values << 4) >> 4, values >> 4], axis=1)
+        groups, outputs = self.scales.shape
+        values = values.reshape(groups, GROUP, outputs).astype(jnp.float32)
+        return (values * self.scales[:, None]).reshape(groups * GROUP, outputs)[: self.inputs]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A matrix laid out for the native kernels; cpu/kernels.h describes the layout."""
+
+    panels: UInt32[Array, "panels lines 64"]
+    format: str = dataclasses.field(metadata={"static": True})
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+
+Weight: TypeAlias = jax.Array | Quantized | Packed
+
+
+@jax.jit
+def embed(weight: Weight, ids: Int[Array, "..."]) -> Float[Array, "... K"]:
+    """Columns `ids` of `weight` in float32. Ids out of range are clipped."""
+    inputs, outputs = weight.shape
+    flat = jnp.clip(ids.reshape(-1), 0, outputs - 1)
+    if isinstance(weight, Packed):
+        rows = _unpack(weight.panels[flat // PANEL, :, flat % PANEL], weight.format)[:, :inputs]
+    elif isinstance(weight, Quantized):
+        rows = jax.tree.map(lambda leaf: leaf[:, flat], weight).dequantize().T
+    else:
+        rows = _columns(weight, flat).T
+    return rows.reshape(*ids.shape, inputs)
+
+
+@jax.custom_jvp
+def _columns(matrix: Float[Array, "K N"], ids: Int[Array, " I"]) -> Float[Array, "K I"]:
+    if matrix.dtype != jnp.bfloat16:
+        return matrix[:, ids].astype(jnp.float32)
+    # On the CPU, XLA widens the whole table before it gathers bfloat16.
+    return _from_bits(lax.bitcast_convert_type(matrix, jnp.uint16)[:, ids].astype(jnp.uint32) << 16)
+
+
+@_columns.defjvp
+def _columns_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _columns(*primals), tangents[0][:, primals[1]].astype(jnp.float32)
+
+
+def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I padded_K"]:
+    """Decodes whole columns of a packed weight."""
+    if format == "float32":
+        return _from_bits(words)
+    if format == "bfloat16":
+        return _split_bfloat16(words)
+    count, lines = words.shape
+    strip_lines = 1 + STRIP * BITS[format] // 32
+    strips = words.reshape(count, lines // strip_lines, strip_lines)
+    values = lax.bitcast_convert_type(strips[..., 1:], jnp.int8)
+    if format == "int4":
+        values = jnp.stack([values & 15, (values >> 4) & 15], axis=-2) - 8
+    scales = _split_bfloat16(strips[..., 0])
+    values = values.reshape(*scales.shape, GROUP).astype(jnp.float32)
+    return lax.collapse(values * scales[..., None], 1)
+
+
+def _split_bfloat16(words: UInt32[Array, "I W"]) -> Float[Array, "I 2*W"]:
+    return lax.collapse(_from_bits(jnp.stack([words << 16, words >> 16 << 16], axis=-1)), 1)
+
+
+def _from_bits(bits: UInt32[Array, "..."]) -> Float[Array, "..."]:
+    return lax.bitcast_convert_type(bits, jnp.float32)
