@@ -1,0 +1,93 @@
+"""What the loader needs to know about an architecture, transformer or not."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from specdec.contracts import Model, ModelInfo
+from specdec.errors import SpecdecError
+from specdec.io.tensors import FLOAT_TYPES, StoredTensor
+from specdec.models.config import Parameter
+from specdec.models.precision import Precision
+
+Tensors = Mapping[str, StoredTensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to make one parameter from the checkpoint's tensors."""
+
+    parameter: Parameter
+    sources: Mapping[str, tuple[int, ...]]
+    """The tensors' names, and the shapes that they must have."""
+    combine: Callable[..., np.ndarray]
+
+    def dtype(self, tensors: Tensors) -> str:
+        dtypes = {tensors[name].dtype for name in self.sources}
+        return dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
+
+    def make(self, tensors: Tensors) -> np.ndarray:
+        dtype = self.dtype(tensors)
+        parts = (tensors[name].read().astype(dtype, copy=False) for name in self.sources)
+        return self.combine(*parts).reshape(self.parameter.shape)
+
+
+class Blueprint(Protocol):
+    """A model that config.json describes, still without weights."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    def recipes(self) -> Any:
+        """The tree of the model's parameters, with a `Recipe` for each."""
+
+    def adapt(self, tensors: Tensors) -> tuple["Blueprint", Tensors]:
+        """Settles what only the tensors show, and renames them as the recipes expect."""
+
+    def build(self, params: Any, precision: Precision, info: ModelInfo) -> Model: ...
+
+
+def strip_names(tensors: Tensors, prefix: str, buffers: str) -> dict[str, StoredTensor]:
+    """Removes an optional prefix, and the saved constants whose whole name matches `buffers`."""
+    stripped = {}
+    for name, tensor in tensors.items():
+        short = name.removeprefix(prefix)
+        # A name that is there in both spellings stays as it is, and is then refused as unknown.
+        if not re.fullmatch(buffers, short):
+            stripped[name if short in tensors else short] = tensor
+    return stripped
+
+
+def check_tensors(recipes: Collection[Recipe], tensors: Tensors) -> None:
+    """Requires exactly the tensors that the recipes name, with their shapes."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in FLOAT_TYPES.values():
+            raise quantized_elsewhere(f"the tensor {name!r:.100} has type {tensor.dtype}")
+    wanted = {name: shape for recipe in recipes for name, shape in recipe.sources.items()}
+    remedy = "Check that config.json and the weights belong to the same complete model."
+    if missing := wanted.keys() - tensors.keys():
+        raise SpecdecError(f"The checkpoint lacks {_some(missing)}. {remedy}")
+    if unknown := tensors.keys() - wanted.keys():
+        raise SpecdecError(f"The architecture has no place for {_some(unknown)}. {remedy}")
+    for name, shape in wanted.items():
+        if tensors[name].shape != shape:
+            raise SpecdecError(
+                f"The tensor {name!r} has shape {tensors[name].shape}, but config.json implies "
+                f"{shape}. {remedy}"
+            )
+
+
+def quantized_elsewhere(evidence: str) -> SpecdecError:
+    return SpecdecError(
+        f"The checkpoint was quantized by another tool: {evidence}. specdec reads "
+        f"{', '.join(FLOAT_TYPES.values())} weights. Load the original model, with "
+        "quantize='int8' or 'int4' to make it smaller."
+    )
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(f"{name!r:.100}" for name in sorted(names)[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"

@@ -1,0 +1,101 @@
+"""Maps the tensors of a transformers checkpoint onto the parameters of `Transformer`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec.contracts import ModelInfo
+from specdec.io.blueprint import Recipe, Tensors, strip_names
+from specdec.io.tensors import FLOAT_TYPES, StoredTensor
+from specdec.models.config import Parameter, TransformerConfig, declare_parameters
+from specdec.models.precision import Precision
+from specdec.models.transformer import Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """A family's names for the modules in `declare_parameters`, and its habits of storage."""
+
+    prefix: str
+    """What may or may not precede every name."""
+    modules: Mapping[str, str]
+    """`{}` stands for the layer's number. Several names, apart by spaces, are fused."""
+    buffers: str
+    """A pattern for saved constants that are not weights."""
+    inputs_first: bool = False
+    """Matrices are `[inputs, outputs]`."""
+    stacked_qkv: bool = False
+    """One tensor holds all queries, then all keys, then all values."""
+    norm_offset: float = 0.0
+    """What to add to a norm's stored weight to get its scale."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerBlueprint:
+    config: TransformerConfig
+    naming: Naming
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    def recipes(self) -> Any:
+        return jax.tree.map_with_path(self._recipe, declare_parameters(self.config))
+
+    def adapt(self, tensors: Tensors) -> tuple["TransformerBlueprint", Tensors]:
+        found = strip_names(tensors, self.naming.prefix, self.naming.buffers)
+        embedding, head = (f"{self.naming.modules[x]}.weight" for x in ("embedding", "head"))
+        if not self.config.tied_head or head not in found:
+            return self, found
+        # A tied table may be saved under either name or both. If the two differ, both count.
+        if embedding in found and not _equal(found[embedding], found[head]):
+            untied = dataclasses.replace(self.config, tied_head=False)
+            return dataclasses.replace(self, config=untied), found
+        found[embedding] = found.pop(head)
+        return self, found
+
+    def build(self, params: Any, precision: Precision, info: ModelInfo) -> Transformer:
+        return Transformer(params, self.config, precision.native, precision.activations, info)
+
+    def _recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
+        module, role = path[-2].key, path[-1].key
+        layer = path[1].idx if path[0].key == "layers" else None
+        names = [f"{name.format(layer)}.{role}" for name in self.naming.modules[module].split()]
+        config, naming = self.config, self.naming
+        outputs, *inputs = parameter.shape
+
+        groups, rows = 1, [outputs]
+        if module == "qkv" and len(names) > 1:
+            groups = config.kv_heads
+            rows = [n * config.head_dim for n in (config.heads, groups, groups)]
+        elif module == "up" and len(names) > 1:
+            groups, rows = config.mlp_width, [config.mlp_width] * 2
+        flip = naming.inputs_first and parameter.kind == "matrix"
+        shapes = [(*inputs, n) if flip else (n, *inputs) for n in rows]
+
+        def combine(*parts: np.ndarray) -> np.ndarray:
+            values = _interleave([part.T if flip else part for part in parts], groups)
+            if module == "qkv" and naming.stacked_qkv:
+                return _interleave(np.split(values, 3), config.heads)
+            if module.endswith("norm") and role == "weight":
+                return values.astype(np.float32) + naming.norm_offset
+            return values
+
+        return Recipe(parameter, dict(zip(names, shapes, strict=True)), combine)
+
+
+def _interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:
+    """Cuts each part's rows into `groups` runs, and takes a run from each part in turn."""
+    if len(parts) == 1:
+        return parts[0]
+    inputs = parts[0].shape[1:]
+    runs = [part.reshape(groups, -1, *inputs) for part in parts]
+    return np.concatenate(runs, axis=1).reshape(-1, *inputs)
+
+
+def _equal(first: StoredTensor, second: StoredTensor) -> bool:
+    comparable = first.dtype == second.dtype and first.dtype in FLOAT_TYPES.values()
+    return comparable and np.array_equal(first.read(), second.read())

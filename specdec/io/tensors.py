@@ -1,0 +1,110 @@
+"""Finds and reads the tensors of a safetensors checkpoint, single or sharded."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from specdec.errors import SpecdecError
+from specdec.io.files import damaged, read_json
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: str
+    """numpy's name for one of `FLOAT_TYPES`, and otherwise the file's own."""
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        # Not a memory map, whose pages would count as a second copy of the model.
+        size = math.prod(self.shape)
+        try:
+            values = np.fromfile(self.path, jnp.dtype(self.dtype), size, offset=self.offset)
+        except OSError as error:
+            raise damaged(self.path, error) from error
+        if values.size != size:
+            raise damaged(self.path, "it shrank while it was being read")
+        return values.reshape(self.shape)
+
+
+def weight_files(folder: Path, present: Collection[str], name: str) -> list[str]:
+    """The files that hold the weights, given the names of those `present` in the model `name`."""
+    if SINGLE in present:
+        return [SINGLE]
+    if INDEX in present:
+        return _shards(folder / INDEX)
+    if any(file.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for file in present):
+        raise SpecdecError(
+            f"{name} has its weights only as pickle files, which can run code and are never "
+            "opened. Use a revision with safetensors, or, if you trust the files, load them with "
+            "transformers and call `save_pretrained`."
+        )
+    raise SpecdecError(
+        f"{name} has neither {SINGLE} nor {INDEX}. Use a checkpoint that transformers' "
+        "`save_pretrained` wrote; GGUF, ONNX and adapter files are not supported."
+    )
+
+
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor in the folder's checkpoint. Reads only the headers."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in weight_files(folder, files_in(folder), str(folder)):
+        for name, tensor in _read_header(folder / file).items():
+            if name in tensors:
+                raise damaged(tensor.path, f"{name!r} is also in {tensors[name].path.name}")
+            tensors[name] = tensor
+    return tensors
+
+
+def files_in(folder: Path) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise SpecdecError(f"Cannot list {folder}: {error}. Check its permissions.") from error
+
+
+def _shards(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise damaged(index, "it has no weight_map")
+    for file in places.values():
+        is_shard = isinstance(file, str) and file.endswith(".safetensors")
+        if not is_shard or PurePosixPath(file).name != file or "\\" in file:
+            raise damaged(index, f"{file!r:.80} is not a safetensors file in the same folder")
+    return sorted(set(places.values()))
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    if not path.is_file():
+        raise SpecdecError(f"The shard {path} is missing. Download or copy the model again.")
+    try:
+        # The library checks the header against the file's size, but does not reveal offsets.
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
+    except safetensors.SafetensorError as error:
+        reason = f"it is truncated, damaged or only a Git LFS pointer ({error})"
+        raise damaged(path, reason) from error
+    except OSError as error:
+        raise damaged(path, error) from error
+    header.pop("__metadata__", None)
+    return {
+        name: StoredTensor(
+            path,
+            start + entry["data_offsets"][0],
+            FLOAT_TYPES.get(entry["dtype"], entry["dtype"]),
+            tuple(entry["shape"]),
+        )
+        for name, entry in header.items()
+    }

@@ -1,0 +1,102 @@
+"""The Linen modules of the transformer.
+
+They read their parameters with `get_variable`, since `param` would check the shape of a packed
+weight. `config.declare_parameters` lists the arrays.
+"""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specdec import ops
+from specdec.models.config import TransformerConfig
+from specdec.models.rotary import Angles
+
+Hidden = Float[Array, "B T H"]
+
+
+class _Module(nn.Module):
+    config: TransformerConfig
+
+    @nn.nowrap
+    def weight(self, name: str) -> Any:
+        return self.get_variable("params", name)["weight"]
+
+    @nn.nowrap
+    def norm(self, name: str) -> ops.Norm:
+        arrays, config = self.get_variable("params", name), self.config
+        return ops.Norm(arrays["weight"], arrays.get("bias"), config.norm_eps, config.layer_norm)
+
+    @nn.nowrap
+    def dense(self, name: str, x: Array, count: Array | None, **options: Any) -> Array:
+        arrays = self.get_variable("params", name)
+        return ops.linear(x, arrays["weight"], count=count, bias=arrays.get("bias"), **options)
+
+
+class Embedding(_Module):
+    """Tokens to float32 hidden states."""
+
+    def __call__(self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]) -> Hidden:
+        hidden = ops.embed(self.weight("embedding"), tokens) * self.config.embedding_scale
+        if self.config.rope is None:
+            # Clipped, since a draft may run past the last position.
+            hidden += jnp.take(self.weight("positions"), positions, axis=0, mode="clip")
+        return hidden
+
+
+class Block(_Module):
+    """One layer. Without output norms it is five operations, with no arithmetic between them."""
+
+    window: int | None
+    scale: float
+    native: bool
+
+    def __call__(
+        self, hidden: Hidden, kv: ops.KV, layout: ops.Layout, angles: Angles | None
+    ) -> tuple[Hidden, ops.KV]:
+        config, count = self.config, layout.count
+        qkv = self.dense("qkv", hidden, count, norm=self.norm("attention_norm"))
+        mixed, kv = ops.attention(
+            qkv.reshape(*hidden.shape[:2], config.kv_heads, -1, config.head_dim),
+            kv,
+            layout,
+            native=self.native,
+            scale=self.scale,
+            rotary=angles,
+            query_norm=self.norm("query_norm") if config.head_norms else None,
+            key_norm=self.norm("key_norm") if config.head_norms else None,
+            window=self.window,
+            soft_cap=config.attention_cap,
+        )
+        attended = self.add("out", mixed, count, hidden)
+        inner = self.dense(
+            "up",
+            hidden if config.parallel else attended,
+            count,
+            norm=self.norm("mlp_norm"),
+            activation=config.activation,
+            gated=config.gated,
+        )
+        return self.add("down", inner, count, attended), kv
+
+    @nn.nowrap
+    def add(self, name: str, x: Array, count: Array, residual: Hidden) -> Hidden:
+        """Projects `x` into the residual stream."""
+        if not self.config.output_norms:
+            return self.dense(name, x, count, residual=residual)
+        update = ops.normalize(self.dense(name, x, count), self.norm(f"{name}_norm"))
+        return residual + update.astype(residual.dtype)
+
+
+class Head(_Module):
+    """Hidden states to float32 logits, through the final norm."""
+
+    def __call__(self, hidden: Hidden, count: Int[Array, " B"] | None) -> Float[Array, "B T V"]:
+        table = "embedding" if self.config.tied_head else "head"
+        logits = self.dense(
+            table, hidden, count, norm=self.norm("final_norm"), out_dtype=jnp.float32
+        )
+        cap = self.config.logit_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)

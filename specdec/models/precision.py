@@ -1,0 +1,81 @@
+"""How a model's numbers are stored, and which form of the operations runs it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec import ops
+from specdec.errors import SpecdecError
+from specdec.models.config import Parameter
+
+DTYPES = ("float32", "bfloat16")
+QUANTIZATIONS = ("int8", "int4")
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    native: bool
+    dtype: str | None
+    """None keeps each weight as precise as it came, which only the native kernels can do."""
+    quantize: str | None
+
+    @classmethod
+    def choose(cls, dtype: Any, quantize: str | None, native: bool | None) -> "Precision":
+        """Checks the user's settings, and fills in the defaults of this device."""
+        dtype = None if dtype is None else _dtype_name(dtype)
+        if quantize is not None and not (isinstance(quantize, str) and quantize in QUANTIZATIONS):
+            raise SpecdecError(f"quantize must be None, 'int8' or 'int4', not {quantize!r:.60}.")
+        if native is not None and not isinstance(native, bool):
+            raise SpecdecError(f"native must be None, True or False, not {native!r:.60}.")
+        on_cpu = jax.default_backend() == "cpu"
+        if native is not False:
+            usable = on_cpu and ops.native_available()
+            if native and not usable:
+                raise SpecdecError(
+                    "The native kernels run only on the CPU, and only if specdec was installed "
+                    "with a C++ compiler. Leave `native` out to run on XLA."
+                )
+            native = usable
+        if dtype is None and not native:
+            dtype = "float32" if on_cpu else "bfloat16"
+        return cls(native, dtype, quantize)
+
+    @property
+    def activations(self) -> str:
+        """The type of hidden states and of the cache."""
+        return "float32" if self.native or self.dtype is None else self.dtype
+
+    def nbytes(self, parameter: Parameter, source_dtype: str) -> int:
+        """The memory that `store` will keep."""
+        if parameter.kind == "plain":
+            return 4 * parameter.size
+        outputs, inputs = parameter.shape
+        return ops.weight_bytes(outputs, inputs, self._format(parameter, source_dtype))
+
+    def store(self, parameter: Parameter, values: np.ndarray) -> Any:
+        """Puts `values` on the device, in the form that the operations read."""
+        if parameter.kind == "plain":
+            return jax.device_put(values.astype(np.float32))
+        weight_format = self._format(parameter, values.dtype.name)
+        return jax.device_put(ops.make_weight(values, weight_format, native=self.native))
+
+    def _format(self, parameter: Parameter, source_dtype: str) -> Any:
+        if self.quantize:
+            # Every logit comes straight from a table, so four bits there cost too much agreement.
+            return "int8" if parameter.kind == "table" else self.quantize
+        return self.dtype or ("bfloat16" if source_dtype == "bfloat16" else "float32")
+
+
+def _dtype_name(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    except (TypeError, ValueError):
+        name = None
+    if name not in DTYPES:
+        raise SpecdecError(
+            f"dtype must be None, 'float32' or 'bfloat16', not {dtype!r:.60}. "
+            "For integer weights, pass quantize='int8' or 'int4'."
+        )
+    return name

@@ -1,0 +1,81 @@
+"""Rotary position embeddings, and the ways of stretching them over a longer context."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Angles = tuple[Float[Array, "B T half"], Float[Array, "B T half"]]
+"""Cosines and sines."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """Divides every frequency by `factor` (Chen et al., arXiv 2306.15595)."""
+
+    factor: float
+
+    def kept(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        """For each frequency, from 0 if it is fully divided to 1 if it is left alone."""
+        return np.zeros_like(frequencies)
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama3Stretch(Stretch):
+    """Spares the frequencies that turn often within the original context."""
+
+    original_context: int
+    slow_turns: float
+    fast_turns: float
+
+    def kept(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        turns = frequencies * self.original_context / math.tau
+        return np.clip((turns - self.slow_turns) / (self.fast_turns - self.slow_turns), 0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class YarnStretch(Llama3Stretch):
+    """The same with a ramp over the frequencies' indices (Peng et al., arXiv 2309.00071)."""
+
+    whole_indices: bool = True
+
+    def kept(self, frequencies: np.ndarray, theta: float) -> np.ndarray:
+        pairs = len(frequencies)
+        first, last = (
+            pairs * math.log(self.original_context / (turns * math.tau), theta)
+            for turns in (self.fast_turns, self.slow_turns)
+        )
+        if self.whole_indices:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotates the first `fraction` of each head, and multiplies that part by `amplitude`."""
+
+    theta: float = 10_000.0
+    fraction: float = 1.0
+    stretch: Stretch | None = None
+    amplitude: float = 1.0
+
+    def dims(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        """Radians per position, in float64."""
+        dims = self.dims(head_dim)
+        plain = self.theta ** -(np.arange(0, dims, 2) / dims)
+        if self.stretch is None:
+            return plain
+        kept = self.stretch.kept(plain, self.theta)
+        return plain * (kept + (1 - kept) / self.stretch.factor)
+
+    def angles(self, positions: Int[Array, "B T"], head_dim: int) -> Angles:
+        """Always float32: bfloat16 cannot even tell position 256 from 257."""
+        frequencies = self.frequencies(head_dim).astype(np.float32)
+        radians = positions[..., None].astype(jnp.float32) * frequencies
+        return jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude

@@ -1,0 +1,110 @@
+"""Tiny random checkpoints that transformers writes, and its logits for them."""
+
+import json
+
+import numpy as np
+import tokenizers
+from safetensors.numpy import load_file, save_file
+
+VOCAB = 101
+CONTEXT = 64
+
+_SIZES = dict(
+    vocab_size=VOCAB,
+    hidden_size=36,
+    intermediate_size=53,
+    num_hidden_layers=2,
+    num_attention_heads=6,
+    max_position_embeddings=CONTEXT,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+_GROUPED = _SIZES | dict(num_key_value_heads=2, head_dim=10)
+_GEMMA = _GROUPED | dict(sliding_window=8, query_pre_attn_scalar=7)
+SETTINGS = {
+    "llama": _GROUPED,
+    "mistral": _GROUPED | dict(sliding_window=8),
+    "qwen2": _SIZES | dict(num_key_value_heads=3),
+    "qwen3": _GROUPED,
+    "gemma2": _GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=5.0),
+    "gemma3_text": _GEMMA | dict(layer_types=["sliding_attention", "full_attention"]),
+    "gpt2": dict(
+        vocab_size=VOCAB,
+        n_embd=36,
+        n_layer=2,
+        n_head=3,
+        n_positions=CONTEXT,
+        bos_token_id=2,
+        eos_token_id=2,
+    ),
+    "gpt_neox": _SIZES | dict(num_attention_heads=2),
+}
+
+
+def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="1GB", **settings):
+    """Saves a model whose every weight, bias and norm is random, and returns `folder`."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = 0.2 * torch.randn(weight.shape, generator=generator)
+            weight.copy_(weight + noise if weight.ndim == 1 else noise)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def reference_model(name_or_folder):
+    import torch
+    import transformers
+
+    # Only eager attention applies Gemma 2's soft cap.
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        name_or_folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def reference_logits(name_or_folder, tokens):
+    """transformers' float32 logits for `tokens[B, T]`."""
+    import torch
+
+    with torch.no_grad():
+        return reference_model(name_or_folder)(torch.tensor(np.array(tokens))).logits.numpy()
+
+
+def edit_json(path, *, drop=(), **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({k: v for k, v in content.items() if k not in drop} | changes))
+
+
+def edit_tensors(folder, change):
+    """Replaces the tensors of a single-file checkpoint with `change(tensors)`."""
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path, metadata={"format": "pt"})
+
+
+def write_tokenizer(folder, **settings):
+    """A Llama-style tokenizer of 100 tokens: it adds a BOS, and decoding drops a leading space.
+
+    `settings` go into tokenizer_config.json.
+    """
+    special = ["<unk>", "<s>", "</s>"]
+    pieces = [*special, "▁", "\n", *map(chr, range(33, 127)), "▁a"]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, [("▁", "a")], unk_token="<unk>")
+    )
+    backend.add_special_tokens(special)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    backend.save(str(folder / "tokenizer.json"))
+    named = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
+    config = named | {"tokenizer_class": "PreTrainedTokenizerFast"} | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
