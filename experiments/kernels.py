@@ -1,0 +1,161 @@
+"""Times the kernels on random weights in the shapes of SmolLM2.
+
+    python experiments/kernels.py --model=1.7B --formats=bfloat16,int8 --rows=1,6,16,128
+    python experiments/kernels.py --model=1.7B --formats= --entries=4000 --rows=1,6
+
+A pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
+"""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+from jax import lax
+
+from specdec import ops
+from specdec.ops.memory import allocate
+
+HEAD_SIZE = 64
+VOCABULARY = 49152
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    layers: int
+    width: int
+    hidden: int
+    kv_heads: int
+
+    @property
+    def group(self) -> int:
+        return self.width // HEAD_SIZE // self.kv_heads
+
+
+MODELS = {"135M": Shapes(30, 576, 1536, 3), "1.7B": Shapes(24, 2048, 8192, 32)}
+
+MODEL = flags.DEFINE_enum("model", "1.7B", list(MODELS), "Whose shapes to use.")
+FORMATS = flags.DEFINE_list("formats", "bfloat16,int8,int4", "Weight formats for linear.")
+ROWS = flags.DEFINE_list("rows", "1,4,6,8,16,128", "Live tokens in a pass.")
+ENTRIES = flags.DEFINE_list("entries", "", "Cache lengths at which to time attention.")
+REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
+
+# Runs a number of passes with a number of live tokens.
+Passes = Callable[[int, int], Any]
+
+
+def report(name: str, run: Passes, size: int, products: int) -> None:
+    """Prints the time of a pass that reads `size` bytes and does `products` for each token."""
+
+    def seconds(passes: int, rows: int) -> float:
+        began = time.perf_counter()
+        jax.block_until_ready(run(passes, rows))
+        return (time.perf_counter() - began) / passes
+
+    counts = [int(rows) for rows in ROWS.value]
+    seconds(1, 1)
+    passes = {rows: max(1, int(0.1 / seconds(1, rows))) for rows in counts}
+    rounds = [[seconds(passes[rows], rows) for rows in counts] for _ in range(REPEATS.value)]
+    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    for rows, median in zip(counts, medians, strict=True):
+        print(
+            f"{name:>22} {rows:4} rows {median * 1e3:8.2f} ms {median / medians[0]:6.2f}x "
+            f"{size / median / 1e9:6.1f} GB/s {2 * products * rows / median / 1e9:6.0f} GFLOP/s"
+        )
+
+
+def tokens_for(rows: int) -> int:
+    """Short passes share a program, and long ones do not burden them with dead tokens."""
+    return 16 if rows <= 16 else rows
+
+
+def time_linear(shapes: Shapes, format: str, native: bool) -> None:
+    """Times all the products of a forward pass, the head included."""
+    width = shapes.width
+    qkv_width = shapes.kv_heads * (shapes.group + 2) * HEAD_SIZE
+    sizes = [(qkv_width, width), (width, width), (2 * shapes.hidden, width), (width, shapes.hidden)]
+    sizes = [*sizes * shapes.layers, (VOCABULARY, width)]
+    noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) / 50
+    source = np.resize(noise.astype(jnp.bfloat16), VOCABULARY * width)
+    began = time.perf_counter()
+    matrices = [source[: n * k].reshape(n, k) for n, k in sizes]
+    weights = jax.device_put([ops.make_weight(m, format, native=native) for m in matrices])
+    print(f"Converted to {format} in {time.perf_counter() - began:.1f} s")
+    norm = ops.Norm(jnp.ones(width))
+
+    @jax.jit
+    def run(weights: list[ops.Weight], start: jax.Array, passes: int, count: jax.Array) -> Any:
+        def forward(_: int, x: jax.Array) -> jax.Array:
+            for first in range(0, len(weights) - 1, 4):
+                qkv, out, up, down = weights[first : first + 4]
+                mixed = ops.linear(x, qkv, count=count, norm=norm)[..., :width]
+                x = ops.linear(mixed, out, count=count, residual=x)
+                hidden = ops.linear(x, up, count=count, norm=norm, activation="silu", gated=True)
+                x = ops.linear(hidden, down, count=count, residual=x)
+            return ops.linear(x, weights[-1], count=count, norm=norm)[..., :width]
+
+        return lax.fori_loop(0, passes, forward, start)
+
+    def passes(number: int, rows: int) -> Any:
+        start = np.resize(noise, (1, tokens_for(rows), width))
+        return run(weights, start, number, np.array([rows], np.int32))
+
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
+    report(f"linear, {format}", passes, size, sum(n * k for n, k in sizes))
+
+
+def time_attention(shapes: Shapes, entries: int, native: bool) -> None:
+    """Times all the layers' attention, for a chain of tokens after `entries` committed ones."""
+    slots = tokens_for(max(map(int, ROWS.value)))
+    shape = (1, shapes.kv_heads, entries + slots, HEAD_SIZE)
+    noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+
+    def cache() -> jax.Array:
+        array = allocate(shape, np.float32)
+        array[:] = noise
+        return jax.device_put(array)
+
+    kvs = [ops.KV(cache(), cache()) for _ in range(shapes.layers)]
+
+    def forward(kvs: list[ops.KV], qkv: jax.Array, passes: int, count: jax.Array) -> Any:
+        chain = jnp.arange(qkv.shape[1])[None]
+        layout = ops.Layout(jnp.array([entries]), jnp.array([0]), count, chain - 1, entries + chain)
+
+        def layers(_: int, carry: Any) -> Any:
+            qkv, kvs = carry
+            for i, kv in enumerate(kvs):
+                out, kvs[i] = ops.attention(qkv, kv, layout, native=native, scale=0.125)
+                qkv = qkv.at[0, 0, 0, 0, 0].set(out[0, 0, 0])  # Makes the layers run in order.
+            return qkv, kvs
+
+        return lax.fori_loop(0, passes, layers, (qkv, kvs))[1]
+
+    run = jax.jit(forward, donate_argnums=0)
+
+    def passes(number: int, rows: int) -> Any:
+        qkv = np.resize(noise, (1, tokens_for(rows), shapes.kv_heads, shapes.group + 2, HEAD_SIZE))
+        kvs[:] = run(kvs, qkv, number, np.array([rows], np.int32))
+        return kvs
+
+    floats = 2 * shapes.layers * shapes.kv_heads * entries * HEAD_SIZE
+    report(f"attention, {entries} long", passes, 4 * floats, floats * shapes.group)
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+    shapes, native = MODELS[MODEL.value], ops.native_available()
+    print(f"SmolLM2-{MODEL.value} shapes on {ops.instruction_set()}, JAX {jax.__version__}")
+    for format in FORMATS.value:
+        time_linear(shapes, format, native)
+    for entries in ENTRIES.value:
+        time_attention(shapes, int(entries), native)
+
+
+if __name__ == "__main__":
+    app.run(main)

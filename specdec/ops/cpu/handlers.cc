@@ -1,0 +1,256 @@
+// The library's entry points: they check XLA's buffers and pick an instruction set.
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+#include <string>
+#include <type_traits>
+
+#include "kernels.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace specdec {
+namespace {
+
+namespace ffi = xla::ffi;
+
+using Floats3 = ffi::Buffer<ffi::F32, 3>;
+using Floats4 = ffi::Buffer<ffi::F32, 4>;
+using Floats5 = ffi::Buffer<ffi::F32, 5>;
+using Words3 = ffi::Buffer<ffi::U32, 3>;
+using Ints1 = ffi::Buffer<ffi::S32, 1>;
+using Ints2 = ffi::Buffer<ffi::S32, 2>;
+
+enum NormFlags { kNormScale = 1, kNormBias = 2, kNormCenter = 4 };
+enum LinearFlags { kCount = 1, kBias = 2, kResidual = 4, kGated = 8 };
+
+Isa best_isa() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vnni")) {
+    return Isa::kAvx512;
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return Isa::kAvx2;
+#endif
+  return Isa::kPortable;
+}
+
+const Kernels& kernels_for([[maybe_unused]] int64_t ceiling) {
+#if defined(__x86_64__)
+  const Isa isa = std::min(best_isa(), static_cast<Isa>(ceiling));
+  if (isa == Isa::kAvx512) return avx512_kernels;
+  if (isa == Isa::kAvx2) return avx2_kernels;
+#endif
+  return portable_kernels;
+}
+
+Pool pool_of(ffi::ThreadPool& threads) {
+  auto schedule = [](void* handle, void (*task)(void*), void* argument) {
+    static_cast<ffi::ThreadPool*>(handle)->Schedule([=] { task(argument); });
+  };
+  return {static_cast<int>(threads.num_threads()), &threads, schedule};
+}
+
+template <typename Buffer>
+bool has_shape(const Buffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto dimensions = buffer.dimensions();
+  return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
+}
+
+ffi::Error misfit(const std::string& kernel) {
+  return ffi::Error::InvalidArgument("The shapes or types of specdec.ops." + kernel +
+                                     "'s arguments do not fit each other.");
+}
+
+// Reads a call's optional operands in order, and remembers whether all of them fitted.
+class Optionals {
+ public:
+  explicit Optionals(const ffi::RemainingArgs& operands) : operands_(operands) {}
+
+  template <typename T>
+  const T* take(bool present, std::initializer_list<int64_t> shape) {
+    if (!present) return nullptr;
+    constexpr ffi::DataType kType = std::is_same_v<T, float> ? ffi::F32 : ffi::S32;
+    const auto buffer = operands_.get<ffi::Buffer<kType>>(next_++);
+    fit_ = fit_ && buffer.has_value() && has_shape(*buffer, shape);
+    return fit_ ? buffer->typed_data() : nullptr;
+  }
+
+  Norm take_norm(int32_t flags, float eps, int64_t size) {
+    return {take<float>(flags & kNormScale, {size}), take<float>(flags & kNormBias, {size}), eps,
+            (flags & kNormCenter) != 0};
+  }
+
+  bool fit() const { return fit_ && next_ == operands_.size(); }
+
+ private:
+  const ffi::RemainingArgs& operands_;
+  size_t next_ = 0;
+  bool fit_ = true;
+};
+
+ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
+                      ffi::RemainingArgs rest, ffi::Result<Floats3> out, int32_t isa,
+                      int32_t format, int32_t activation, int32_t flags, int32_t norm, float eps) {
+  Optionals optionals(rest);
+  const int64_t width = out->dimensions()[2];
+  Linear op;
+  op.batch = x.dimensions()[0];
+  op.tokens = x.dimensions()[1];
+  op.inputs = x.dimensions()[2];
+  op.gated = flags & kGated;
+  op.outputs = op.gated ? 2 * width : width;
+  op.x = x.typed_data();
+  op.panels = panels.typed_data();
+  op.format = static_cast<Format>(format);
+  op.activation = static_cast<Activation>(activation);
+  op.norm = optionals.take_norm(norm, eps, op.inputs);
+  op.count = optionals.take<int32_t>(flags & kCount, {op.batch});
+  op.bias = optionals.take<float>(flags & kBias, {op.outputs});
+  op.residual = optionals.take<float>(flags & kResidual, {op.batch, op.tokens, width});
+  op.out = out->typed_data();
+  const int64_t lines = (op.inputs + kStrip - 1) / kStrip * kStripLines[format];
+  if (!optionals.fit() || !has_shape(panels, {(op.outputs + kPanel - 1) / kPanel, lines, kPanel})) {
+    return misfit("linear");
+  }
+  Pool pool = pool_of(threads);
+  kernels_for(isa).linear(op, pool);
+  return ffi::Error::Success();
+}
+
+// XLA hands over each cache as an operand and as the result that aliases it.
+ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4, Floats4, Ints1 length,
+                         Ints1 start, Ints1 count, Ints2 parents, ffi::RemainingArgs rest,
+                         ffi::Result<Floats3> out, ffi::Result<Floats4> keys,
+                         ffi::Result<Floats4> values, int32_t isa, float scale, int32_t window,
+                         float soft_cap, int32_t rotated, int32_t query_norm, float query_eps,
+                         int32_t key_norm, float key_eps) {
+  Optionals optionals(rest);
+  Attention op;
+  op.batch = qkv.dimensions()[0];
+  op.tokens = qkv.dimensions()[1];
+  op.heads = qkv.dimensions()[2];
+  op.group = qkv.dimensions()[3] - 2;
+  op.depth = qkv.dimensions()[4];
+  op.capacity = keys->dimensions()[2];
+  op.slots = parents.dimensions()[1];
+  op.qkv = qkv.typed_data();
+  op.keys = keys->typed_data();
+  op.values = values->typed_data();
+  op.length = length.typed_data();
+  op.start = start.typed_data();
+  op.count = count.typed_data();
+  op.parents = parents.typed_data();
+  op.query_norm = optionals.take_norm(query_norm, query_eps, op.depth);
+  op.key_norm = optionals.take_norm(key_norm, key_eps, op.depth);
+  op.rotated = rotated;
+  op.cos = optionals.take<float>(rotated, {op.batch, op.tokens, rotated / 2});
+  op.sin = optionals.take<float>(rotated, {op.batch, op.tokens, rotated / 2});
+  op.scale = scale;
+  op.window = window;
+  op.soft_cap = soft_cap;
+  op.out = out->typed_data();
+  const auto cache = {op.batch, op.heads, op.capacity, op.depth};
+  if (!optionals.fit() || rotated > op.depth || !has_shape(*keys, cache) ||
+      !has_shape(*values, cache) || !has_shape(length, {op.batch}) ||
+      !has_shape(start, {op.batch}) || !has_shape(count, {op.batch}) ||
+      !has_shape(parents, {op.batch, op.slots})) {
+    return misfit("attention");
+  }
+  Pool pool = pool_of(threads);
+  kernels_for(isa).attention(op, pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, ffi::RemainingArgs,
+                         ffi::RemainingRets caches) {
+  const int64_t batch = path.dimensions()[0], steps = path.dimensions()[1];
+  if (!has_shape(length, {batch}) || !has_shape(count, {batch})) return misfit("keep_path");
+  for (size_t c = 0; c < caches.size(); ++c) {
+    auto result = caches.get<Floats4>(c);
+    if (!result.has_value() || (*result)->dimensions()[0] != batch) return misfit("keep_path");
+    const Floats4 cache = **result;
+    const auto shape = cache.dimensions();
+    const int64_t heads = shape[1], capacity = shape[2], depth = shape[3];
+    for (int64_t b = 0; b < batch; ++b) {
+      const int64_t first = length.typed_data()[b];
+      for (int64_t i = 0; i < std::min<int64_t>(steps, count.typed_data()[b]); ++i) {
+        const int64_t slot = path.typed_data()[b * steps + i];
+        if (slot <= i || first < 0 || first + slot >= capacity) continue;
+        for (int64_t h = 0; h < heads; ++h) {
+          float* slots = cache.typed_data() + ((b * heads + h) * capacity + first) * depth;
+          std::memcpy(slots + i * depth, slots + slot * depth, depth * sizeof(float));
+        }
+      }
+    }
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_linear, run_linear,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<Floats3>()
+                                  .Arg<Words3>()
+                                  .RemainingArgs()
+                                  .Ret<Floats3>()
+                                  .Attr<int32_t>("isa")
+                                  .Attr<int32_t>("format")
+                                  .Attr<int32_t>("activation")
+                                  .Attr<int32_t>("flags")
+                                  .Attr<int32_t>("norm")
+                                  .Attr<float>("eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<Floats5>()
+                                  .Arg<Floats4>()
+                                  .Arg<Floats4>()
+                                  .Arg<Ints1>()
+                                  .Arg<Ints1>()
+                                  .Arg<Ints1>()
+                                  .Arg<Ints2>()
+                                  .RemainingArgs()
+                                  .Ret<Floats3>()
+                                  .Ret<Floats4>()
+                                  .Ret<Floats4>()
+                                  .Attr<int32_t>("isa")
+                                  .Attr<float>("scale")
+                                  .Attr<int32_t>("window")
+                                  .Attr<float>("soft_cap")
+                                  .Attr<int32_t>("rotated")
+                                  .Attr<int32_t>("query_norm")
+                                  .Attr<float>("query_eps")
+                                  .Attr<int32_t>("key_norm")
+                                  .Attr<float>("key_eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    specdec_keep_path, run_keep_path,
+    ffi::Ffi::Bind().Arg<Ints1>().Arg<Ints2>().Arg<Ints1>().RemainingArgs().RemainingRets());
+
+extern "C" {
+
+int specdec_interface_version() { return kInterfaceVersion; }
+int specdec_ffi_major() { return XLA_FFI_API_MAJOR; }
+int specdec_ffi_minor() { return XLA_FFI_API_MINOR; }
+int specdec_best_isa() { return static_cast<int>(best_isa()); }
+
+void specdec_pack(const char* data, uint32_t* panels, int64_t outputs, int64_t inputs,
+                  int64_t output_stride, int64_t input_stride, int64_t source, int64_t format,
+                  int64_t isa) {
+  const Matrix matrix{data,          outputs,      inputs,
+                      output_stride, input_stride, static_cast<Source>(source)};
+  kernels_for(isa).pack(matrix, static_cast<Format>(format), panels);
+}
+
+}  // extern "C"
+
+#pragma GCC visibility pop
+
+}  // namespace specdec

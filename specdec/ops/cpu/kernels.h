@@ -1,0 +1,85 @@
+// What the FFI handlers hand to the kernels.
+//
+// isa.cc includes this file and is compiled once for each instruction set. The linker would merge
+// the copies of an inline function, and could keep the AVX-512 one, so this file holds only data.
+#pragma once
+
+#include <cstdint>
+
+namespace specdec {
+
+// Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
+constexpr int kInterfaceVersion = 1;
+
+enum class Isa { kPortable, kAvx2, kAvx512 };
+enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
+enum class Source { kFloat32, kBfloat16, kFloat16 };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+// A packed weight is a sequence of panels of 64 outputs, padded with zeros. A panel is a sequence
+// of strips of 64 inputs, and a strip a sequence of lines, each with one 32-bit word per output:
+//
+//   float32   64 lines of one input
+//   bfloat16  32 lines of two inputs, the first in the low half
+//   int8      a line of scales, then 16 lines of four signed inputs
+//   int4      a line of scales, then 8 lines of eight inputs offset by 8: the first four in the low
+//             halves of the bytes, the others in the high halves
+//
+// A word of scales holds two bfloat16 numbers, one for each group of 32 inputs.
+constexpr int kPanel = 64;
+constexpr int kStrip = 64;
+constexpr int kGroup = 32;
+constexpr int kStripLines[] = {64, 32, 17, 9};  // By Format.
+
+struct Norm {
+  const float* scale;  // Null for no norm.
+  const float* bias;   // May be null.
+  float eps;
+  bool center;
+};
+
+struct Linear {
+  int64_t batch, tokens, inputs, outputs;  // With `gated`, `out` is half as wide as `outputs`.
+  const float* x;
+  const uint32_t* panels;
+  Format format;
+  const int32_t* count;  // May be null, like `bias` and `residual`.
+  Norm norm;
+  const float* bias;
+  Activation activation;
+  bool gated;
+  const float* residual;
+  float* out;
+};
+
+struct Attention {
+  int64_t batch, tokens, heads, group, depth, capacity, slots;
+  const float* qkv;
+  float *keys, *values;
+  const int32_t *length, *start, *count, *parents;
+  Norm query_norm, key_norm;
+  int64_t rotated;  // Features that `cos` and `sin` rotate; may be 0.
+  const float *cos, *sin;
+  float scale;
+  int64_t window;  // 0 for none, like `soft_cap`.
+  float soft_cap;
+  float* out;
+};
+
+struct Matrix {
+  const char* data;
+  int64_t outputs, inputs, output_stride, input_stride;  // Strides are in bytes.
+  Source source;
+};
+
+struct Pool;
+
+struct Kernels {
+  void (*linear)(const Linear&, Pool&);
+  void (*attention)(const Attention&, Pool&);
+  void (*pack)(const Matrix&, Format, uint32_t* panels);
+};
+
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace specdec

@@ -1,0 +1,138 @@
+// Lays a matrix out in panels, quantizing it on the way. Here a vector's lanes are outputs.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace specdec {
+namespace {
+
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+INLINE Floats widen_float16(Words half) {
+  // Multiplying a denormal would not survive flush-to-zero, so those are converted as integers.
+  const Words size = half & 0x7fffu;
+  const Words normal = (size << 13) + (size >= 0x7c00u ? 224u << 23 : Words{} + (112u << 23));
+  const Words tiny = (Words)(to_floats((Ints)size) * 0x1p-24f);
+  return (Floats)((size < 0x400u ? tiny : normal) | (half & 0x8000u) << 16);
+}
+
+// To nearest, ties to even, in the low half of each word.
+INLINE Words to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : bits >> 16 | 0x40u;
+}
+
+// One output's weights from `input` on, with zeros beyond the matrix.
+INLINE Floats read_weights(const Matrix& m, int64_t output, int64_t input) {
+  const int64_t size = m.source == Source::kFloat32 ? 4 : 2;
+  const int64_t count = output < m.outputs ? min<int64_t>(kLanes, m.inputs - input) : 0;
+  if (count <= 0) return Floats{};
+  const char* from = m.data + output * m.output_stride + input * m.input_stride;
+  char gathered[sizeof(Floats)];
+  if (count < kLanes || m.input_stride != size) {
+    store(gathered, Floats{});
+    for (int64_t i = 0; i < count; ++i, from += m.input_stride) {
+      size == 4 ? store(gathered + 4 * i, load<uint32_t>(from))
+                : store(gathered + 2 * i, load<uint16_t>(from));
+    }
+    from = gathered;
+  }
+  if (size == 4) return load(from);
+  const Words halves = __builtin_convertvector(load<Halves>(from), Words);
+  return m.source == Source::kBfloat16 ? low_bfloat16(halves) : widen_float16(halves);
+}
+
+INLINE Floats reciprocal(Floats scale) { return magnitude(scale) > 1e-37f ? 1.f / scale : Floats{}; }
+
+INLINE Floats level_of(Floats weight, Floats inverse, float low, float high) {
+  return round_even(min(max(weight * inverse, splat(low)), splat(high)));
+}
+
+Floats int8_scale(const Floats* group) {
+  Floats peak{};
+  for (int i = 0; i < kGroup; ++i) peak = max(peak, magnitude(group[i]));
+  // Rounded up to bfloat16, so that no weight is clipped.
+  return high_bfloat16((Words)(peak / 127.f) + 0xffffu);
+}
+
+// Tries several grids, and keeps the one with the least squared error.
+Floats int4_scale(const Floats* group) {
+  constexpr float kPeakLevels[] = {-8.f, -7.f, -7.5f, -8.5f, -9.f};  // As in packing.py.
+  Floats peak{}, best_gain{}, best_scale{};
+  for (int i = 0; i < kGroup; ++i) peak = magnitude(group[i]) > magnitude(peak) ? group[i] : peak;
+  for (const float peak_level : kPeakLevels) {
+    const Floats inverse = reciprocal(peak / peak_level);
+    Floats overlap{}, energy{};
+    for (int i = 0; i < kGroup; ++i) {
+      const Floats level = level_of(group[i], inverse, -8, 7);
+      overlap += level * group[i];
+      energy += level * level;
+    }
+    const Floats scale = overlap / max(energy, splat(1));
+    best_scale = scale * overlap > best_gain ? scale : best_scale;
+    best_gain = max(scale * overlap, best_gain);
+  }
+  return low_bfloat16(to_bfloat16(best_scale));
+}
+
+template <int Bits>
+void quantize_strip(const Floats* weights, uint32_t* lines) {
+  Words scales{};
+  uint32_t* line = lines + kPanel;
+  for (int g = 0; g < kStrip / kGroup; ++g, weights += kGroup) {
+    Floats scale = Bits == 8 ? int8_scale(weights) : int4_scale(weights);
+    const Floats inverse = reciprocal(scale);
+    for (int k = 0; k < kGroup; k += 32 / Bits, line += kPanel) {
+      Words word{};
+      UNROLL for (int i = 0; i < 32 / Bits; ++i) {
+        const Floats weight = weights[k + i];
+        const Ints level = Bits == 8 ? to_ints(level_of(weight, inverse, -127, 127)) & 0xff
+                                     : to_ints(level_of(weight, inverse, -8, 7)) + 8;
+        word |= (Words)level << (i % 4 * 8 + i / 4 * 4);
+        scale += weight - weight;  // A weight that is not finite must not pass for a number.
+      }
+      store(line, word);
+    }
+    scales |= to_bfloat16(scale) << 16 * g;
+  }
+  store(lines, scales);
+}
+
+void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format, uint32_t* lines) {
+  Floats weights[kStrip];
+  for (int k = 0; k < kStrip; k += kLanes) {
+    Floats square[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_weights(m, output + i, input + k);
+    transpose(square);
+    UNROLL for (int i = 0; i < kLanes; ++i) weights[k + i] = square[i];
+  }
+  switch (format) {
+    case Format::kFloat32:
+      for (int k = 0; k < kStrip; ++k) store(lines + k * kPanel, weights[k]);
+      return;
+    case Format::kBfloat16:
+      for (int k = 0; k < kStrip; k += 2) {
+        store(lines + k / 2 * kPanel, to_bfloat16(weights[k]) | to_bfloat16(weights[k + 1]) << 16);
+      }
+      return;
+    case Format::kInt8:
+      return quantize_strip<8>(weights, lines);
+    case Format::kInt4:
+      return quantize_strip<4>(weights, lines);
+  }
+}
+
+void pack(const Matrix& m, Format format, uint32_t* panels) {
+  const int64_t strips = divide_up(m.inputs, kStrip);
+  const int64_t strip_words = kStripLines[static_cast<int>(format)] * kPanel;
+  for (int64_t output = 0; output < round_up(m.outputs, kPanel); output += kLanes) {
+    uint32_t* lines = panels + output / kPanel * strips * strip_words + output % kPanel;
+    for (int64_t s = 0; s < strips; ++s) {
+      pack_strip(m, output, s * kStrip, format, lines + s * strip_words);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace specdec

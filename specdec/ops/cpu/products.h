@@ -1,0 +1,178 @@
+// The inner loops of `linear`, one for each weight format. Each defines:
+//
+//   Strip      How one row's 64 activations are stored, and `encode` to store them so.
+//   Tiles      The shapes of its register tiles.
+//   multiply   Adds a block's product to a tile of sums.
+#pragma once
+
+#include "tile.h"
+
+namespace specdec {
+namespace {
+
+// A few strips of one panel, small enough to stay in the first-level cache for all the rows.
+template <typename Strip>
+struct Block {
+  const uint32_t* weights;
+  const Strip* x;  // [strips][rows]
+  int64_t strips, rows;
+  float* sums;  // [rows][kPanel]
+  bool fresh;   // The panel's first block: `sums` holds nothing yet.
+};
+
+template <Format F>
+struct FloatProduct {
+  static constexpr int kLines = kStripLines[static_cast<int>(F)];
+  static constexpr int kBlockStrips = F == Format::kFloat32 ? 1 : 2;
+  using Tiles = FloatTiles;
+
+  struct Strip {
+    float values[kStrip];
+  };
+
+  static INLINE void encode(const float* x, Strip& strip) { strip = load<Strip>(x); }
+
+  template <int Rows, int Vectors>
+  static __attribute__((noinline)) void multiply(const Block<Strip>& block, int64_t row, int column,
+                                                 Prefetcher& prefetcher) {
+    float* sums = block.sums + row * kPanel + column;
+    Tile<Rows, Vectors> tile(sums, kPanel, block.fresh);
+    Prefetcher ahead = prefetcher;
+    const uint32_t* w = block.weights + column;
+    for (int64_t s = 0; s < block.strips; ++s) {
+      const float* x = block.x[s * block.rows + row].values;
+      NO_UNROLL for (const uint32_t* end = w + kLines * kPanel; w != end; w += kPanel) {
+        ahead.advance<Vectors>();
+        if constexpr (F == Format::kFloat32) {
+          tile.add(x++, kStrip, [&](int v) { return load(w + v * kLanes); });
+        } else {
+          tile.add(x++, kStrip, [&](int v) { return low_bfloat16(load<Words>(w + v * kLanes)); });
+          w = reloaded(w);
+          tile.add(x++, kStrip, [&](int v) { return high_bfloat16(load<Words>(w + v * kLanes)); });
+        }
+      }
+    }
+    tile.save(sums, kPanel);
+    prefetcher = ahead;
+  }
+};
+
+template <Format F>
+struct IntegerProduct {
+  static constexpr int kLines = kStripLines[static_cast<int>(F)];
+  static constexpr int kBlockStrips = F == Format::kInt8 ? 3 : 5;
+  static constexpr int kWeightOffset = F == Format::kInt8 ? kInt8Offset : 8;
+  static constexpr int kGroups = kStrip / kGroup;
+
+  struct Tiles {
+    static constexpr int kMaxRows = kRegisters == 32 ? 6 : 4;
+    static constexpr int vectors(int rows) { return kRegisters == 32 || rows == 1 ? 4 : 2; }
+  };
+
+  struct Strip {
+    int8_t values[kStrip];
+    float scales[kGroups];
+    int32_t corrections[kGroups];  // These cancel the weights' offset.
+  };
+
+  static INLINE void encode(const float* x, Strip& strip) {
+    for (int g = 0; g < kGroups; ++g, x += kGroup) {
+      Floats peaks{}, total{};
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) peaks = max(peaks, magnitude(load(x + i)));
+      const float peak = max_lanes(peaks);
+      const float inverse = 127 / max(peak, 1e-30f);
+      int32_t levels[kGroup];
+      UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+        const Floats rounded = round_even(load(x + i) * inverse);
+        total += rounded;
+        store(levels + i, to_ints(rounded));
+      }
+      for (int i = 0; i < kGroup; ++i) strip.values[g * kGroup + i] = levels[i];
+      const float sum = sum_lanes(total);
+      const bool finite = sum == sum;
+      strip.scales[g] = finite ? peak * (1.f / 127) : sum;
+      strip.corrections[g] = finite ? -kWeightOffset * static_cast<int32_t>(sum) : 0;
+    }
+  }
+
+  template <int Rows, int Vectors>
+  static __attribute__((noinline)) void multiply(const Block<Strip>& block, int64_t row, int column,
+                                                 Prefetcher& prefetcher) {
+    float* sums = block.sums + row * kPanel + column;
+    if (block.fresh) Tile<Rows, Vectors>(sums, kPanel, true).save(sums, kPanel);
+    Prefetcher ahead = prefetcher;
+    const uint32_t* w = block.weights + column;
+    const Strip* x = block.x + row;
+    for (int64_t s = block.strips, rows = block.rows; s > 0; --s, x += rows) {
+      const uint32_t* scales = w;
+      w += kPanel;
+      ahead.advance<Vectors>();
+      NO_UNROLL for (int g = 0; g < kGroups; ++g) {
+        Ints dots[Rows][Vectors] = {};
+        NO_UNROLL for (int k = g * kGroup; k < (g + 1) * kGroup; w += kPanel) {
+          ahead.advance<Vectors>();
+          if constexpr (F == Format::kInt8) {
+            add_int8(dots, x, k, w);
+            k += 4;
+          } else {
+            add_int4<0>(dots, x, k, w);
+            w = reloaded(w);
+            add_int4<4>(dots, x, k + 4, w);
+            k += 8;
+          }
+        }
+        add_scaled(dots, x, g, scales, sums);
+      }
+    }
+    prefetcher = ahead;
+  }
+
+ private:
+  template <int Rows, int Vectors>
+  static INLINE void add_int8(Ints (&dots)[Rows][Vectors], const Strip* x, int k,
+                              const uint32_t* w) {
+    Int8Weights held[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      held[v] = Int8Weights::from(load<Words>(w + v * kLanes));
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints four = splat_int(load<int32_t>(x[r].values + k));
+      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_int8(dots[r][v], held[v], four);
+    }
+  }
+
+  template <int Shift, int Rows, int Vectors>
+  static INLINE void add_int4(Ints (&dots)[Rows][Vectors], const Strip* x, int k,
+                              const uint32_t* w) {
+    Words held[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      held[v] = load<Words>(w + v * kLanes) >> Shift & 0x0f0f0f0fu;
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints four = splat_int(load<int32_t>(x[r].values + k));
+      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_int4(dots[r][v], held[v], four);
+    }
+  }
+
+  // The float sums stay in memory: the registers are full of integer ones.
+  template <int Rows, int Vectors>
+  static INLINE void add_scaled(const Ints (&dots)[Rows][Vectors], const Strip* x, int group,
+                                const uint32_t* scale_line, float* sums) {
+    Floats scales[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      scales[v] = low_bfloat16(load<Words>(scale_line + v * kLanes) >> 16 * group);
+    }
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Floats scale = splat(x[r].scales[group]);
+      const Ints correction = splat_int(kWeightOffset ? x[r].corrections[group] : 0);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const Ints dot = F == Format::kInt8 ? dots[r][v] : finish_int4(dots[r][v]);
+        float* sum = sums + r * kPanel + v * kLanes;
+        store(sum, fma(to_floats(dot + correction) * scale, scales[v], load(sum)));
+      }
+    }
+  }
+};
+
+}  // namespace
+}  // namespace specdec

@@ -1,0 +1,169 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from specdec import ops
+from specdec.errors import SpecdecError
+
+HEADS, TOKENS, SLOTS = 2, 20, 24
+
+
+@dataclasses.dataclass
+class Case:
+    """Three rows of random trees, in a cache that holds NaN wherever nothing was written."""
+
+    group: int
+    depth: int
+    capacity: int
+    options: dict
+    rotated: int = 0
+
+    def build(self, seed):
+        rng = np.random.default_rng(seed)
+        length = np.array([self.capacity - SLOTS, rng.integers(70), 0], np.int32)
+        start = np.array([6, rng.integers(4), 0], np.int32)
+        count = np.array([SLOTS - 6, rng.integers(TOKENS), seed % 2 * TOKENS], np.int32)
+        parents = (np.arange(SLOTS) - rng.geometric(0.6, (3, SLOTS))).clip(-1).astype(np.int32)
+        positions = np.zeros((3, TOKENS), np.int32)
+        qkv = rng.standard_normal((3, TOKENS, HEADS, self.group + 2, self.depth), np.float32)
+        caches = rng.standard_normal((2, 3, HEADS, self.capacity, self.depth), np.float32)
+        for b in range(3):
+            caches[:, b, :, length[b] + start[b] :] = qkv[b, count[b] :] = np.nan
+            for t in range(count[b]):
+                positions[b, t] = length[b] + len(path_to(start[b] + t, parents[b])) - 1
+        return qkv, ops.KV(*caches), ops.Layout(length, start, count, parents, positions)
+
+    def rotary(self, positions):
+        angles = positions[..., None] * 0.7 ** np.arange(self.rotated // 2, dtype=np.float32)
+        return (np.float32(np.cos(angles)), np.float32(np.sin(angles))) if self.rotated else None
+
+    def run(self, qkv, kv, layout, native):
+        rotary = self.rotary(layout.positions)
+        result = ops.attention(qkv, kv, layout, native=native, rotary=rotary, **self.options)
+        return jax.tree.map(np.array, result)
+
+
+NORM = ops.Norm(np.linspace(0.5, 2, 22, dtype=np.float32), eps=0.01)
+CENTERED = ops.Norm(NORM.scale[::-1], NORM.scale / 4, 0.02, True)
+CASES = {
+    "grouped": Case(3, 64, 700, dict(scale=0.2), rotated=64),
+    "wide": Case(1, 128, 600, dict(scale=0.1, window=290)),
+    "odd": Case(
+        2, 22, 100, dict(scale=0.5, window=5, soft_cap=3.0, query_norm=NORM, key_norm=CENTERED), 10
+    ),
+}
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def path_to(slot, parents):
+    return [] if slot < 0 else [*path_to(parents[slot], parents), slot]
+
+
+def prepare(x, norm, rotary, b, t):
+    if norm is not None:
+        x = x - norm.center * x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * norm.scale
+        x = x if norm.bias is None else x + norm.bias
+    if rotary is None:
+        return x
+    cos, sin = (table[b, t] for table in rotary)
+    low, high, rest = np.split(x, [len(cos), 2 * len(cos)], axis=-1)
+    return np.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+
+def reference(case, qkv, kv, layout):
+    keys, values, rotary = kv.keys.copy(), kv.values.copy(), case.rotary(layout.positions)
+    out = np.zeros((3, TOKENS, HEADS, case.group, case.depth))
+    for b, length in enumerate(layout.length):
+        for t in range(layout.count[b]):
+            slot = layout.start[b] + t
+            key = prepare(qkv[b, t, :, -2], case.options.get("key_norm"), rotary, b, t)
+            keys[b, :, length + slot], values[b, :, length + slot] = key, qkv[b, t, :, -1]
+            seen = [*range(length), *(length + s for s in path_to(slot, layout.parents[b]))]
+            seen = seen[-case.options.get("window", len(seen)) :]
+            queries = prepare(qkv[b, t, :, :-2], case.options.get("query_norm"), rotary, b, t)
+            scores = queries.astype(float) @ keys[b][:, seen].swapaxes(1, 2) * case.options["scale"]
+            if cap := case.options.get("soft_cap"):
+                scores = cap * np.tanh(scores / cap)
+            weights = np.exp(scores)
+            out[b, t] = weights / weights.sum(-1, keepdims=True) @ values[b][:, seen]
+    return out.reshape(3, TOKENS, -1), ops.KV(keys, values)
+
+
+def check_against_reference(case, native):
+    for seed in range(3):
+        inputs = case.build(seed)
+        actual, expected = case.run(*inputs, native), reference(case, *inputs)
+        assert np.isfinite(actual[0]).all()
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), actual, expected)
+
+
+@each_case
+def test_native_attention_matches_numpy(isa, case):
+    check_against_reference(case, native=True)
+
+
+@each_case
+def test_xla_attention_matches_numpy(case):
+    check_against_reference(case, native=False)
+
+
+@each_case
+def test_a_token_in_a_tree_has_the_same_bits_as_alone_after_its_path_is_committed(isa, case):
+    qkv, kv, layout = case.build(1)
+    tree, written = case.run(qkv, kv, layout, native=True)
+    for b in range(3):
+        length = layout.length[b]
+        for t in range(0, layout.count[b], 2):
+            ancestors = path_to(layout.start[b] + t, layout.parents[b])[:-1]
+            seen = [*range(length), *(length + slot for slot in ancestors)]
+            caches = np.full((2, 1, HEADS, case.capacity + 9, case.depth), 1e38, np.float32)
+            caches[:, 0, :, : len(seen)] = written.keys[b][:, seen], written.values[b][:, seen]
+            alone = ops.Layout(*map(np.int32, ([len(seen)], [0], [1], [[-1]], [[len(seen)]])))
+            out, _ = case.run(qkv[b, t][None, None], ops.KV(*caches), alone, native=True)
+            np.testing.assert_array_equal(out[0, 0], tree[b, t])
+
+
+def test_native_tokens_that_overflow_the_cache_write_nothing(kernels):
+    case = CASES["odd"]
+    qkv, kv, layout = case.build(1)
+    layout = dataclasses.replace(layout, length=np.int32([case.capacity, -1, 2**31 - 1]))
+    out, written = case.run(qkv, kv, layout, native=True)
+    assert not out.any()
+    np.testing.assert_array_equal(written.keys, kv.keys)
+
+
+def test_xla_attention_has_finite_gradients():
+    case = CASES["odd"]
+    qkv, kv, layout = case.build(1)
+
+    def loss(qkv):
+        return ops.attention(qkv, kv, layout, native=False, scale=0.3)[0].sum()
+
+    gradient = np.asarray(jax.jit(jax.grad(loss))(np.nan_to_num(qkv)))
+    assert np.isfinite(gradient).all()
+    assert gradient[2, 5].all()
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_keep_path_moves_only_the_kept_slots(kernels, native):
+    caches = np.random.default_rng(0).standard_normal((2, 2, 3, HEADS, 12, 5), np.float32)
+    length, count = np.int32([4, 0, 9]), np.int32([3, 0, 2])
+    path = np.int32([[1, 2, 7, 0], [3, 4, 5, 6], [0, 2, 99, 99]])
+    kept = ops.keep_path([ops.KV(*layer) for layer in caches], length, path, count, native=native)
+    expected = caches.copy()
+    expected[:, :, 0, :, 4:7] = caches[:, :, 0][..., [5, 6, 11], :]
+    expected[:, :, 2, :, 10] = caches[:, :, 2, :, 11]
+    np.testing.assert_array_equal([(kv.keys, kv.values) for kv in kept], expected)
+
+
+def test_bad_arguments_are_refused():
+    qkv, kv, layout = CASES["odd"].build(0)
+    with pytest.raises(SpecdecError, match="does not fit"):
+        ops.attention(qkv[:2], kv, layout, native=False, scale=1.0)
+    with pytest.raises(SpecdecError, match="window"):
+        ops.attention(qkv, kv, layout, native=False, scale=1.0, window=0)
+    with pytest.raises(SpecdecError, match="float32 cache"):
+        ops.attention(qkv, jax.tree.map(np.float16, kv), layout, native=True, scale=1.0)

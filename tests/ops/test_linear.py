@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specdec import ops
+from specdec.errors import SpecdecError
+
+FORMATS = ["float32", "bfloat16", "int8", "int4"]
+# Neither is a multiple of a vector, and together they are enough to be shared between threads.
+INPUTS, OUTPUTS = 403, 330
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def weight_in(format, native=True):
+    matrix = normal(OUTPUTS, INPUTS) / np.float32(INPUTS**0.5)
+    return jax.device_put(ops.make_weight(matrix, format, native=native))
+
+
+def matrix_of(weight):
+    return np.asarray(ops.embed(weight, np.arange(OUTPUTS))).T
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_native_product_matches_numpy(isa, format):
+    weight, x = weight_in(format), normal(2, 100, INPUTS)
+    if format.startswith("int"):
+        # Activations that are on their groups' grids already, so that nothing may be lost.
+        x = np.round(x * 40).clip(-127, 127)
+        x[..., ::32] = 127
+        x *= np.repeat(np.exp(normal(2, 100, 13)), 32, axis=-1)[..., :INPUTS] / 127
+    actual = ops.linear(x, weight, count=np.array([100, 100], np.int32))
+    np.testing.assert_allclose(actual, x.astype(float) @ matrix_of(weight), atol=2e-5)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_token_has_the_same_bits_in_any_company(isa, format):
+    weight, x = weight_in(format), normal(2, 100, INPUTS)
+    whole = np.asarray(ops.linear(x, weight, count=np.array([100, 100], np.int32)))
+    for counts in [(0, 0), *((n, 0) for n in range(1, 8)), (0, 1), (5, 8), (100, 93)]:
+        live = (np.arange(100) < np.array(counts)[:, None])[..., None]
+        part = ops.linear(np.where(live, x, np.nan), weight, count=np.array(counts, np.int32))
+        np.testing.assert_array_equal(part, np.where(live, whole, 0))
+    np.testing.assert_array_equal(ops.linear(x[1:, 99:], weight), whole[1:, 99:])
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated", "center"),
+    [
+        ("silu", True, False),
+        ("gelu", False, True),
+        ("gelu_tanh", True, True),
+        ("relu", False, True),
+    ],
+)
+def test_fused_steps_match_xla(isa, activation, gated, center):
+    x = normal(1, 5, INPUTS) + 1
+    options = dict(
+        norm=ops.Norm(3 * normal(INPUTS), normal(INPUTS, seed=1) if center else None, 0.1, center),
+        bias=normal(OUTPUTS) ** 5,
+        activation=activation,
+        gated=gated,
+        residual=normal(1, 5, OUTPUTS // 2 if gated else OUTPUTS),
+    )
+    np.testing.assert_allclose(
+        ops.linear(x, weight_in("float32"), **options),
+        ops.linear(x, weight_in("float32", native=False), **options),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def test_an_outlier_spoils_only_its_own_group_and_nan_is_not_hidden(isa):
+    weight, x = weight_in("int8"), normal(2, 100, INPUTS)
+    x[0, :, 7], x[1, 0, 7] = 100, np.nan
+    actual = np.asarray(ops.linear(x, weight, count=np.array([100, 1], np.int32)))
+    # One scale for a whole row would give 0.23.
+    assert np.std(actual[0] - x[0] @ matrix_of(weight)) < 0.08
+    assert np.isnan(actual[1, 0]).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_xla_form_matches_numpy(format):
+    weight, x = weight_in(format, native=False), normal(1, 5, INPUTS)
+    y = x @ matrix_of(weight) + normal(OUTPUTS)
+    actual = ops.linear(x, weight, bias=normal(OUTPUTS), activation="relu", gated=True)
+    np.testing.assert_allclose(actual, np.maximum(y[..., ::2], 0) * y[..., 1::2], atol=2e-5)
+
+
+def test_xla_form_keeps_the_type_and_has_gradients():
+    weight, x = weight_in("bfloat16", native=False), normal(1, 5, INPUTS)
+    half = x.astype(jnp.bfloat16)
+    assert jax.eval_shape(ops.linear, half, weight).dtype == jnp.bfloat16
+    wide = ops.linear(half, weight, out_dtype=jnp.float32)
+    np.testing.assert_allclose(wide, half.astype(float) @ matrix_of(weight), atol=2e-5)
+    gradient = jax.jit(jax.grad(lambda x: ops.linear(x, weight).sum()))(x)
+    np.testing.assert_allclose(gradient[0, 0], matrix_of(weight).sum(axis=1), atol=2e-5)
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_normalize_is_right_and_the_same_alone_as_in_a_block(center):
+    x = normal(3, 7, 576) + 1
+    norm = ops.Norm(normal(576), normal(576, seed=1), 0.1, center)
+    block = np.asarray(ops.normalize(x, norm))
+    y = x - center * x.mean(-1, keepdims=True)
+    expected = y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.1) * norm.scale + norm.bias
+    np.testing.assert_allclose(block, expected, atol=1e-5)
+    for b, t in np.ndindex(3, 7):
+        np.testing.assert_array_equal(ops.normalize(x[b, t][None, None], norm)[0, 0], block[b, t])
+
+
+def test_bad_arguments_are_refused(kernels):
+    weight, x = weight_in("int8"), normal(1, 5, INPUTS)
+    with pytest.raises(SpecdecError, match="Unknown activation"):
+        ops.linear(x, weight, activation="swish")
+    with pytest.raises(SpecdecError, match="x must be"):
+        ops.linear(x[..., 1:], weight)
+    with pytest.raises(SpecdecError, match="even number"):
+        ops.linear(x, normal(INPUTS, 3), gated=True)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit"):
+        ops.linear(x, weight, bias=normal(3)).block_until_ready()
