@@ -59,7 +59,7 @@ def load(
     arrays = {}
     for i in sorted(range(len(recipes)), key=lambda i: -recipes[i].parameter.size):
         arrays[i] = precision.store(recipes[i].parameter, recipes[i].make(tensors))
-    params = structure.unflatten([arrays[i] for i in range(len(recipes))])
+    params = jax.tree.unflatten(structure, [arrays[i] for i in range(len(recipes))])
     return cast(Transformer, blueprint.build(params, precision, info))
 
 

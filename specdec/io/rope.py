@@ -2,6 +2,7 @@
 
 import math
 
+from specdec.errors import SpecdecError
 from specdec.io.fields import Fields
 from specdec.models.rotary import Llama3Stretch, Rope, Stretch, YarnStretch
 
@@ -24,6 +25,8 @@ def read_rope(fields: Fields, section: Fields, theta: float, fraction: float | N
     key = "rope_type" if section.get("rope_type") else "type"
     stretch, amplitude = section.choice(key, _STRETCHES, "default")(fields, section)
     section.refuse_unread(all_matter=True)
+    if theta <= 1:
+        raise SpecdecError(f"rope_theta must be above 1, not {theta}.")
     return Rope(theta, share, stretch, amplitude)
 
 

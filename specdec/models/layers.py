@@ -21,17 +21,17 @@ class _Module(nn.Module):
     config: TransformerConfig
 
     @nn.nowrap
-    def weight(self, name: str) -> Any:
-        return self.get_variable("params", name)["weight"]
+    def arrays(self, name: str) -> dict[str, Any]:
+        return self.get_variable("params", name)
 
     @nn.nowrap
     def norm(self, name: str) -> ops.Norm:
-        arrays, config = self.get_variable("params", name), self.config
+        arrays, config = self.arrays(name), self.config
         return ops.Norm(arrays["weight"], arrays.get("bias"), config.norm_eps, config.layer_norm)
 
     @nn.nowrap
     def dense(self, name: str, x: Array, count: Array | None, **options: Any) -> Array:
-        arrays = self.get_variable("params", name)
+        arrays = self.arrays(name)
         return ops.linear(x, arrays["weight"], count=count, bias=arrays.get("bias"), **options)
 
 
@@ -39,10 +39,10 @@ class Embedding(_Module):
     """Tokens to float32 hidden states."""
 
     def __call__(self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]) -> Hidden:
-        hidden = ops.embed(self.weight("embedding"), tokens) * self.config.embedding_scale
+        hidden = ops.embed(self.arrays("embedding")["weight"], tokens) * self.config.embedding_scale
         if self.config.rope is None:
             # Clipped, since a draft may run past the last position.
-            hidden += jnp.take(self.weight("positions"), positions, axis=0, mode="clip")
+            hidden += jnp.take(self.arrays("positions")["weight"], positions, axis=0, mode="clip")
         return hidden
 
 

@@ -1,0 +1,149 @@
+"""Downloads, against a small imitation of the hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from specdec.errors import SpecdecError
+from specdec.loading import load
+from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
+
+NAME = "someone/tiny"
+COMMIT = "c0ffee" + "0" * 34
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        if hub.is_down:
+            return
+        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
+            self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
+        elif path.startswith(f"/api/models/{NAME}/revision/"):
+            self.answer(404, error="RevisionNotFound")
+        elif not path.startswith(f"/{NAME}/resolve/"):
+            self.answer(401, error="RepoNotFound")
+        elif hub.is_gated:
+            self.answer(401, error="GatedRepo")
+        else:
+            self.answer(200, (hub.folder / path.rpartition("/")[2]).read_bytes())
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=None):
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("hub"), shard="60KB"))
+
+
+@pytest.fixture
+def hub(original, tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder = shutil.copytree(original, tmp_path / "served")
+    server.requests, server.is_down, server.is_gated = [], False, False
+    address = f"http://127.0.0.1:{server.server_port}"
+    for name, value in {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def fetched(hub):
+    return {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+def test_only_needed_files_are_fetched_and_only_once(hub, capsys, revision):
+    needed = {file.name for file in hub.folder.iterdir()}
+    for extra in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
+        (hub.folder / extra).write_text("unused")
+    assert load(NAME, revision=revision).info.name == NAME
+    assert fetched(hub) == needed
+    assert capsys.readouterr().out == ""
+    hub.requests.clear()
+    assert load(NAME, revision=revision).info.tokenizer is not None
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize("lost", ["model-00002-*", "tokenizer.json"])
+def test_an_incomplete_cache_is_completed(hub, tmp_path, lost):
+    load(NAME)
+    (file,) = (tmp_path / "cache").glob(f"*/snapshots/*/{lost}")
+    file.unlink()
+    assert load(NAME).info.tokenizer is not None
+    assert file.exists()
+
+
+def test_a_cached_model_without_a_tokenizer_loads_when_the_hub_is_down(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    load(NAME)
+    hub.is_down = True
+    assert load(NAME).info.tokenizer is None
+
+
+def test_no_network_and_no_cached_copy(hub, monkeypatch):
+    hub.is_down = True
+    with pytest.raises(SpecdecError, match=r"not in the cache.*Check the network"):
+        load(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SpecdecError, match=r"not in the cache.*OfflineMode"):
+        load(NAME)
+
+
+def test_unknown_and_gated_models(hub):
+    with pytest.raises(SpecdecError, match=r"no such model.*spelling"):
+        load("someone/else")
+    with pytest.raises(SpecdecError, match="no revision 'v9'"):
+        load(NAME, revision="v9")
+    with pytest.raises(SpecdecError, match="neither a folder nor a hub name"):
+        load("./no/such/folder")
+    hub.is_gated = True
+    with pytest.raises(SpecdecError, match=r"gated.*HF_TOKEN"):
+        load(NAME)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"model_type": "t5"}, "not supported"), ({"vocab_size": 2**30, "hidden_size": 2**20}, "GB")],
+)
+def test_a_hopeless_model_is_refused_before_its_weights_are_fetched(hub, fields, message):
+    edit_json(hub.folder / "config.json", **fields)
+    with pytest.raises(SpecdecError, match=message):
+        load(NAME)
+    assert fetched(hub) == {"config.json"}
+
+
+def test_pickles_are_not_fetched(hub):
+    for file in hub.folder.glob("model*"):
+        file.rename(file.with_suffix(".bin"))
+    with pytest.raises(SpecdecError, match="only as pickle"):
+        load(NAME)
+    assert not any(file.endswith(".bin") for file in fetched(hub))
