@@ -2,6 +2,7 @@
 
 import functools
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +11,7 @@ import jax
 from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io import memory
-from specdec.io.blueprint import Blueprint, Tensors, check_tensors
+from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
 from specdec.io.files import damaged, read_json
 from specdec.io.hub import CONFIG, find_checkpoint
@@ -18,6 +19,8 @@ from specdec.io.tensors import list_tensors
 from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
 from specdec.models.precision import Precision
+
+_READERS = 2  # One tensor is read while another is packed.
 
 
 def load(
@@ -55,12 +58,19 @@ def load(
     _check_memory(name, blueprint, precision, tensors)
     info = ModelInfo(name, Tokenizer.from_folder(folder), _eos_ids(folder, blueprint.vocab_size))
 
-    # Largest first, so that their temporary copies come and go while memory is still empty.
-    arrays = {}
-    for i in sorted(range(len(recipes)), key=lambda i: -recipes[i].parameter.size):
-        arrays[i] = precision.store(recipes[i].parameter, recipes[i].make(tensors))
-    params = jax.tree.unflatten(structure, [arrays[i] for i in range(len(recipes))])
+    params = jax.tree.unflatten(structure, _convert(recipes, tensors, precision))
     return cast(Transformer, blueprint.build(params, precision, info))
+
+
+def _convert(recipes: list[Recipe], tensors: Tensors, precision: Precision) -> list[Any]:
+    def convert(i: int) -> Any:
+        return precision.store(recipes[i].parameter, recipes[i].make(tensors))
+
+    # Largest first, so that their temporary copies come and go while memory is still empty.
+    order = sorted(range(len(recipes)), key=lambda i: -recipes[i].parameter.size)
+    with ThreadPoolExecutor(_READERS) as pool:
+        arrays = dict(zip(order, pool.map(convert, order), strict=True))
+    return [arrays[i] for i in range(len(recipes))]
 
 
 def _describe(name: str, precision: Precision, folder: Path) -> Blueprint:

@@ -18,7 +18,7 @@ def need_kernels():
 
 def text_nodes(tokens):
     batch, length = tokens.shape
-    return Nodes.chain(tokens, jnp.zeros(batch, int), jnp.full(batch, length))
+    return Nodes.chain(tokens, jnp.zeros(batch, int), jnp.full(batch, length, jnp.int32))
 
 
 @jax.jit

@@ -196,12 +196,21 @@ def test_a_bfloat16_model_has_a_bfloat16_cache_and_float32_logits():
     assert 0 < np.abs(logits - full_pass(build("gemma", False), TOKENS)).mean() < 0.1
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_pass_lowers_for_accelerators_with_no_custom_call(name):
+    traced = full_pass.trace(build(name, False, dtype="bfloat16"), TOKENS)
+    for platform in ("tpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert "dot_general" in text and "custom_call" not in text
+
+
 def test_a_seed_gives_one_random_model_with_sharp_logits():
     logits = full_pass(build("llama", False), TOKENS)
     assert 2 < logits.std() < 4
     other = random_transformer(LLAMA, seed=1, native=False)
     assert np.abs(full_pass(other, TOKENS) - logits).mean() > 1
-    np.testing.assert_allclose(full_pass(build("llama", True), TOKENS), logits, atol=1e-4)
+    default = random_transformer(LLAMA)
+    np.testing.assert_allclose(full_pass(default, TOKENS), logits, atol=1e-4)
 
 
 def test_rotary_angles_are_accurate_far_into_a_text():
