@@ -31,7 +31,8 @@ void multiply_panel(Strided<const float> x, Strided<const float> w, Strided<floa
     Prefetcher ahead = prefetcher;
     NO_UNROLL for (int64_t k = 0; k < terms; ++k) {
       ahead.advance<shape.kVectors>();
-      tile.add(x.row(row) + k, x.stride, [&](int v) { return load(w.row(k) + column + v * kLanes); });
+      const float* line = w.row(k) + column;
+      tile.add(x.row(row) + k, x.stride, [&](int v) { return load(line + v * kLanes); });
     }
     tile.save(out.row(row) + column, out.stride);
     prefetcher = ahead;

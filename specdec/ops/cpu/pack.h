@@ -43,7 +43,9 @@ INLINE Floats read_weights(const Matrix& m, int64_t output, int64_t input) {
   return m.source == Source::kBfloat16 ? low_bfloat16(halves) : widen_float16(halves);
 }
 
-INLINE Floats reciprocal(Floats scale) { return magnitude(scale) > 1e-37f ? 1.f / scale : Floats{}; }
+INLINE Floats reciprocal(Floats scale) {
+  return magnitude(scale) > 1e-37f ? 1.f / scale : Floats{};
+}
 
 INLINE Floats level_of(Floats weight, Floats inverse, float low, float high) {
   return round_even(min(max(weight * inverse, splat(low)), splat(high)));

@@ -67,6 +67,7 @@ struct IntegerProduct {
   struct Tiles {
     static constexpr int kMaxRows = kRegisters == 32 ? 6 : 4;
     static constexpr int vectors(int rows) { return kRegisters == 32 || rows == 1 ? 4 : 2; }
+    static constexpr int height(int even) { return even; }
   };
 
   struct Strip {
@@ -121,7 +122,7 @@ struct IntegerProduct {
             k += 8;
           }
         }
-        add_scaled(dots, x, g, scales, sums);
+        add_scaled(dots, x, g, reloaded(scales), reloaded(sums));
       }
     }
     prefetcher = ahead;

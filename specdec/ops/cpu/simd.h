@@ -240,5 +240,18 @@ INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) {
 #endif
 #endif
 
+// sum = fma(a, b, sum), in the register that holds `sum`. Left to itself, GCC reorders a tile's
+// products and moves their results about, until sums spill.
+INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+#if defined(SPECDEC_AVX512) || defined(SPECDEC_AVX2)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fma(a, b, sum);
+#if defined(__x86_64__)
+  asm("" : "+x"(sum));
+#endif
+#endif
+}
+
 }  // namespace
 }  // namespace specdec

@@ -18,6 +18,8 @@ struct FloatTiles {
     const int fit = kRegisters == 32 ? (rows <= 2 ? 8 : 4) : (rows == 1 ? 8 : rows <= 3 ? 4 : 2);
     return fit * kLanes > kPanel ? kPanel / kLanes : fit;
   }
+  // Four rows of two vectors are too few sums to hide a multiply-add's latency.
+  static constexpr int height(int even) { return kRegisters == 16 && even == 4 ? 5 : even; }
 };
 
 template <int Rows, int Vectors>
@@ -45,7 +47,7 @@ INLINE void for_each_column(int64_t rows, int64_t row, const Body& body) {
 template <typename Tiles, typename Body>
 INLINE void for_each_tile(int64_t rows, const Body& body) {
   for (int64_t row = 0, left = row_tiles<Tiles>(rows); left > 0; --left) {
-    const int64_t height = divide_up(rows - row, left);
+    const int64_t height = left == 1 ? rows - row : Tiles::height(divide_up(rows - row, left));
     for_each_column<Tiles, Tiles::kMaxRows>(height, row, body);
     row += height;
   }
@@ -96,14 +98,14 @@ struct Tile {
       UNROLL for (int r = 0; r < Rows; ++r) held[r] = splat(x[r * stride]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         const Floats w = weights(v);
-        UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = fma(held[r], w, sums[r][v]);
+        UNROLL for (int r = 0; r < Rows; ++r) accumulate(sums[r][v], held[r], w);
       }
     } else {
       Floats held[Vectors];
       UNROLL for (int v = 0; v < Vectors; ++v) held[v] = weights(v);
       UNROLL for (int r = 0; r < Rows; ++r) {
         const Floats factor = splat(x[r * stride]);
-        UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = fma(factor, held[v], sums[r][v]);
+        UNROLL for (int v = 0; v < Vectors; ++v) accumulate(sums[r][v], factor, held[v]);
       }
     }
   }
@@ -112,7 +114,7 @@ struct Tile {
 // Makes the compiler load through `pointer` again, where it would keep old values and spill sums.
 template <typename T>
 INLINE T* reloaded(T* pointer) {
-  asm("" : "+r"(pointer));
+  asm volatile("" : "+r"(pointer));
   return pointer;
 }
 
