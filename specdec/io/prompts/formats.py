@@ -1,0 +1,76 @@
+"""Decides a file's format and streams its records."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from specdec.errors import SpecdecError
+from specdec.io.prompts.fields import Fields, alternatives, plain_name
+from specdec.io.prompts.json_rows import json_lines, json_values
+from specdec.io.prompts.source import Piece, Source
+from specdec.io.prompts.table_rows import Header, find_header, table_rows
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+_HEAD_LINES = 30
+_JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\[\s*)?(\{\s*"|"))')
+_WRAPPERS = ("data", "prompts", "questions", "examples", "items", "records", "rows")
+
+
+def wanted_fields(field: str | None, defaults: Sequence[str]) -> Sequence[str]:
+    if field is not None and not (isinstance(field, str) and field.strip()):
+        raise SpecdecError(f"field must be the name of a key or a column, not {field!r:.60}.")
+    return defaults if field is None else (field,)
+
+
+def read_rows(source: Source, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
+    """Each record with its first line: `Fields`, a line of text, or any other JSON value."""
+    pieces: Iterator[Piece] = itertools.dropwhile(lambda p: not p[1].strip(), source.pieces())
+    head = list(itertools.islice(pieces, _HEAD_LINES))
+    if not head:
+        return
+    pieces, start = itertools.chain(head, pieces), "".join(text for _, text in head).lstrip()
+    is_table = source.suffix in TABLE_SUFFIXES
+    if source.suffix in JSON_SUFFIXES or _JSON_START.match(start):
+        first = head[0][1].strip()
+        spans_lines = first.startswith("[") or (first.startswith("{") and first[-1] in "{[,")
+        for line, value in (json_values if spans_lines else json_lines)(source, pieces):
+            yield from ((line, row) for row in _unwrapped(value, wanted))
+    elif (header := find_header(head, wanted)) and (is_table or _heads_table(header, head)):
+        yield from table_rows(source, pieces, header)
+    elif is_table:
+        raise source.error(
+            head[0][0],
+            f"found no header with {alternatives(wanted)} in the first {_HEAD_LINES} lines, which "
+            f"start with {head[0][1].strip()!r:.200}. Add one, or name a column with the `field` "
+            "option",
+        )
+    else:
+        lines = source.lines(pieces)
+        yield from ((line, text.removesuffix("\n")) for line, text in lines if text.strip())
+
+
+def _heads_table(header: Header, head: Sequence[Piece]) -> bool:
+    """Whether a file that may be plain text is a table after all."""
+    if len(header.names) == 1:
+        return header.line == head[0][0]
+    below = (text for line, text in head if line > header.line and text.strip())
+    try:
+        row = next(header.reader(below, strict=False), header.names)
+    except csv.Error:
+        return False
+    is_first = header.line == head[0][0] and not header.is_padded
+    return header.is_unmistakable and (is_first or len(row) == len(header.names))
+
+
+def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any]:
+    """The records inside an object such as `{"data": [...]}`, or else `value` alone."""
+    if not isinstance(value, Fields):
+        return [value]
+    named = {plain_name(key): item for key, item in value.pairs}
+    lists = [named[name] for name in _WRAPPERS if isinstance(named.get(name), list)]
+    is_record = any(plain_name(name) in named for name in wanted)
+    return lists[0] if len(lists) == 1 and not is_record else [value]

@@ -1,0 +1,197 @@
+import gzip
+import io
+import json
+import sys
+import tracemalloc
+
+import pytest
+
+from specdec.errors import SpecdecError
+from specdec.io.prompts import PromptRecord, read_documents, read_prompts
+
+PROMPTS = ["Café, or tea; why?", 'Say "hi"']
+CLEAN = {
+    "a.txt": 'Café, or tea; why?\nSay "hi"\n',
+    "a.jsonl": "".join(json.dumps({"prompt": p}, ensure_ascii=False) + "\n" for p in PROMPTS),
+    "a.json": json.dumps([{"Question": p} for p in PROMPTS], indent=1),
+    "strings.json": json.dumps(PROMPTS),
+    "wrapped.json": json.dumps({"name": "x", "data": [{"turns": [p]} for p in PROMPTS]}, indent=1),
+    "a.csv": 'id,prompt\n1,"Café, or tea; why?"\n2,"Say ""hi"""\n',
+    "titled.csv": 'My prompts;\n\nID; PROMPT\n1; "Café, or tea; why?"\n;\n2; Say "hi"\n',
+    "column.csv": 'prompt\nCafé, or tea; why?\n"Say ""hi"""\n',
+    "a.tsv": 'prompt\tnote\nCafé, or tea; why?\t\nSay "hi"\tx\n',
+}
+SAVED = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "bare utf16": lambda text: text.encode("utf-16-be"),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank rows": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, content):
+        path = tmp_path / name
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def summary(records):
+    return [(record.id, record.first_prompt()) for record in records]
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_every_way_of_saving_gives_the_same_prompts(name, write, monkeypatch):
+    expected = list(zip("12", PROMPTS, strict=True))
+    for way, save in SAVED.items():
+        content = save(CLEAN[name])
+        assert summary(read_prompts(write(name, content))) == expected, way
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
+        assert summary(read_prompts("-")) == expected, way
+
+
+def test_windows_1252_is_read_with_a_warning(write):
+    with pytest.warns(UserWarning, match="line 2: not UTF-8"):
+        records = list(read_prompts(write("a.csv", CLEAN["a.csv"].encode("cp1252"))))
+    assert [record.turns[0] for record in records] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["[INST] Hello [/INST]", "{name} is here"],
+        ["Define these words: answer, question, reply", "One, two, three"],
+        ["Why?", "question", "  indented "],
+    ],
+)
+def test_text_that_resembles_another_format_stays_text(lines, write):
+    assert [r.turns[0] for r in read_prompts(write("a", "\n".join(lines)))] == lines
+
+
+def test_turns_ids_categories_and_lines(write):
+    rows = [
+        {"id": "x", "question_id": 0, "category": "maths", "turns": ["a", "b"]},
+        {"task_id": "T/1", "prompt": "def f():\n", "question": None},
+    ]
+    assert list(read_prompts(write("a.jsonl", "\n\n".join(map(json.dumps, rows))))) == [
+        PromptRecord(("a", "b"), None, "0", "maths", 1),
+        PromptRecord(("def f():\n",), None, "T/1", None, 3),
+    ]
+    assert [r.line for r in read_prompts(write("a.json", CLEAN["a.json"]))] == [2, 5]
+    table = write("a.csv", "Question ID,turns\n7,\"two\r\nlines\"\n8,\"['a', 'b']\"\n")
+    assert [(r.id, r.turns, r.line) for r in read_prompts(table)] == [
+        ("7", ("two\nlines",), 2),
+        ("8", ("a", "b"), 4),
+    ]
+
+
+def test_a_conversation_loses_its_final_answer(write):
+    messages = [
+        {"Role": "System", "Content": "Be brief."},
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": "Hello"},
+    ]
+    (record,) = read_prompts(write("a.jsonl", json.dumps({"messages": messages})))
+    assert record.turns == ("Hi",)
+    assert record.first_prompt() == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Hi"},
+    ]
+
+
+def test_a_named_field_wins_and_must_exist(write):
+    for path in write("a.jsonl", '{"prompt": "a", "Body": "b"}'), write("a", "prompt,Body\na,b"):
+        assert summary(read_prompts(path, field="body")) == [("1", "b")]
+        with pytest.raises(SpecdecError, match=r"line 1: .*'text'"):
+            list(read_prompts(path, field="text"))
+
+
+BROKEN = [
+    ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b', "line 2: invalid JSON"),
+    ("a.jsonl", '{"prompt": "a", "question": "b"}', "line 1: .*'prompt' and 'question'"),
+    ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "two fields are called 'prompt'"),
+    ("a.jsonl", '{"body": "a"}', r"only \['body'\]"),
+    ("a.jsonl", '{"prompt": 3}', "a prompt is 3"),
+    ("a.jsonl", '{"turns": ["a", ""]}', "a prompt is empty"),
+    ("a.jsonl", '{"prompt": "\\ud83d"}', "half of a character"),
+    ("a.jsonl", '{"messages": [{"role": "user"}]}', "message 1 is malformed"),
+    ("a.jsonl", '{"messages": [{"role": "system", "content": "a"}]}', "role 'user'"),
+    ("a.json", '[\n"a",\n"b"\n"c"]', "line 4: invalid JSON"),
+    ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"', "line 3: invalid JSON"),
+    ("a.json", "[" * 5000, "nested too deeply"),
+    ("a.json", "[]", "no prompts"),
+    ("a.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: the row has 3 cells"),
+    ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: invalid CSV"),
+    ("a.csv", "id,prompt\n1,\n", "line 2: 'prompt' is empty"),
+    ("a.csv", "a,b\n1,2\n", "no header"),
+    ("a.txt", " \n", "no prompts"),
+    ("a.txt", b"a\n" + "Привет".encode("cp1251"), "line 2: .*not valid UTF-8"),
+    ("a.txt", "é\n".encode() + b"\xe9", "line 2: .*not valid UTF-8"),
+    ("a.txt", b"\x01\x02\0\0" * 9, "binary data"),
+    ("a.xlsx", b"PK\x03\x04", "Office file"),
+    ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "gzip data is damaged"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BROKEN, ids=[b[2] for b in BROKEN])
+def test_broken_files_are_explained(name, content, message, write):
+    with pytest.raises(SpecdecError, match=message):
+        list(read_prompts(write(name, content)))
+
+
+def test_a_missing_file_or_a_folder_is_refused(tmp_path):
+    for path in tmp_path / "missing.txt", tmp_path:
+        with pytest.raises(SpecdecError, match="cannot read it"):
+            list(read_prompts(path))
+
+
+@pytest.mark.parametrize("start", ["", '["', 'id,prompt\n1,"'])
+def test_an_endless_record_is_refused(start, write):
+    with pytest.raises(SpecdecError, match="over 16,777,216 characters"):
+        list(read_prompts(write("a", start + "a" * (2**24 + 2**17))))
+
+
+@pytest.mark.parametrize(
+    ("start", "row", "end"),
+    [
+        ("", "%s\n", ""),
+        ("", '{"prompt": "%s"}\n', ""),
+        ("[", '"%s",', '"a"]'),
+        ("prompt\n", "%s\n", ""),
+    ],
+)
+def test_memory_does_not_follow_the_file(start, row, end, write):
+    path = write("a", start + row % ("a" * 10_000) * 1500 + end)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in read_prompts(path)) >= 1500
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Un café, s'il vous plaît.\nMerci.", "cp1252"),
+        ("Un café, s'il vous plaît.\nMerci.", "utf-16"),
+        ("今日は天気がいいので、公園へ散歩に行きましょう。\n" * 4, "shift_jis"),
+    ],
+)
+def test_a_text_file_is_one_document(text, encoding, write):
+    path = write("a.md", text.replace("\n", "\r\n").encode(encoding))
+    assert list(read_documents(path)) == [text]
+
+
+def test_each_record_is_a_document(write):
+    path = write("a.jsonl", '{"Text": "a", "turns": ["b", "c"]}\n{"text": "", "turns": ["d"]}')
+    assert list(read_documents(path)) == ["a", ""]
+    assert list(read_documents(path, field="turns")) == ["b\nc", "d"]
+    with pytest.raises(SpecdecError, match="line 1: the record has no 'body'"):
+        list(read_documents(path, field="body"))
