@@ -5,9 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specdec.contracts import Context, Drafter, Model, Proposal, State
+from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, State
 from specdec.drafters.corpus_index import CorpusIndex
-from specdec.drafters.model_based import MOST_SLOTS
 from specdec.errors import SpecdecError, set_integer
 from specdec.pytrees import pytree, static
 
