@@ -1,0 +1,55 @@
+"""Speculative decoding for large language models, as one XLA program.
+
+The names listed here are the public API.
+"""
+
+from specdec import drafters, testing, verifiers
+from specdec.api import generate, stream
+from specdec.compilation import cache_compilations
+from specdec.contracts import (
+    Context,
+    Drafter,
+    Model,
+    Nodes,
+    Outcome,
+    Proposal,
+    Review,
+    Scores,
+    Verifier,
+)
+from specdec.decoding.decode import decode
+from specdec.decoding.sampling import Sampling
+from specdec.errors import SpecdecError
+from specdec.loading import load
+from specdec.pytrees import pytree, static
+from specdec.results import Result
+from specdec.stepping import rounds
+
+__all__ = [  # noqa: RUF022
+    # Decoding
+    "load",
+    "generate",
+    "stream",
+    "decode",
+    "rounds",
+    "Sampling",
+    "Result",
+    "SpecdecError",
+    "cache_compilations",
+    # Methods
+    "drafters",
+    "verifiers",
+    # Writing your own
+    "Model",
+    "Nodes",
+    "Scores",
+    "Drafter",
+    "Context",
+    "Proposal",
+    "Review",
+    "Verifier",
+    "Outcome",
+    "pytree",
+    "static",
+    "testing",
+]

@@ -26,6 +26,9 @@ State = Any
 ROOT = -1
 """The parent of a node that follows the text directly."""
 
+MOST_SLOTS = 1024
+"""The largest proposal. Tree arithmetic grows with its square."""
+
 
 class TextCodec(Protocol):
     """A tokenizer with its chat template."""
@@ -241,7 +244,7 @@ class Context:
 
 @pytree
 class Review:
-    """What became of a proposal. Index 0 of `logits` and `taps` is the root; slot `i` is `i + 1`."""
+    """What became of a proposal. In `logits` and `taps`, the root is 0 and slot `i` is `i + 1`."""
 
     proposal: Proposal
     """What the target scored. A combinator may have merged the drafter's own proposal into it."""
@@ -259,7 +262,7 @@ class Review:
 
 
 class Drafter(abc.ABC):
-    """A way of guessing. Subclasses are `@pytree` classes; their state is any fixed-shape pytree."""
+    """A way of guessing. Subclasses are `@pytree` classes; their state is any pytree."""
 
     @property
     @abc.abstractmethod
@@ -316,6 +319,10 @@ class Verifier(abc.ABC):
 
     def check(self, drafter: Drafter) -> None:  # noqa: B027
         """Raises `SpecdecError` if this rule cannot judge `drafter`."""
+
+    def draft_sampling(self, sampling: "Sampling") -> "Sampling":
+        """The settings that drafters are given."""
+        return sampling
 
     @abc.abstractmethod
     def verify(self, proposal: Proposal, target: "Distributions", noise: "Noise") -> Outcome:

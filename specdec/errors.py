@@ -3,6 +3,8 @@
 import math
 import numbers
 
+import jax
+
 
 class SpecdecError(ValueError):
     """Bad input. The message names the cause and the remedy."""
@@ -23,3 +25,21 @@ def check_number(name: str, value: object, low: float, high: float = math.inf) -
     if not (math.isfinite(value) and low <= float(value) <= high):
         wanted = f"from {low} to {high}" if math.isfinite(high) else f"finite and at least {low}"
         raise SpecdecError(f"{name} must be {wanted}, not {value}.")
+
+
+def set_number(record: object, name: str, low: float, high: float = math.inf) -> None:
+    """Checks a frozen record's field and makes it a float, so that 1 and 1.0 compile once."""
+    value = getattr(record, name)
+    if not isinstance(value, jax.core.Tracer):
+        value = value.item() if isinstance(value, jax.Array) and value.ndim == 0 else value
+        check_number(name, value, low, high)
+        object.__setattr__(record, name, float(value))
+
+
+def set_integer(record: object, name: str, low: int, high: int = 2**31 - 1) -> None:
+    """Checks a frozen record's field and makes it a Python integer."""
+    value = getattr(record, name)
+    if not isinstance(value, jax.core.Tracer):
+        value = value.item() if isinstance(value, jax.Array) and value.ndim == 0 else value
+        check_integer(name, value, low, high)
+        object.__setattr__(record, name, int(value))

@@ -1,0 +1,1 @@
+"""The one loop, with sampling, verifiers, stopping and statistics. It knows no architecture."""

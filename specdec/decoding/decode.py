@@ -1,0 +1,112 @@
+"""The pure function under `generate`: arrays in, arrays out."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from specdec.contracts import Drafter, History, Model, Verifier
+from specdec.decoding.loop import Decoded, Decoder, Request, run
+from specdec.decoding.rounds import Plain
+from specdec.decoding.sampling import Sampling
+from specdec.decoding.verifiers.match import Match
+from specdec.errors import SpecdecError, check_integer
+
+_EOS_SLOTS = 8
+
+
+def make_decoder(
+    target: Model,
+    drafter: Drafter | None = None,
+    verifier: Verifier | None = None,
+    sampling: Sampling | None = None,
+    eos_ids: Sequence[int] = (),
+) -> Decoder:
+    """Fills in the defaults, and checks that the parts fit together."""
+    drafter = Plain() if drafter is None else drafter
+    verifier = Match() if verifier is None else verifier
+    sampling = Sampling() if sampling is None else sampling
+    check_plugin("target", target, Model, "specdec.load(name)")
+    check_plugin("drafter", drafter, Drafter, "specdec.drafters.DraftModel(model)")
+    check_plugin("verifier", verifier, Verifier, "specdec.verifiers.Rejection()")
+    check_plugin("sampling", sampling, Sampling, "specdec.Sampling(temperature=0.7)")
+    drafter.check(target)
+    verifier.check(drafter)
+    if not isinstance(eos_ids, Sequence | np.ndarray | set | frozenset):
+        raise SpecdecError(f"eos_ids must be a list of token ids, not {eos_ids!r:.60}.")
+    for token in eos_ids:
+        check_integer("An id in eos_ids", token, 0, target.vocab_size - 1)
+    # Padded, so that other ids reuse the compilation.
+    padding = [-1] * (_EOS_SLOTS - len(eos_ids))
+    return Decoder(target, drafter, verifier, sampling, np.array([*eos_ids, *padding], np.int32))  # type: ignore[arg-type]
+
+
+def check_plugin(name: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise SpecdecError(f"{name} must be a {kind.__name__}, such as {example}, not {found}.")
+    if jax.tree_util.all_leaves([value]):
+        raise SpecdecError(
+            f"{type(value).__name__} is no pytree. Decorate it with @specdec.pytree."
+        )
+
+
+def decode(
+    target: Model,
+    tokens: ArrayLike,
+    lengths: ArrayLike | None = None,
+    *,
+    max_new_tokens: ArrayLike,
+    seeds: ArrayLike | None = None,
+    drafter: Drafter | None = None,
+    verifier: Verifier | None = None,
+    sampling: Sampling | None = None,
+    eos_ids: Sequence[int] = (),
+    capacity: int | None = None,
+) -> Decoded:
+    """Continues a batch of token ids. Pure, so it can run inside `jit`, `pmap` or `shard_map`.
+
+    Values cannot be checked under tracing: ids are clipped into the vocabulary, and a row that is
+    empty or leaves no room ends at once, as a full context.
+
+    Args:
+        target: The model whose output is wanted.
+        tokens: `[B, P]` prompts, padded on the right with anything.
+        lengths: `[B]` real lengths. By default, `P`.
+        max_new_tokens: One budget, or one a row.
+        seeds: `[B]` seeds below 2**32, as in `generate`. By default 0, 1, 2, ...
+        drafter: None decodes plainly.
+        verifier: By default, `verifiers.Match()`.
+        sampling: By default, greedy.
+        eos_ids: Ids that end a row. There are none by default.
+        capacity: Room for prompt and answer. Needed only when `max_new_tokens` is traced.
+    """
+    decoder = make_decoder(target, drafter, verifier, sampling, eos_ids)
+    prompts = jnp.asarray(tokens)
+    if prompts.ndim != 2 or 0 in prompts.shape or not jnp.issubdtype(prompts.dtype, jnp.integer):
+        raise SpecdecError(
+            f"tokens must be integers of shape [batch, length], not {prompts.dtype}{prompts.shape}."
+        )
+    batch, width = prompts.shape
+
+    def per_row(name: str, values: ArrayLike, dtype: type) -> jax.Array:
+        if np.shape(values) not in ((), (batch,)):
+            raise SpecdecError(f"{name} must have shape ({batch},), not {np.shape(values)}.")
+        return jnp.broadcast_to(jnp.asarray(values, dtype), (batch,))
+
+    budgets = per_row("max_new_tokens", max_new_tokens, jnp.int32)
+    if capacity is None:
+        if isinstance(max_new_tokens, jax.core.Tracer):
+            raise SpecdecError("max_new_tokens is traced, so pass capacity= to size the cache.")
+        check_integer("max_new_tokens", np.min(max_new_tokens), 0)
+        capacity = max(width, min(width + int(np.max(max_new_tokens)), target.max_context))
+    check_integer("capacity", capacity, width)
+    prompts = jnp.clip(prompts.astype(jnp.int32), 0, target.vocab_size - 1)
+    history = History(
+        jnp.pad(prompts, ((0, 0), (0, capacity - width))),
+        jnp.clip(per_row("lengths", width if lengths is None else lengths, jnp.int32), 0, width),
+    )
+    seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
+    return run(decoder, Request(history, budgets, seeds))

@@ -1,0 +1,228 @@
+"""The loop: prefill, then rounds until every row has finished."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import (
+    ROOT,
+    Cache,
+    Context,
+    Drafter,
+    History,
+    Model,
+    Nodes,
+    Proposal,
+    Scores,
+    State,
+    Verifier,
+    write_rows,
+)
+from specdec.decoding.noise import Noise
+from specdec.decoding.prefill import chunk_size, prefill
+from specdec.decoding.reductions import at_token, log_normalizer, pick
+from specdec.decoding.rounds import Played, play
+from specdec.decoding.sampling import Sampling
+from specdec.decoding.statistics import log_entries
+from specdec.decoding.stopping import Finish, cut
+from specdec.decoding.trees import Shape, with_root
+from specdec.pytrees import pytree
+
+
+@pytree
+class Request:
+    """Prompts in buffers with room for their answers."""
+
+    prompts: History
+    budgets: Int[Array, " B"]
+    seeds: Array
+
+
+@pytree
+class Decoded:
+    """The answers, from index 0. Only the first `lengths` entries of a row are real."""
+
+    tokens: Int[Array, "B C"]
+    lengths: Int[Array, " B"]
+    logprobs: Float[Array, "B C"]
+    """The target's, before penalty, temperature and filters."""
+    finish: Int[Array, " B"]
+    """1 for EOS, 3 for the token limit, 4 for a full context, 5 for NaN from the target."""
+    rounds: Int[Array, " B"]
+    log: Int[Array, "B C 4"]
+    """For each token: its depth in its round, from 0; whether the drafter had a guess for it;
+    whether that was accepted; and, on a round's first token, how many nodes were drafted."""
+    drafter: dict[str, Array]
+
+
+@pytree
+class LoopState:
+    """The loop's carry. The last token of the history is the root: not yet in the cache."""
+
+    history: History
+    prompt_length: Int[Array, " B"]
+    budgets: Int[Array, " B"]
+    noise: Noise
+    cache: Cache
+    drafter: State
+    finish: Int[Array, " B"]
+    rounds: Int[Array, " B"]
+    logprobs: Float[Array, "B C"]
+    log: Int[Array, "B C 4"]
+
+
+@pytree
+class Decoder:
+    """Everything that stays the same from round to round."""
+
+    target: Model
+    drafter: Drafter
+    verifier: Verifier
+    sampling: Sampling
+    eos_ids: Int[Array, " E"]
+
+    def start(self, request: Request) -> LoopState:
+        """Reads the prompts and sets the drafter up."""
+        history = request.prompts
+        batch, capacity = history.tokens.shape
+        zeros = jnp.zeros(batch, jnp.int32)
+        slots = max(chunk_size(capacity), self.drafter.slots + 1)
+        state = LoopState(
+            history=history,
+            prompt_length=history.length,
+            budgets=request.budgets,
+            noise=Noise.from_seeds(request.seeds, self.verifier.shares_noise),
+            cache=self.target.init_cache(batch, capacity, slots),
+            drafter=None,
+            finish=zeros,
+            rounds=zeros,
+            logprobs=jnp.zeros((batch, capacity), jnp.float32),
+            log=jnp.zeros((batch, capacity, 4), jnp.int32),
+        )
+        state = self._finish_full_rows(state)
+        stop = jnp.where(state.finish == Finish.RUNNING, history.length - 1, 0)
+        cache, taps = prefill(self.target, state.cache, history, zeros, stop, self.drafter.taps)
+        state = dataclasses.replace(state, cache=cache)
+        context = dataclasses.replace(self._context(state), taps=taps)
+        return dataclasses.replace(state, drafter=self.drafter.init(context))
+
+    def round(self, state: LoopState) -> tuple[LoopState, Played]:
+        """Proposes, scores, verifies and commits once."""
+        context = self._context(state)
+        running = context.room > 0
+
+        def score(proposal: Proposal, shape: Shape) -> tuple[Scores, Cache]:
+            nodes = Nodes(
+                tokens=with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0)),
+                positions=state.history.length[:, None] - 1 + shape.depths,
+                parents=with_root(proposal.parents + 1, ROOT),
+                start=0 * proposal.count,
+                count=running * (proposal.count + 1),
+                is_chain=proposal.is_chain,
+            )
+            return self.target.extend(state.cache, nodes, self.drafter.taps)
+
+        played, guessing, cache = play(
+            self.drafter, state.drafter, context, self.verifier, self.sampling, score
+        )
+        review = played.review
+        count = jnp.minimum(review.accepted + 1, context.room)
+        logprobs = _logprobs(played, count)
+        count, reason = cut(played.tokens, logprobs, count, self.eos_ids)
+        path = None if review.proposal.is_chain else played.sources + 1
+        written = state.history.length - state.prompt_length
+        after = dataclasses.replace(
+            state,
+            history=state.history.append(played.tokens, count),
+            cache=self.target.commit(cache, count, path),
+            finish=jnp.where(running, reason, state.finish),
+            rounds=state.rounds + running,
+            logprobs=write_rows(state.logprobs, written, logprobs, count),
+            log=write_rows(state.log, written, log_entries(played), count),
+        )
+        after = self._finish_full_rows(after)
+        # A row that has just finished still had this round, so it keeps its earlier room.
+        seen = dataclasses.replace(self._context(after), room=context.room, noise=context.noise)
+        guessing = self.drafter.observe(guessing, seen, review)
+        return dataclasses.replace(after, drafter=guessing), played
+
+    def advance(self, state: LoopState, rounds: int | Array) -> LoopState:
+        """Plays up to `rounds` rounds."""
+
+        def unfinished(carry: tuple[Array, LoopState]) -> Array:
+            return (carry[0] < rounds) & (carry[1].finish == Finish.RUNNING).any()
+
+        def step(carry: tuple[Array, LoopState]) -> tuple[Array, LoopState]:
+            return carry[0] + 1, self.round(carry[1])[0]
+
+        return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
+
+    def answers(self, state: LoopState) -> Decoded:
+        history = state.history
+        return Decoded(
+            tokens=history.window(state.prompt_length, history.tokens.shape[1]),
+            lengths=history.length - state.prompt_length,
+            logprobs=state.logprobs,
+            finish=state.finish,
+            rounds=state.rounds,
+            log=state.log,
+            drafter=self.drafter.report(state.drafter),
+        )
+
+    def _room(self, state: LoopState) -> tuple[Array, Array]:
+        """Tokens left in the budget, and in the context."""
+        length, capacity = state.history.length, state.history.tokens.shape[1]
+        in_context = (min(self.target.max_context, capacity) - length) * (length > 0)
+        return state.budgets - (length - state.prompt_length), in_context
+
+    def _finish_full_rows(self, state: LoopState) -> LoopState:
+        in_budget, in_context = self._room(state)
+        full = jnp.where(
+            in_budget <= 0, int(Finish.LENGTH), (in_context <= 0) * int(Finish.CONTEXT)
+        )
+        finish = jnp.where(state.finish == Finish.RUNNING, full, state.finish)
+        return dataclasses.replace(state, finish=finish)
+
+    def _context(self, state: LoopState) -> Context:
+        return Context(
+            history=state.history,
+            room=jnp.minimum(*self._room(state)) * (state.finish == Finish.RUNNING),
+            settled=state.history.length,
+            sampling=self.verifier.draft_sampling(self.sampling),
+            noise=state.noise.fork(state.rounds),
+            target=self.target,
+            cache=state.cache,
+        )
+
+
+def _logprobs(played: Played, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
+    def fill(index: Array, found: Array) -> Array:
+        logits = pick(played.review.logits, played.sources[:, index] + 1)
+        chosen = at_token(logits, played.tokens[:, index])
+        return found.at[:, index].set(chosen - log_normalizer(logits))
+
+    return lax.fori_loop(0, count.max(), fill, jnp.zeros(played.tokens.shape, jnp.float32))
+
+
+@jax.jit
+def run(decoder: Decoder, request: Request) -> Decoded:
+    """The whole decode as one program."""
+    state = decoder.start(request)
+    return decoder.answers(decoder.advance(state, request.prompts.tokens.shape[1]))
+
+
+@jax.jit
+def start(decoder: Decoder, request: Request) -> LoopState:
+    """The first part of `run`, for callers who continue in slices."""
+    return decoder.start(request)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def advance(decoder: Decoder, state: LoopState, rounds: int) -> tuple[LoopState, Decoded]:
+    """A slice of `run`'s loop. It uses up `state`, so that the caches are updated in place."""
+    state = decoder.advance(state, rounds)
+    return state, decoder.answers(state)

@@ -1,0 +1,58 @@
+"""Reductions over the vocabulary that give a row the same bits alone and in a block."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+
+def ordered_sum(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
+    """Sums by adding halves, since XLA picks the order of `sum` by the operand's shape."""
+    size = values.shape[-1]
+    padding = (1 << (size - 1).bit_length()) - size
+    values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
+    while values.shape[-1] > 1:
+        half = values.shape[-1] // 2
+        values = values[..., :half] + values[..., half:]
+    return values[..., 0]
+
+
+def log_normalizer(logits: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
+    top = logits.max(-1)
+    return top + jnp.log(ordered_sum(jnp.exp(logits - top[..., None])))
+
+
+def first_argmax(values: Float[Array, "*batch V"]) -> Int[Array, "*batch"]:
+    """`argmax` as two plain reductions, which the CPU vectorises. Always a valid index."""
+    size = values.shape[-1]
+    is_top = values == values.max(-1, keepdims=True)
+    return jnp.where(is_top, jnp.arange(size), size - 1).min(-1)
+
+
+def smallest_cover(
+    gaps: Float[Array, "*batch V"], weights: Int[Array, "*batch V"], needed: Int[Array, "..."]
+) -> Float[Array, "*batch"]:
+    """The least `g >= 0` at which the weights of all gaps up to `g` reach `needed`, or infinity.
+
+    Bisects the float's bits instead of sorting. Integer weights add up the same in any order.
+    """
+    bits = lax.bitcast_convert_type(jnp.abs(gaps), jnp.int32)
+    infinity = 0x7F800000
+
+    def decide_bit(step: Array, found: Array) -> Array:
+        trial = found | (1 << (30 - step))
+        covered = jnp.where(bits < trial[..., None], weights, 0).sum(-1)
+        return jnp.where(covered < needed, trial, found)
+
+    found = lax.fori_loop(0, 31, decide_bit, jnp.zeros_like(bits[..., 0]))
+    return lax.bitcast_convert_type(jnp.minimum(found, infinity), jnp.float32)
+
+
+def pick(values: Array, index: Array) -> Array:
+    """`values[b, index[b]]` for each row, with indices clipped into range."""
+    rows = jnp.arange(values.shape[0]).reshape((-1,) + (1,) * (index.ndim - 1))
+    return values.at[rows, jnp.clip(index, 0, values.shape[1] - 1)].get(mode="promise_in_bounds")
+
+
+def at_token(values: Float[Array, "*batch V"], token: Int[Array, "*batch"]) -> Array:
+    """Each distribution's entry for its own token."""
+    return jnp.take_along_axis(values, token[..., None], -1, mode="clip")[..., 0]

@@ -1,0 +1,126 @@
+"""One round: propose, score, verify. The loop and nested draft models both play it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import chex
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from specdec.contracts import (
+    ROOT,
+    Context,
+    Drafter,
+    Proposal,
+    Review,
+    Scores,
+    State,
+    Verifier,
+)
+from specdec.decoding.reductions import pick
+from specdec.decoding.sampling import Distributions, Sampling
+from specdec.decoding.trees import Shape, with_root
+from specdec.errors import SpecdecError
+from specdec.pytrees import pytree
+
+_Carry = TypeVar("_Carry")
+_DRAFTING, _VERIFYING = 0, 1
+
+
+@pytree
+class Plain(Drafter):
+    """The empty proposal, which makes the loop decode one token a round."""
+
+    @property
+    def slots(self) -> int:
+        return 0
+
+    @property
+    def branches(self) -> bool:
+        return False
+
+    def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
+        return Proposal.chain(context.history.tokens[:, :0]), state
+
+
+@pytree
+class Played:
+    """A round's result. The first `review.accepted + 1` entries of each array are real."""
+
+    review: Review
+    tokens: Int[Array, "B D+1"]
+    sources: Int[Array, "B D+1"]
+    """The node that each token follows."""
+
+
+def play(
+    drafter: Drafter,
+    state: State,
+    context: Context,
+    verifier: Verifier,
+    sampling: Sampling,
+    score: Callable[[Proposal, Shape], tuple[Scores, _Carry]],
+) -> tuple[Played, State, _Carry]:
+    """Plays a round. `score` runs the model on the root and the proposal, in that order."""
+    drafting = dataclasses.replace(context, noise=context.noise.fork(_DRAFTING))
+    proposal, state = drafter.propose(state, drafting)
+    proposal, shape = admit(drafter, proposal, context)
+    scores, carry = score(proposal, shape)
+    target = Distributions(scores.logits, proposal.tokens, shape, context.history, sampling)
+    outcome = verifier.verify(proposal, target, context.noise.fork(_VERIFYING))
+
+    path = shape.path(outcome.node, drafter.depth)
+    accepted = pick(shape.depths, outcome.node + 1)
+    guessed = pick(with_root(proposal.tokens, 0), jnp.pad(path, ((0, 0), (0, 1))) + 1)
+    is_guess = jnp.arange(drafter.depth + 1) < accepted[:, None]
+    tokens = jnp.where(is_guess, guessed, outcome.token[:, None])
+    slots = jnp.where(proposal.live, jnp.arange(drafter.slots), -1)
+    review = Review(proposal, slots, path, accepted, target, scores.taps)
+    return Played(review, tokens, with_root(path, ROOT)), state, carry
+
+
+def admit(drafter: Drafter, proposal: Proposal, context: Context) -> tuple[Proposal, Shape]:
+    """Checks a proposal's shapes and brings its values into range, so that none can do harm."""
+    check_shapes(drafter, proposal, context)
+    before = jnp.arange(drafter.slots) - 1
+    parents = before if proposal.is_chain else jnp.clip(proposal.parents, ROOT, before)
+    proposal = dataclasses.replace(
+        proposal,
+        tokens=jnp.clip(proposal.tokens, 0, context.target.vocab_size - 1).astype(jnp.int32),
+        parents=jnp.broadcast_to(parents, proposal.tokens.shape).astype(jnp.int32),
+        count=jnp.clip(proposal.count, 0, drafter.slots * (context.room > 0)).astype(jnp.int32),
+    )
+    shape = Shape.of(proposal)
+    if drafter.depth < drafter.slots:
+        barred = ~proposal.candidates | (shape.depths[:, 1:] > drafter.depth)
+        proposal = dataclasses.replace(proposal, score_only=barred)
+    return proposal, shape
+
+
+def check_shapes(drafter: Drafter, proposal: Proposal, context: Context) -> None:
+    name = type(drafter).__name__
+    if not isinstance(proposal, Proposal):
+        raise SpecdecError(f"{name}.propose must return a Proposal and its state.")
+    if not (drafter.branches or proposal.is_chain):
+        raise SpecdecError(f"{name} says that it never branches, so it must use Proposal.chain.")
+    nodes = (context.room.shape[0], drafter.slots)
+    expected = {
+        "tokens": nodes,
+        "parents": nodes,
+        "count": nodes[:1],
+        "log_probs": (*nodes, context.target.vocab_size),
+        "chances": nodes,
+        "score_only": nodes,
+    }
+    for field, shape in expected.items():
+        try:
+            if getattr(proposal, field) is not None:
+                chex.assert_shape(getattr(proposal, field), shape)
+                if field in ("tokens", "parents", "count"):
+                    chex.assert_type(getattr(proposal, field), int)
+        except AssertionError as error:
+            raise SpecdecError(
+                f"{name} has {drafter.slots} slots, so its proposal's `{field}` must have shape "
+                f"{shape}, and indices must be integers. {error}"
+            ) from None

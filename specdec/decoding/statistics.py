@@ -1,0 +1,103 @@
+"""What happened in the rounds. The loop logs it by token, so that it can be cut with the text."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specdec.decoding.rounds import Played
+
+
+def log_entries(played: Played) -> Int[Array, "B D+1 4"]:
+    """For each token: its depth, whether it was guessed at all and rightly, and nodes drafted."""
+    proposal = played.review.proposal
+    depth = jnp.broadcast_to(jnp.arange(played.tokens.shape[1]), played.tokens.shape)
+    follows = proposal.parents[:, None, :] == played.sources[:, :, None]
+    offered = (follows & proposal.candidates[:, None, :]).any(-1)
+    accepted = depth < played.review.accepted[:, None]
+    drafted = jnp.where(depth == 0, proposal.candidates.sum(1, keepdims=True), 0)
+    return jnp.stack([depth, offered | accepted, accepted, drafted], -1).astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Counts for one answer. Tokens cut off by an EOS, a stop string or the limit do not count.
+
+    Attributes:
+        rounds: Passes of the target after the prompt.
+        drafted: Guesses put to the target, in all branches. Padding and score-only nodes are not.
+        from_drafter: For each token, whether it was an accepted guess.
+        offered_by_depth: How often depth 1, 2, ... was reached and had a guess.
+        accepted_by_depth: How often that guess was accepted.
+        drafter: Whatever else the drafter reports.
+    """
+
+    rounds: int
+    drafted: int
+    from_drafter: list[bool]
+    offered_by_depth: list[int]
+    accepted_by_depth: list[int]
+    drafter: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def from_log(cls, log: np.ndarray, drafter: Mapping[str, Any]) -> "Stats":
+        depth, offered, accepted, drafted = log.T
+        offered_by_depth = np.bincount(depth[offered > 0])
+        return cls(
+            rounds=int((depth == 0).sum()),
+            drafted=int(drafted.sum()),
+            from_drafter=(accepted > 0).tolist(),
+            offered_by_depth=offered_by_depth.tolist(),
+            accepted_by_depth=np.bincount(
+                depth[accepted > 0], minlength=len(offered_by_depth)
+            ).tolist(),
+            drafter=drafter,
+        )
+
+    @classmethod
+    def pooled(cls, parts: Sequence["Stats"]) -> "Stats":
+        """The counts of several answers together."""
+
+        def total(rows: list[list[int]]) -> list[int]:
+            depths = range(max(map(len, rows), default=0))
+            return [sum(row[depth] for row in rows if depth < len(row)) for depth in depths]
+
+        return cls(
+            rounds=sum(part.rounds for part in parts),
+            drafted=sum(part.drafted for part in parts),
+            from_drafter=[flag for part in parts for flag in part.from_drafter],
+            offered_by_depth=total([part.offered_by_depth for part in parts]),
+            accepted_by_depth=total([part.accepted_by_depth for part in parts]),
+        )
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.from_drafter)
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """Tokens per pass of the target, its own token included. None before the first round."""
+        return len(self.from_drafter) / self.rounds if self.rounds else None
+
+    @property
+    def acceptance_rate(self) -> float | None:
+        """The chance that a position with a guess is accepted: the papers' alpha. None if none was.
+
+        This is not `accepted / drafted`, which also counts the guesses behind a rejected one.
+        """
+        return self.accepted / sum(self.offered_by_depth) if self.offered_by_depth else None
+
+    @property
+    def acceptance_by_depth(self) -> list[float]:
+        """That chance at depth 1, 2, ..., given that the depth was reached."""
+        pairs = zip(self.accepted_by_depth, self.offered_by_depth, strict=True)
+        return [accepted / offered for accepted, offered in pairs]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The counts and rates as JSON values, with the drafter's scalars."""
+        rates = ("accepted", "tokens_per_round", "acceptance_rate", "acceptance_by_depth")
+        scalars = {name: value for name, value in self.drafter.items() if np.ndim(value) == 0}
+        return vars(self) | {name: getattr(self, name) for name in rates} | {"drafter": scalars}

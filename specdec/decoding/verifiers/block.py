@@ -1,0 +1,60 @@
+"""Block verification."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from specdec.contracts import ROOT, Drafter, Outcome, Proposal, Verifier
+from specdec.decoding.noise import Noise
+from specdec.decoding.reductions import at_token, ordered_sum, pick
+from specdec.decoding.sampling import Distributions
+from specdec.decoding.verifiers.rejection import draft_probs, draw_from, reject, residual
+from specdec.errors import SpecdecError
+from specdec.pytrees import pytree
+
+_Carry = tuple[Array, Array, Array, Array]
+
+
+@pytree
+class Block(Verifier):
+    """Judges a chain as a whole (Sun et al., arXiv 2403.10444).
+
+    Exact in distribution, and on average never worse than `Rejection`, because a likely later
+    token can make up for an unlikely earlier one.
+    """
+
+    def check(self, drafter: Drafter) -> None:
+        if drafter.branches:
+            raise SpecdecError(
+                f"Block verification judges one chain, but {type(drafter).__name__} proposes "
+                "trees. Use verifiers.Match() or verifiers.Rejection(), or a chain drafter."
+            )
+
+    def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
+        batch, slots = proposal.tokens.shape
+        if slots == 0:
+            return reject(proposal, target, noise)
+        length = jnp.cumprod(proposal.candidates, 1).sum(1, dtype=jnp.int32)
+        uniforms = noise.fork(0).uniform(slots + 1)
+
+        def consider(kept: Array, carry: _Carry) -> _Carry:
+            """Decides whether to end with `kept` tokens. The last yes wins."""
+            weight, node, best_p, best_q = carry
+            slot = jnp.full(batch, kept)
+            p = jnp.exp(target.log_probs(slot - 1))
+            q = jnp.where((kept < length)[:, None], draft_probs(proposal, slot, p.shape[-1]), 0)
+            mass = ordered_sum(jnp.maximum(weight[:, None] * p - q, 0))
+            # With q = 0 past the chain's end, the mass is the weight, and so is this chance.
+            total = mass + 1 - weight
+            chance = jnp.where(total > 0, mass / total, 1.0)
+            ends = (kept <= length) & ((kept == 0) | ((uniforms[:, kept] < chance) & (weight > 0)))
+            best_p = jnp.where(ends[:, None], weight[:, None] * p, best_p)
+            best_q = jnp.where(ends[:, None], q, best_q)
+            token = pick(proposal.tokens, slot)
+            ratio = jnp.nan_to_num(weight * at_token(p, token) / at_token(q, token))
+            return jnp.minimum(1, ratio), jnp.where(ends, slot - 1, node), best_p, best_q
+
+        empty = jnp.zeros_like(target.logits[:, 0])
+        start = jnp.ones(batch, jnp.float32), jnp.full(batch, ROOT), empty, empty
+        _, node, p, q = lax.fori_loop(0, length.max() + 1, consider, start)
+        return Outcome(node, draw_from(residual(p, q), noise.fork(1)))

@@ -1,0 +1,73 @@
+"""The rejection rule of Leviathan et al. and Chen et al., over chains and trees."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import ROOT, Outcome, Proposal, Verifier
+from specdec.decoding.noise import Noise
+from specdec.decoding.reductions import at_token, first_argmax, ordered_sum, pick
+from specdec.decoding.sampling import Distributions
+from specdec.pytrees import pytree
+
+
+def draft_probs(proposal: Proposal, slot: Int[Array, " B"], size: int) -> Float[Array, "B V"]:
+    """What the token in `slot` was drawn from."""
+    if proposal.log_probs is not None:
+        return jnp.exp(pick(proposal.log_probs, slot))
+    return (jnp.arange(size) == pick(proposal.tokens, slot)[:, None]).astype(jnp.float32)
+
+
+def residual(p: Float[Array, "B V"], q: Float[Array, "B V"]) -> Float[Array, "B V"]:
+    """`(p - q)+` divided by its sum, or `p` where that has no mass or is NaN."""
+    excess = jnp.maximum(p - q, 0)
+    mass = ordered_sum(excess)[:, None]
+    return jnp.where(mass > 0, excess / mass, p)
+
+
+def draw_from(probs: Float[Array, "B V"], noise: Noise) -> Int[Array, " B"]:
+    anywhere = jnp.zeros(probs.shape[0], jnp.int32)
+    return first_argmax(jnp.log(probs) + noise.gumbel(anywhere, probs.shape[-1]))
+
+
+def reject(
+    proposal: Proposal, target: Distributions, noise: Noise, lenience: float = 1.0
+) -> Outcome:
+    """Tries a node's children in slot order, each against what its elder siblings left over."""
+    batch, slots = proposal.tokens.shape
+    root = jnp.full(batch, ROOT)
+    p = jnp.exp(target.log_probs(root))
+    if slots == 0:
+        return Outcome(root, draw_from(p, noise.fork(1)))
+    uniforms = noise.fork(0).uniform(slots)
+
+    def untried(node: Array, tried: Array) -> Array:
+        later = jnp.arange(slots) > tried[:, None]
+        return proposal.candidates & later & (proposal.parents == node[:, None])
+
+    def try_child(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        node, tried, p = carry
+        children = untried(node, tried)
+        trying, child = children.any(1), children.argmax(1)
+        token, q = pick(proposal.tokens, child), draft_probs(proposal, child, p.shape[-1])
+        bar = pick(uniforms, child) * lenience * at_token(q, token)
+        accept = trying & (bar < at_token(p, token))
+        after = jnp.where(accept[:, None], jnp.exp(target.log_probs(child)), residual(p, q))
+        p = jnp.where(trying[:, None], after, p)
+        return jnp.where(accept, child, node), jnp.where(trying, child, tried), p
+
+    node, _, p = lax.while_loop(lambda c: untried(c[0], c[1]).any(), try_child, (root, root, p))
+    return Outcome(node, draw_from(p, noise.fork(1)))
+
+
+@pytree
+class Rejection(Verifier):
+    """Accepts a guess with probability `min(1, p / q)`, or else draws from the residual.
+
+    On a chain this is the rule of Leviathan et al. (arXiv 2211.17192) and Chen et al. (arXiv
+    2302.01318). With several children it is that of SpecInfer and Sequoia. The output has the
+    target's distribution, but for one seed its tokens depend on the drafter.
+    """
+
+    def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
+        return reject(proposal, target, noise)

@@ -1,0 +1,135 @@
+"""Checks what a user passes to `generate`, and shapes it for the loop."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec.contracts import History, Model
+from specdec.decoding.loop import Request
+from specdec.errors import SpecdecError, check_integer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+_KINDS = "a string, a list of token ids or a list of chat messages"
+_SMALLEST_BUCKET = 256
+_LARGEST_STEP = 512
+_SEED_STRIDE = 0x9E3779B9  # Odd, so that 2**32 prompts get different seeds.
+
+
+def as_list(prompts: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether the caller passed just one."""
+    if isinstance(prompts, np.ndarray | jax.Array):
+        prompts = prompts.tolist()
+    if isinstance(prompts, str):
+        return [prompts], True
+    if not isinstance(prompts, list | tuple):
+        raise SpecdecError(
+            f"A prompt is {_KINDS}, and several go in a list. Got {type(prompts).__name__}."
+        )
+    if not prompts:
+        raise SpecdecError(f"The prompt is an empty list. Pass {_KINDS}.")
+    if isinstance(prompts[0], str | list | tuple) or np.ndim(prompts[0]) > 0:
+        return list(prompts), False
+    return [prompts], True
+
+
+def encode(model: Model, prompt: Any, chat: bool, label: str = "The prompt") -> list[int]:
+    """The ids of one prompt, which leave room for at least one more."""
+    if isinstance(prompt, np.ndarray | jax.Array):
+        prompt = prompt.tolist()
+    if not isinstance(prompt, str | list | tuple):
+        raise SpecdecError(f"{label} must be {_KINDS}, not {type(prompt).__name__}.")
+    if not prompt:
+        raise SpecdecError(f"{label} is empty. The model needs at least one token to continue.")
+    is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
+    tokens = _encode_text(model, prompt, chat, label) if is_text else prompt
+    if len(tokens) == 0:
+        raise SpecdecError(f"{label} has no tokens. The model needs at least one to continue.")
+    if len(tokens) >= model.max_context:
+        raise _too_long(model, label, f"{len(tokens):,} tokens")
+    for token in tokens:
+        check_integer(f"{label}: a token id of {model.info.name}", token, 0, model.vocab_size - 1)
+    return [int(token) for token in tokens]
+
+
+def _encode_text(model: Model, prompt: Any, chat: bool, label: str) -> list[int]:
+    tokenizer = model.info.tokenizer
+    if tokenizer is None:
+        raise SpecdecError(
+            f"{model.info.name} has no tokenizer.json, so it cannot read text. Pass token ids."
+        )
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    for message in messages:
+        if not (
+            isinstance(message, Mapping)
+            and all(isinstance(message.get(key), str) for key in ("role", "content"))
+        ):
+            raise SpecdecError(
+                f"{label} has a message that is not like {{'role': 'user', 'content': 'Hi'}}: "
+                f"{message!r:.80}."
+            )
+    # Refused by its size alone, since tokenizing a huge text takes minutes and gigabytes.
+    characters = sum(len(message["content"]) for message in messages)
+    if characters > model.max_context * tokenizer.longest_token:
+        raise _too_long(model, label, f"{characters:,} characters")
+    if isinstance(prompt, str) and not (chat and tokenizer.has_chat_template):
+        return tokenizer.encode(prompt)
+    return tokenizer.encode_chat(messages)
+
+
+def _too_long(model: Model, label: str, size: str) -> SpecdecError:
+    return SpecdecError(
+        f"{label} has {size}, but the context of {model.info.name} holds {model.max_context:,} "
+        "tokens, the answer included. Shorten it."
+    )
+
+
+def seeds_for(seed: Any, count: int, first: int = 0) -> list[int]:
+    """One seed a prompt. A single seed is the first prompt's, and the others follow from it."""
+    if isinstance(seed, np.ndarray | jax.Array):
+        seed = seed.tolist()
+    if isinstance(seed, list | tuple | range):
+        if len(seed) != count:
+            raise SpecdecError(
+                f"There are {len(seed)} seeds for {count} prompts. Pass one, or one a prompt."
+            )
+        for each in seed:
+            check_integer("A seed", each, 0, 2**64 - 1)
+        return [int(each) for each in seed]
+    seed = secrets.randbits(32) if seed is None else seed
+    check_integer("seed", seed, 0, 2**64 - 1)
+    high, low = divmod(int(seed), 2**32)
+    return [high * 2**32 + (low + i * _SEED_STRIDE) % 2**32 for i in range(first, first + count)]
+
+
+def stop_strings(model: Model, stop: Any) -> tuple[str, ...]:
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    if not isinstance(stops, list | tuple) or not all(s and isinstance(s, str) for s in stops):
+        raise SpecdecError(f"stop must be a string or a list of them, none empty: {stop!r:.80}.")
+    if stops and model.info.tokenizer is None:
+        raise SpecdecError(
+            f"Stop strings need a tokenizer, which {model.info.name} lacks. Use eos_ids."
+        )
+    return tuple(stops)
+
+
+def bucket(model: Model, tokens: int) -> int:
+    """The capacity for a text this long. Calls with one capacity share a compilation."""
+    doubled = max(_SMALLEST_BUCKET, 1 << (tokens - 1).bit_length())
+    return min(doubled, -(-tokens // _LARGEST_STEP) * _LARGEST_STEP, model.max_context)
+
+
+def make_request(
+    prompts: Sequence[Sequence[int]], seeds: Sequence[int], budget: int, batch: int, capacity: int
+) -> Request:
+    """Pads a batch. The rows beyond the prompts have no budget, so they never run."""
+    tokens = np.zeros((batch, capacity), np.int32)
+    lengths, budgets = np.ones(batch, np.int32), np.zeros(batch, np.int32)
+    halves = np.zeros((batch, 2), np.uint32)
+    for row, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
+        tokens[row, : len(prompt)] = prompt
+        lengths[row], budgets[row], halves[row] = len(prompt), budget, divmod(seed, 2**32)
+    return Request(History(tokens, lengths), budgets, halves)  # type: ignore[arg-type]

@@ -1,0 +1,174 @@
+"""Runs checked prompts through the compiled loop, whole or in slices."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specdec import inputs
+from specdec.contracts import Drafter, Model, Verifier
+from specdec.decoding import loop
+from specdec.decoding.decode import make_decoder
+from specdec.decoding.prefill import CHUNK
+from specdec.decoding.sampling import Sampling
+from specdec.decoding.statistics import Stats
+from specdec.decoding.stopping import Finish
+from specdec.errors import SpecdecError, check_integer
+from specdec.io import memory
+from specdec.results import Result, Transcript
+
+DEFAULT_BATCH = 8
+DEFAULT_TOKENS = 256
+
+
+class Job:
+    """One batch. Call `run`, or `start` and then `advance` until `finished`."""
+
+    def __init__(
+        self,
+        decoder: loop.Decoder,
+        request: loop.Request,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
+        stops: tuple[str, ...],
+    ) -> None:
+        self.decoder, self.request = decoder, request
+        self._prompts, self._seeds, self._stops = prompts, seeds, stops
+        tokenizer = decoder.target.info.tokenizer
+        self._transcripts = [Transcript(tokenizer, prompt, stops) for prompt in prompts]
+        self._stopped: dict[int, int] = {}
+        self._state: loop.LoopState | None = None
+        self._decoded: Any = None
+        self._reports: dict[str, jax.Array] = {}
+
+    def run(self) -> list[Result]:
+        """Decodes to the end: as one program, unless the host has to watch for stop strings."""
+        if self._stops:
+            self.start()
+            while not self.finished:
+                self.advance(1)
+        else:
+            self._receive(loop.run(self.decoder, self.request))
+        return self.results()
+
+    def start(self) -> None:
+        """Reads the prompts, and returns when that is done."""
+        self._state = jax.block_until_ready(loop.start(self.decoder, self.request))
+
+    def advance(self, rounds: int) -> None:
+        assert self._state is not None, "call start first"
+        self._state, decoded = loop.advance(self.decoder, self._state, rounds)
+        self._receive(decoded)
+        if self.finished:
+            self._state = None
+        elif self._stopped:
+            finish = jnp.maximum(self._state.finish, self._decoded.finish)
+            self._state = dataclasses.replace(self._state, finish=finish)
+
+    @property
+    def finished(self) -> bool:
+        return self._decoded is not None and bool((self._decoded.finish != Finish.RUNNING).all())
+
+    def tokens(self, row: int) -> list[int]:
+        return self._decoded.tokens[row, : self._length(row)].tolist()
+
+    def from_drafter(self, row: int) -> list[bool]:
+        return Stats.from_log(self._decoded.log[row, : self._length(row)], {}).from_drafter
+
+    def text_so_far(self, row: int, count: int) -> str:
+        """The text that the first `count` tokens make certain."""
+        tokens, finish = self.tokens(row), self._decoded.finish[row]
+        if count < len(tokens) or finish == Finish.RUNNING:
+            return self._transcripts[row].certain(tokens[:count])
+        return self._transcripts[row].text(tokens[:-1] if finish == Finish.EOS else tokens)
+
+    def results(self) -> list[Result]:
+        decoded, reports, results = self._decoded, jax.device_get(self._reports), []
+        for row, prompt in enumerate(self._prompts):
+            tokens, finish = self.tokens(row), Finish(decoded.finish[row])
+            report = {k: v[row].item() if v.ndim == 1 else v[row] for k, v in reports.items()}
+            result = Result(
+                text=self.text_so_far(row, len(tokens)),
+                tokens=tokens,
+                prompt_tokens=prompt,
+                logprobs=decoded.logprobs[row, : len(tokens)].tolist(),
+                finish_reason=cast(Any, finish.name.lower()),
+                seed=self._seeds[row],
+                exact=self.decoder.target.exact and self.decoder.verifier.exact,
+                stats=Stats.from_log(decoded.log[row, : len(tokens)], report),
+            )
+            results.append(result)
+        return results
+
+    def _length(self, row: int) -> int:
+        return self._stopped.get(row, int(self._decoded.lengths[row]))
+
+    def _receive(self, decoded: loop.Decoded) -> None:
+        # Reports can be large, so they stay on the device until the end.
+        self._reports = decoded.drafter
+        self._decoded = jax.tree.map(np.array, dataclasses.replace(decoded, drafter={}))
+        finish = self._decoded.finish
+        for row, transcript in enumerate(self._transcripts):
+            tokens = self.tokens(row)
+            if row not in self._stopped:
+                spoken = tokens[:-1] if finish[row] in (Finish.EOS, Finish.NOT_FINITE) else tokens
+                if (length := transcript.stop_length(spoken)) is not None:
+                    self._stopped[row] = length
+            if row in self._stopped:
+                finish[row] = Finish.STOP
+            elif finish[row] == Finish.NOT_FINITE:
+                raise SpecdecError(
+                    f"{self.decoder.target.info.name} gave NaN or infinite logits at new token "
+                    f"{len(tokens)}. Check its weights, or load it with dtype='float32'."
+                )
+
+
+def plan(
+    target: Model,
+    prompts: Sequence[Any],
+    *,
+    drafter: Drafter | None = None,
+    verifier: Verifier | None = None,
+    sampling: Sampling | None = None,
+    max_new_tokens: int = DEFAULT_TOKENS,
+    seed: int | Sequence[int] | None = None,
+    stop: str | Sequence[str] | None = None,
+    eos_ids: Sequence[int] | None = None,
+    chat: bool = True,
+    batch_size: int | None = None,
+) -> Iterator[Job]:
+    """Checks everything at once, and then gives a job for each batch. See `generate`."""
+    if eos_ids is None:
+        eos_ids = target.info.eos_ids if isinstance(target, Model) else ()
+    decoder = make_decoder(target, drafter, verifier, sampling, eos_ids)
+    check_integer("max_new_tokens", max_new_tokens, 0)
+    batch = min(len(prompts), DEFAULT_BATCH) if batch_size is None else batch_size
+    check_integer("batch_size", batch, 1)
+    stops, seeds = inputs.stop_strings(target, stop), inputs.seeds_for(seed, len(prompts))
+    encoded = [
+        inputs.encode(target, prompt, chat, f"Prompt {i}" if len(prompts) > 1 else "The prompt")
+        for i, prompt in enumerate(prompts)
+    ]
+    capacity = inputs.bucket(target, max(map(len, encoded)) + max_new_tokens)
+    _check_memory(target, batch, capacity)
+
+    def job(rows: slice) -> Job:
+        request = inputs.make_request(encoded[rows], seeds[rows], max_new_tokens, batch, capacity)
+        return Job(decoder, request, encoded[rows], seeds[rows], stops)
+
+    return (job(slice(first, first + batch)) for first in range(0, len(encoded), batch))
+
+
+def _check_memory(target: Model, batch: int, capacity: int) -> None:
+    cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, CHUNK))
+    loop_bytes = 32 * batch * capacity
+    needed = loop_bytes + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    available = memory.available_bytes()
+    if available is not None and needed > available:
+        raise SpecdecError(
+            f"The cache for {batch:,} rows of {capacity:,} tokens needs {needed / 1e9:,.1f} GB, "
+            f"and {available / 1e9:,.1f} GB is available. Lower batch_size or max_new_tokens."
+        )

@@ -1,0 +1,131 @@
+"""The methods that have a name on the command line, and the options that each takes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from specdec import drafters, verifiers
+from specdec.contracts import Drafter, Model, Verifier
+from specdec.drafters import lengths
+from specdec.errors import SpecdecError
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """What a method is built from. `options` holds only those that were set."""
+
+    target: Model
+    drafts: Sequence[Model]
+    """Largest first."""
+    batch_size: int
+    options: Mapping[str, Any]
+
+    def given(self, **names: str) -> dict[str, Any]:
+        """Keyword arguments: `given(block="length")` passes `length`, if set, as `block`."""
+        options = dict(self.options)
+        if "length" in options:
+            options["length"] = options["length"][0]
+        return {name: options[option] for name, option in names.items() if option in options}
+
+    def length_rule(self) -> dict[str, Any]:
+        """The `rule` argument, and more room by default for a rule that can stop early."""
+        name = self.options.get("rule", "fixed")
+        rule = RULES[name](self)
+        return {"rule": rule} | ({} if name == "fixed" else {"length": 12})
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    build: Callable[[Parts], Drafter]
+    options: tuple[str, ...] = ()
+    required: tuple[str, ...] = ()
+    drafts: range = range(1)
+    """How many draft models it takes."""
+
+
+def _chain(parts: Parts) -> Drafter:
+    """Each draft is drafted for by the next. The rule applies to the first."""
+    sizes = parts.options.get("length", ())
+    inner: Drafter | None = drafters.Lookup() if parts.options.get("lookup") else None
+    for level, model in reversed(list(enumerate(parts.drafts))):
+        settings = parts.length_rule() if level == 0 else {}
+        if sizes:
+            settings["length"] = sizes[min(level, len(sizes) - 1)]
+        inner = drafters.DraftModel(model, drafter=inner, **settings)
+    assert inner is not None
+    return inner
+
+
+def _tree(parts: Parts) -> Drafter:
+    settings = parts.length_rule() | parts.given(length="length", nodes="nodes")
+    return drafters.DraftTree(parts.drafts[0], **settings)
+
+
+def _corpus(parts: Parts) -> Drafter:
+    index = drafters.CorpusIndex.load(parts.options["index"])
+    return drafters.Corpus(index, **parts.given(length="length"))
+
+
+def _costs(parts: Parts) -> drafters.Costs:
+    return drafters.Costs.measure(parts.target, parts.drafts[0], batch_size=parts.batch_size)
+
+
+RULES: dict[str, Callable[[Parts], lengths.Fixed]] = {
+    "fixed": lambda parts: lengths.Fixed(),
+    "heuristic": lambda parts: lengths.Heuristic(),
+    "confidence": lambda parts: lengths.Confidence(**parts.given(threshold="confidence")),
+    "cost": lambda parts: lengths.CostAware(_costs(parts)),
+}
+
+_DRAFTING = ("length", "rule", "confidence")
+
+METHODS: dict[str, Method] = {
+    "auto": Method(
+        lambda parts: drafters.auto(parts.target, *parts.drafts, batch_size=parts.batch_size),
+        drafts=range(2),
+    ),
+    "plain": Method(lambda parts: drafters.Plain()),
+    "draft": Method(_chain, (*_DRAFTING, "lookup"), drafts=range(1, 2)),
+    "chain": Method(_chain, (*_DRAFTING, "lookup"), drafts=range(2, 9)),
+    "tree": Method(_tree, (*_DRAFTING, "nodes"), drafts=range(1, 2)),
+    "lookup": Method(lambda parts: drafters.Lookup(**parts.given(length="length")), ("length",)),
+    "jacobi": Method(lambda parts: drafters.Jacobi(**parts.given(block="length")), ("length",)),
+    "lookahead": Method(
+        lambda parts: drafters.Lookahead(**parts.given(ngram="length")), ("length",)
+    ),
+    "recycling": Method(
+        lambda parts: drafters.Recycling(**parts.given(length="length", nodes="nodes")),
+        ("length", "nodes"),
+    ),
+    "corpus": Method(_corpus, ("length", "index"), required=("index",)),
+}
+
+VERIFIERS: dict[str, Callable[..., Verifier]] = {
+    "match": verifiers.Match,
+    "match_greedy": verifiers.MatchGreedy,
+    "rejection": verifiers.Rejection,
+    "block": verifiers.Block,
+    "lenient": verifiers.Lenient,
+    "threshold": verifiers.Threshold,
+}
+
+
+def look_up(kind: str, table: Mapping[str, Any], name: object) -> Any:
+    if not isinstance(name, str) or name not in table:
+        raise SpecdecError(f"There is no {kind} {name!r:.40}. Choose from {', '.join(table)}.")
+    return table[name]
+
+
+def describe(part: Any) -> str:
+    """A plug-in as the call that makes it, with models by name and without arrays."""
+    if isinstance(part, Model):
+        return part.info.name
+    if isinstance(part, list | tuple):
+        return f"[{', '.join(map(describe, part))}]"
+    if not dataclasses.is_dataclass(part):
+        return repr(part) if isinstance(part, int | float | str) else "..."
+    if isinstance(part, drafters.Costs | drafters.CorpusIndex):
+        return "..."
+    values = ((field.name, getattr(part, field.name)) for field in dataclasses.fields(part))
+    shown = ", ".join(f"{name}={describe(value)}" for name, value in values if value is not None)
+    return f"{type(part).__name__}({shown})"
