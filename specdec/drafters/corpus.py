@@ -14,20 +14,21 @@ _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 _DOUBT = 8.0
 """Over the match's length: how many unseen occurrences are assumed to continue differently."""
 
-_Ranges = Int[Array, "R 2"]
-"""Starts and ends of stretches of the suffix array."""
+_Range = Int[Array, " 2"]
+"""The start and end of a stretch of the suffix array."""
 
 
 @pytree
 class Corpus(Drafter):
     """Proposes the token that most often follows the longest match of the text's end in a corpus.
 
-    It repeats that with each guess appended. Ties go to the lowest id.
+    Ties go to the lowest id. Each guess lengthens the match, and the occurrences that agree with it
+    vote on the next one, until their documents end.
 
     Attributes:
         index: The corpus.
         length: The most tokens to propose.
-        min_match: The proposal ends at a shorter match.
+        min_match: The shortest match that counts.
         max_match: The longest match to look for.
         probes: Occurrences whose next token is counted. The most frequent token is sure to be
             found if there are no more occurrences than this, or if it follows over 1 in `probes`.
@@ -74,78 +75,70 @@ class Corpus(Drafter):
         return Proposal.chain(jnp.maximum(tokens, 0), count, chances=chances), state
 
     def _continue(self, ending: Int[Array, " M"]) -> tuple[Array, Array]:
-        """One row's guesses, -1 once there is no match, and their chances."""
-        lengths = jnp.arange(self.max_match + 1)
+        """One row's guesses, -1 once there is no occurrence, and their chances."""
 
-        def guess(carry: tuple[_Ranges, Array], _: None) -> tuple[tuple, tuple]:
-            ranges, is_live = carry
-            sizes = ranges[:, 1] - ranges[:, 0]
-            matched = jnp.where(sizes > 0, lengths, 0).max()
-            is_live &= matched >= self.min_match
-            token, votes = _most_frequent(self.index, ranges[matched], matched, self.probes)
-            chance = jnp.float32(votes) / (sizes[matched] + _DOUBT / jnp.maximum(matched, 1))
-            carry = _extended(self.index, ranges, token), is_live
-            return carry, (jnp.where(is_live, token, -1), jnp.where(is_live, chance, 0))
+        def guess(places: _Range, matched: Array) -> tuple[_Range, tuple[Array, Array]]:
+            size = places[1] - places[0]
+            token, votes, places = _most_frequent(self.index, places, matched, self.probes)
+            chance = jnp.float32(votes) / (size + _DOUBT / jnp.maximum(matched, 1))
+            return places, (jnp.where(size > 0, token, -1), jnp.float32(chance))
 
-        # Derived from the row, so that its type under `shard_map` stays the same in the loop.
-        is_live = ending[-1] >= 0
-        start = _occurrences(self.index, ending), is_live
-        _, (tokens, chances) = lax.scan(guess, start, length=self.length)
-        return tokens, jnp.cumprod(jnp.float32(chances))
+        matched, places = _longest_match(self.index, ending)
+        places = jnp.where(matched >= self.min_match, places, 0)
+        _, (tokens, chances) = lax.scan(guess, places, matched + jnp.arange(self.length))
+        return tokens, jnp.cumprod(chances)
 
 
-def _occurrences(index: CorpusIndex, ending: Int[Array, " M"]) -> _Ranges:
-    """For each length from 0 to `M`, where that much of `ending` occurs with a token after it."""
+def _longest_match(index: CorpusIndex, ending: Int[Array, " M"]) -> tuple[Array, _Range]:
+    """How much of `ending` occurs with a token after it, and where. Tries all lengths at once."""
     width = ending.shape[0]
+    lengths = jnp.arange(width + 1)
     # Padding must not match the separator.
     ending = jnp.where(ending < 0, _HIGHEST, ending)
     patterns = jnp.stack([jnp.append(ending, after) for after in (0, _HIGHEST)])
     patterns = jnp.pad(patterns, ((0, 0), (0, width)), constant_values=_LOWEST)
-    steps = jnp.arange(width + 1)
-    patterns = patterns[:, width - steps[:, None] + steps].swapaxes(0, 1)
-    everything = jnp.zeros_like(patterns[..., 0]) + jnp.array([0, len(index)], jnp.int32)
-    return _search(index, everything, 0 * steps, patterns)
-
-
-def _extended(index: CorpusIndex, ranges: _Ranges, token: Array) -> _Ranges:
-    """The occurrences once `token` is appended: each match narrows to a longer one."""
-    patterns = jnp.stack([jnp.append(token, after) for after in (0, _HIGHEST)])
-    longer = _search(index, ranges[:-1], jnp.arange(len(ranges) - 1), patterns[None])
-    return jnp.concatenate([ranges[:1], longer])
+    patterns = patterns[:, width - lengths[:, None] + lengths]
+    bounds = _search(index, jnp.array([0, len(index)]), 0, patterns)
+    matched = jnp.where(bounds[0] < bounds[1], lengths, 0).max()
+    return matched, bounds[:, matched]
 
 
 def _most_frequent(
-    index: CorpusIndex, places: Int[Array, " 2"], matched: Array, probes: int
-) -> tuple[Array, Array]:
-    """The commonest probed token after a match, and its count. Equal tokens lie in one run."""
+    index: CorpusIndex, places: _Range, matched: Array, probes: int
+) -> tuple[Array, Array, _Range]:
+    """The commonest probed token after a match, its count, and where another token follows it."""
     size, steps = places[1] - places[0], jnp.arange(probes)
     # `steps * size // probes`, without overflow.
     spots = places[0] + steps * (size // probes) + steps * (size % probes) // probes
     tokens = _read(index, spots, matched)
-    patterns = jnp.stack([tokens, tokens + 1], 1)[..., None]
-    runs = _search(index, jnp.broadcast_to(places, (probes, 2)), matched + 0 * steps, patterns)
-    counts = runs[:, 1] - runs[:, 0]
-    return tokens[counts.argmax()], counts.max()
+    # Equal tokens lie in one run, which starts with those that end a document.
+    afters = jnp.array([[_LOWEST], [0], [_HIGHEST]])
+    runs = _search(index, places, matched, jnp.stack(jnp.broadcast_arrays(tokens, afters), -1))
+    counts = runs[2] - runs[0]
+    best = counts.argmax()
+    return tokens[best], counts[best], runs[1:, best]
 
 
 def _search(
-    index: CorpusIndex, within: _Ranges, skip: Int[Array, " R"], patterns: Int[Array, "#R 2 W"]
-) -> _Ranges:
-    """In each range, the first suffix whose tokens after `skip` are not below each pattern."""
+    index: CorpusIndex, places: _Range, skip: Array | int, patterns: Int[Array, "*K W"]
+) -> Int[Array, "*K"]:
+    """For each pattern, the first suffix in `places` that is not below it after `skip` tokens."""
     steps = jnp.arange(patterns.shape[-1])
-    offsets = skip[:, None, None] + steps
 
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        low, high = bounds
-        middle = (low + high) // 2
-        text = _read(index, middle[..., None], offsets)
+    def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, stride = carry
+        spots = found + stride - 1
+        text = _read(index, spots[..., None], skip + steps)
         # The first difference decides. Its place is doubled, and odd if the text is greater.
         ranks = jnp.where(text == patterns, _HIGHEST, 2 * steps + (text > patterns))
-        is_below = (ranks.min(-1) & 1 == 0) & (low < high)
-        return jnp.where(is_below, middle + 1, low), jnp.where(is_below, high, middle)
+        is_below = (ranks.min(-1) & 1 == 0) & (spots < places[1])
+        return jnp.where(is_below, found + stride, found), stride >> 1
 
-    low, high = (jnp.repeat(within[:, side, None], 2, 1) for side in (0, 1))
-    return lax.fori_loop(0, len(index).bit_length(), halve, (low, high))[0]
+    size = jnp.int32(places[1] - places[0])
+    stride = jnp.where(size > 0, 1 << (31 - lax.clz(size)), 0)
+    # Built from the patterns, so that it varies as they do under `shard_map`.
+    start = 0 * patterns[..., 0] + places[0]
+    return lax.while_loop(lambda carry: carry[1] > 0, advance, (start, stride))[0]
 
 
 def _read(index: CorpusIndex, spots: Array, offsets: Array) -> Array:

@@ -1,0 +1,34 @@
+"""Ways of guessing. None of them changes the output."""
+
+from specdec.decoding.rounds import Plain
+from specdec.drafters import lengths
+from specdec.drafters.automatic import auto
+from specdec.drafters.corpus import Corpus
+from specdec.drafters.corpus_index import CorpusIndex
+from specdec.drafters.costs import Costs
+from specdec.drafters.draft_model import DraftModel
+from specdec.drafters.draft_tree import DraftTree
+from specdec.drafters.function import Function
+from specdec.drafters.jacobi import Jacobi
+from specdec.drafters.lookahead import Lookahead
+from specdec.drafters.lookup import Lookup
+from specdec.drafters.merge import Fallback, Merge
+from specdec.drafters.recycling import Recycling
+
+__all__ = [
+    "Corpus",
+    "CorpusIndex",
+    "Costs",
+    "DraftModel",
+    "DraftTree",
+    "Fallback",
+    "Function",
+    "Jacobi",
+    "Lookahead",
+    "Lookup",
+    "Merge",
+    "Plain",
+    "Recycling",
+    "auto",
+    "lengths",
+]

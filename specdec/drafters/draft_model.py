@@ -1,0 +1,174 @@
+"""A smaller model drafts a chain."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specdec.contracts import (
+    MOST_SLOTS,
+    Context,
+    Drafter,
+    History,
+    Model,
+    Proposal,
+    Scores,
+    write_rows,
+)
+from specdec.decoding.decode import check_plugin
+from specdec.decoding.noise import Noise
+from specdec.decoding.reductions import at_token, first_argmax
+from specdec.decoding.rounds import Plain, Played, play
+from specdec.decoding.trees import Shape
+from specdec.decoding.verifiers.match import Match
+from specdec.drafters.chances import agreement
+from specdec.drafters.follower import Follower
+from specdec.drafters.lengths import Progress
+from specdec.drafters.model_based import DraftState, ModelBased
+from specdec.drafters.vocabulary import fitted
+from specdec.errors import SpecdecError, set_integer
+from specdec.pytrees import pytree, static
+
+
+@pytree
+class _Chain:
+    """The draft being written. Its tokens are the end of `history`."""
+
+    history: History
+    length: Int[Array, " B"]
+    chance: Float[Array, " B"]
+    going: Bool[Array, " B"]
+    chances: Float[Array, "B N"]
+    log_probs: Float[Array, "B N V"] | None
+
+
+@pytree
+class DraftModel(ModelBased):
+    """Speculative sampling with a draft model (Leviathan et al., arXiv 2211.17192).
+
+    Attributes:
+        model: A cheaper model with the target's tokenizer. Its vocabulary may be padded otherwise.
+            Where the text outgrows its context, drafting stops and decoding goes on plainly.
+        length: Tokens a round, or the most that `rule` may ask for.
+        drafter: A drafter for the draft model itself, which makes a chain of models. It changes
+            how fast the draft is written, never what it says.
+        sampling: The draft's own settings. By default, the target's.
+        rule: One of `drafters.lengths`.
+    """
+
+    length: int = static(default=4)
+    drafter: Drafter | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_integer(self, "length", 1, MOST_SLOTS)
+        check_plugin("drafter", self._inner, Drafter, "specdec.drafters.Lookup()")
+        if self._inner.taps:
+            raise SpecdecError(
+                f"{type(self._inner).__name__} reads hidden states, which only the outermost "
+                "target provides. Use it as the drafter of the target."
+            )
+
+    @property
+    def slots(self) -> int:
+        return self.length
+
+    @property
+    def branches(self) -> bool:
+        return False
+
+    def check(self, target: Model) -> None:
+        super().check(target)
+        self._inner.check(self.model)
+
+    def init(self, context: Context) -> DraftState:
+        model = fitted(self.model, context.target)
+        nodes = self.length * (self._inner.slots + 1)
+        follower = Follower.start(model, context, nodes, is_chain=self.drafter is None)
+        rule = self.rule.init(context.room.shape[0], self.slots, self.length)
+        return DraftState(follower, rule, self._inner.init(self._inner_context(context, follower)))
+
+    def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        model = fitted(self.model, context.target)
+        limit, active = self._plan(state, context)
+        state = dataclasses.replace(state, follower=state.follower.catch_up(model, context, active))
+
+        def inner_round(carry: tuple[DraftState, _Chain]) -> tuple[DraftState, _Chain]:
+            state, chain = carry
+
+            def score(proposal: Proposal, shape: Shape) -> tuple[Scores, Follower]:
+                return state.follower.score(model, chain.history, proposal, shape, chain.going)
+
+            inner = dataclasses.replace(
+                self._inner_context(context, state.follower),
+                history=chain.history,
+                room=chain.going * (limit - chain.length),
+            )
+            played, guessing, follower = play(
+                self._inner, state.inner, inner, Match(), inner.sampling, score
+            )
+            written = self._write(chain, played, inner.noise, state, limit)
+            inner = dataclasses.replace(inner, history=written.history, cache=follower.cache)
+            guessing = self._inner.observe(guessing, inner, played.review)
+            return DraftState(follower, state.rule, guessing), written
+
+        chances = jnp.zeros((limit.shape[0], self.length), jnp.float32)
+        # Only the rejection rules read the draft's distributions.
+        log_probs = None if context.noise.shared else jnp.zeros((*chances.shape, model.vocab_size))
+        chain = _Chain(context.history, 0 * limit, 1 + chances[:, 0], active, chances, log_probs)
+        state, chain = lax.while_loop(lambda c: c[1].going.any(), inner_round, (state, chain))
+        tokens = chain.history.window(context.history.length, self.length)
+        proposal = Proposal.chain(
+            tokens, chain.length, log_probs=chain.log_probs, chances=chain.chances
+        )
+        return proposal, dataclasses.replace(state, rule=self.rule.proposed(state.rule, proposal))
+
+    @property
+    def _inner(self) -> Drafter:
+        return Plain() if self.drafter is None else self.drafter
+
+    def _inner_context(self, context: Context, follower: Follower) -> Context:
+        # All levels below share this round's noise and accept on equality, so what comes up is
+        # a fresh draw from this model, whichever verifier is on top.
+        return dataclasses.replace(
+            context,
+            sampling=self._sampling(context),
+            noise=context.noise.pinned(),
+            target=fitted(self.model, context.target),
+            cache=follower.cache,
+            horizon=context.horizon + self.length,
+        )
+
+    def _write(
+        self, chain: _Chain, played: Played, noise: Noise, state: DraftState, limit: Array
+    ) -> _Chain:
+        """Adds an inner round's tokens one by one, for as long as the rule wants more."""
+        model, accepted = played.review.distributions, played.review.accepted
+
+        def add(index: Array | int, chain: _Chain) -> _Chain:
+            node = played.sources[:, index]
+            perturbed = model.perturbed(node, noise)
+            token = first_argmax(perturbed)
+            confidence = at_token(agreement(perturbed, model.sampling), token)
+            adds = chain.going & (index <= accepted)
+            count, chance = adds.astype(jnp.int32), chain.chance * jnp.where(adds, confidence, 1)
+            length = chain.length + count
+            more = self.rule.go_on(state.rule, Progress(length, confidence, chance))
+            log_probs = chain.log_probs
+            if log_probs is not None:
+                log_probs = write_rows(
+                    log_probs, chain.length, model.log_probs(node)[:, None], count
+                )
+            return _Chain(
+                history=chain.history.append(token[:, None], count),
+                length=length,
+                chance=chance,
+                going=jnp.where(adds, more & (length < limit), chain.going),
+                chances=write_rows(chain.chances, chain.length, chance[:, None], count),
+                log_probs=log_probs,
+            )
+
+        if self.drafter is None:
+            return add(0, chain)
+        return lax.fori_loop(0, accepted.max() + 1, add, chain)

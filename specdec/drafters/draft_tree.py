@@ -1,0 +1,153 @@
+"""A smaller model drafts a tree."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import MOST_SLOTS, Context, Proposal
+from specdec.decoding.reductions import log_normalizer, pick
+from specdec.decoding.trees import Shape
+from specdec.drafters.chances import agreement
+from specdec.drafters.follower import Follower
+from specdec.drafters.growth import Children, Frontier, grow
+from specdec.drafters.lengths import Progress
+from specdec.drafters.model_based import DraftState, ModelBased
+from specdec.drafters.vocabulary import fitted
+from specdec.errors import set_integer
+from specdec.pytrees import pytree, static
+
+_SHORTLIST = 64
+"""Filters and noise act on this many of a node's likeliest tokens, not on the vocabulary."""
+
+_Carry = tuple[Follower, Int[Array, "B W"], Int[Array, "B W D"]]
+
+
+@pytree
+class DraftTree(ModelBased):
+    """The draft's later choices as branches, grown by path probability (as in EAGLE-2).
+
+    Under the rejection rules, children are drawn without replacement, as in Sequoia.
+
+    Attributes:
+        model: A cheaper model with the target's tokenizer.
+        nodes: The most guesses a round.
+        length: The greatest depth, which is the most passes of the draft.
+        branching: Children a node.
+        beam: Nodes that each pass expands.
+        sampling: The draft's own settings. By default, the target's.
+        rule: One of `drafters.lengths`, for the depth.
+    """
+
+    nodes: int = static(default=7)
+    length: int = static(default=5)
+    branching: int = static(default=3)
+    beam: int = static(default=3)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_integer(self, "nodes", 1, MOST_SLOTS)
+        set_integer(self, "length", 1, 64)
+        set_integer(self, "branching", 1, min(_SHORTLIST, self.model.vocab_size))
+        set_integer(self, "beam", 1, 64)
+
+    @property
+    def slots(self) -> int:
+        return self.nodes
+
+    @property
+    def depth(self) -> int:
+        return min(self.length, self.nodes)
+
+    def init(self, context: Context) -> DraftState:
+        model = fitted(self.model, context.target)
+        follower = Follower.start(model, context, self.depth * self.beam, is_chain=False)
+        return DraftState(follower, self.rule.init(context.room.shape[0], self.slots, self.depth))
+
+    def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        model, history = fitted(self.model, context.target), context.history
+        limit, active = self._plan(state, context)
+        follower = state.follower.catch_up(model, context, active)
+        nothing = Proposal.chain(history.tokens[:, :0])
+        scores, follower = follower.score(model, history, nothing, Shape.of(nothing), active)
+        paths = jnp.full((limit.shape[0], self.beam, self.depth), -1)
+        first = self._children(scores.logits, paths[:, :1], jnp.int32(0), context)
+        first = dataclasses.replace(first, chances=first.chances * active[:, None, None])
+
+        def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
+            follower, slots, paths = carry
+            depths = (history.length - 1 - follower.committed + frontier.depth)[:, None] + 0 * slots
+            parents, slots = (
+                pick(slots, frontier.origins),
+                follower.used[:, None] + jnp.arange(self.beam),
+            )
+            paths = pick(paths, frontier.origins).at[:, :, frontier.depth].set(frontier.tokens)
+            scores, follower = follower.extend(
+                model, frontier.tokens, parents, depths, frontier.count
+            )
+            children = self._children(scores.logits, paths, frontier.depth, context)
+            return children, (follower, slots, paths)
+
+        def go_on(frontier: Frontier) -> Array:
+            # A sum would let a node's own descendants decide its fate, which biases rejection.
+            chance = frontier.chances.sum(1) if context.noise.shared else frontier.chances[:, 0]
+            progress = Progress(0 * limit + frontier.depth, frontier.steps[:, 0], chance)
+            return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
+
+        roots = jnp.broadcast_to(follower.used[:, None] - 1, paths.shape[:2])
+        proposal, notes, (follower, _, _) = grow(
+            first,
+            expand,
+            go_on,
+            (follower, roots, paths),
+            slots=self.nodes,
+            depth=self.depth,
+            beam=self.beam,
+        )
+        if notes is not None:
+            blank = jnp.full(model.vocab_size, -jnp.inf)
+            spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
+            proposal = dataclasses.replace(proposal, log_probs=spread(*notes))
+        return proposal, DraftState(follower, self.rule.proposed(state.rule, proposal))
+
+    def _children(
+        self,
+        logits: Float[Array, "B W V"],
+        paths: Int[Array, "B W D"],
+        depth: Array,
+        context: Context,
+    ) -> Children:
+        sampling, history, noise = self._sampling(context), context.history, context.noise
+        batch, beam, size = logits.shape
+        logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(logits, history, paths)
+        top, ids = lax.top_k(logits.reshape(batch * beam, size), min(_SHORTLIST, size))
+
+        def shaped(children: Children) -> Children:
+            return jax.tree.map(lambda x: x.reshape(batch, beam, *x.shape[1:]), children)
+
+        def gumbel() -> Array:
+            if noise.shared:
+                whole = noise.gumbel(history.length + depth, size)
+                return pick(whole, ids.reshape(batch, -1)).reshape(ids.shape)
+            return noise.gumbel(history.length + depth, ids.size // batch).reshape(ids.shape)
+
+        perturbed = lax.cond(
+            sampling.is_greedy, lambda: top, lambda: sampling.filtered(top) + gumbel()
+        )
+        _, order = lax.top_k(perturbed, self.branching)
+        tokens = pick(ids, order)
+        if noise.shared:
+            return shaped(Children(tokens, pick(agreement(perturbed, sampling), order)))
+
+        # A draw's place in the tree must not depend on the draw, so it gets its rank's chance.
+        ranked = lax.cond(sampling.is_greedy, lambda: top, lambda: sampling.filtered(top))
+        chances = agreement(ranked, sampling)[:, : self.branching]
+        drawn = order[:, :, None] == jnp.arange(ids.shape[1])
+        left = jnp.where(sampling.is_greedy, drawn, jnp.cumsum(drawn, 1) - drawn == 0)
+        remaining = jnp.where(left, ranked[:, None, :], -jnp.inf)
+        log_probs = remaining - log_normalizer(remaining)[..., None]
+        return shaped(
+            Children(tokens, chances, (jnp.broadcast_to(ids[:, None], left.shape), log_probs))
+        )

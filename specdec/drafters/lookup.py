@@ -1,0 +1,88 @@
+"""Copying from the prompt and the output so far."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, History, Proposal, State
+from specdec.decoding.reductions import pick
+from specdec.errors import set_integer
+from specdec.pytrees import pytree, static
+
+_LONGEST_MATCH = 24
+
+
+def match_lengths(history: History) -> Int[Array, "B C"]:
+    """For each position, how many tokens before it equal the text's last ones."""
+    capacity = history.tokens.shape[1]
+    padded = jnp.pad(history.tokens, ((0, 0), (_LONGEST_MATCH, 0)), constant_values=-2)
+    suffix = history.last(_LONGEST_MATCH)
+    lengths = jnp.zeros_like(history.tokens)
+    for offset in range(_LONGEST_MATCH):
+        same = padded[:, offset : offset + capacity] == suffix[:, offset, None]
+        lengths = jnp.where(same, lengths + 1, 0)
+    return jnp.where(jnp.arange(capacity) < history.length[:, None], lengths, 0)
+
+
+def _copy_chance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
+    """The chance that a match this long goes on for one more token."""
+    return matched / (matched + 2.5)
+
+
+@pytree
+class Lookup(Drafter):
+    """Proposes what followed the longest earlier occurrence of the text's end (Saxena).
+
+    Of equally long matches it takes the latest. A copy that reaches the end of the text repeats.
+
+    Attributes:
+        length: Tokens to copy.
+        matches: Occurrences to copy from, each with a different first token.
+        min_match: The shortest match that counts.
+    """
+
+    length: int = static(default=7)
+    matches: int = static(default=1)
+    min_match: int = 1
+
+    def __post_init__(self) -> None:
+        set_integer(self, "length", 1, MOST_SLOTS)
+        set_integer(self, "matches", 1, min(16, MOST_SLOTS // self.length))
+        set_integer(self, "min_match", 1, _LONGEST_MATCH)
+
+    @property
+    def slots(self) -> int:
+        return self.length * self.matches
+
+    @property
+    def depth(self) -> int:
+        return self.length
+
+    @property
+    def branches(self) -> bool:
+        return self.matches > 1
+
+    def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
+        history = context.history
+        capacity, steps = history.tokens.shape[1], jnp.arange(self.length)
+        lengths = match_lengths(history)
+        lengths = jnp.where(lengths >= self.min_match, lengths, 0)
+        # Each occurrence votes for its next token, a longer match with much more weight.
+        votes = jnp.float32(lengths) ** 3
+        all_votes = jnp.maximum(votes.sum(1), 1)
+        copies, chances, count = [], [], jnp.zeros_like(history.length)
+        for _ in range(self.matches):
+            start = (lengths * capacity + jnp.arange(capacity)).argmax(1)
+            matched = pick(lengths, start)
+            period = jnp.maximum(history.length - start, 1)
+            copies.append(pick(history.tokens, start[:, None] + steps % period[:, None]))
+            agrees = history.tokens == copies[-1][:, :1]
+            share = jnp.where(agrees, votes, 0).sum(1) / all_votes
+            chances.append(share[:, None] * jnp.cumprod(_copy_chance(matched[:, None] + steps), 1))
+            count += self.length * (matched > 0)
+            lengths = jnp.where(agrees, 0, lengths)
+        tokens, chance = jnp.concatenate(copies, 1), jnp.concatenate(chances, 1)
+        if not self.branches:
+            return Proposal.chain(tokens, count, chances=chance), state
+        slots = jnp.broadcast_to(jnp.arange(self.slots), tokens.shape)
+        parents = jnp.where(slots % self.length == 0, ROOT, slots - 1)
+        return Proposal(tokens, parents, count, chances=chance), state

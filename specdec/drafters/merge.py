@@ -1,0 +1,207 @@
+"""Several drafters as one."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State
+from specdec.decoding.decode import check_plugin
+from specdec.decoding.reductions import pick
+from specdec.decoding.rounds import admit
+from specdec.decoding.trees import fold_paths, with_root
+from specdec.drafters.chances import Trust, step_chances
+from specdec.drafters.costs import Costs, Pace
+from specdec.drafters.growth import best_nodes
+from specdec.errors import SpecdecError, set_integer, set_number
+from specdec.pytrees import pytree, static
+
+_SUREST = 0.98
+_SCORE_ONLY_CHANCE = 1e-30
+
+
+@pytree
+class _Merging:
+    states: tuple[State, ...]
+    trusts: tuple[Trust, ...]
+    pace: Pace
+    slots: Int[Array, "B M"]
+    """Where each member's nodes went."""
+
+
+@pytree
+class Merge(Drafter):
+    """Merges proposals into one tree and keeps the nodes likeliest to be accepted.
+
+    Equal paths become one, with a higher chance. Each member's estimates are corrected by how its
+    guesses have fared in that row. The rejection rules treat all merged guesses as one-hot.
+
+    Attributes:
+        drafters: The members.
+        nodes: The most guesses a round. By default, all that the members make.
+        costs: If given, a round gets only as many guesses as are worth their time.
+    """
+
+    drafters: Sequence[Drafter]
+    nodes: int | None = static(default=None)
+    costs: Costs | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.drafters, Sequence) or not self.drafters:
+            raise SpecdecError(f"{type(self).__name__} takes a list of one or more drafters.")
+        object.__setattr__(self, "drafters", tuple(self.drafters))
+        for member in self.drafters:
+            check_plugin("Each member", member, Drafter, "specdec.drafters.Lookup()")
+            if member.slots == 0:
+                raise SpecdecError(f"{type(member).__name__} proposes nothing here. Leave it out.")
+        if self.nodes is not None:
+            set_integer(self, "nodes", 1)
+        if self.costs is not None:
+            check_plugin("costs", self.costs, Costs, "specdec.drafters.Costs.measure(target)")
+
+    @property
+    def slots(self) -> int:
+        return min(self.nodes or self._bounds[-1], self._bounds[-1])
+
+    @property
+    def depth(self) -> int:
+        return min(self.slots, max(member.depth for member in self.drafters))
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(sorted({tap for member in self.drafters for tap in member.taps}))
+
+    def check(self, target: Model) -> None:
+        for member in self.drafters:
+            member.check(target)
+
+    def init(self, context: Context) -> _Merging:
+        batch = context.room.shape[0]
+        states = tuple(
+            member.init(dataclasses.replace(context, taps=self._taps_of(member, context.taps)))
+            for member in self.drafters
+        )
+        trusts = tuple(Trust.start(batch, member.slots) for member in self.drafters)
+        return _Merging(states, trusts, Pace.start(batch), jnp.full((batch, self._bounds[-1]), -1))
+
+    def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
+        states, trusts, parts = [], [], []
+        expected = jnp.zeros(context.room.shape, jnp.float32)
+        for index, member in enumerate(self.drafters):
+            asked = dataclasses.replace(context, room=context.room * self._wants_more(expected))
+            proposal, own = member.propose(state.states[index], asked)
+            proposal, shape = admit(member, proposal, asked)
+            trust = state.trusts[index]
+            steps = _corrected(step_chances(proposal), trust.factor)
+            expected += fold_paths(jnp.multiply, steps, proposal.parents).sum(1)
+            parents = jnp.where(
+                proposal.parents == ROOT, ROOT, proposal.parents + self._bounds[index]
+            )
+            odds = _odds(steps, proposal.parents)
+            parts.append((proposal.tokens, parents, shape.depths[:, 1:], proposal.live, odds))
+            states.append(own)
+            trusts.append(trust.expect(proposal))
+        tokens, parents, depths, live, odds = (
+            jnp.concatenate(p, 1) for p in zip(*parts, strict=True)
+        )
+
+        twin, parents, chances = _united(tokens, parents, depths, live, odds)
+        # The target adds a token of its own, so the last place needs no guess.
+        chances = jnp.where((depths < context.room[:, None]) | (odds == 0), chances, 0)
+        proposal, order = best_nodes(tokens, parents, chances, self.slots)
+        proposal = dataclasses.replace(
+            proposal,
+            count=self._worthwhile(proposal, state.pace),
+            score_only=pick(chances, order) <= _SCORE_ONLY_CHANCE,
+        )
+        kept = (
+            (twin[:, :, None] == order[:, None, :]) & proposal.live[:, None, :] & live[:, :, None]
+        )
+        slots = jnp.where(kept.any(-1), kept.argmax(-1), -1)
+        return proposal, _Merging(tuple(states), tuple(trusts), state.pace, slots)
+
+    def observe(self, state: _Merging, context: Context, review: Review) -> _Merging:
+        slots = pick(with_root(review.slots, -1), state.slots + 1)
+        states = []
+        for index, member in enumerate(self.drafters):
+            own = slots[:, self._bounds[index] : self._bounds[index + 1]]
+            seen = dataclasses.replace(review, slots=own, taps=self._taps_of(member, review.taps))
+            states.append(member.observe(state.states[index], context, seen))
+        trusts = tuple(trust.observe(context, review) for trust in state.trusts)
+        pace = state.pace
+        if self.costs is not None:
+            pace = pace.after(review.accepted + 1, self.costs.of_pass(review.proposal.count))
+        return _Merging(tuple(states), trusts, pace, state.slots)
+
+    def report(self, state: _Merging) -> dict[str, Array]:
+        pairs = zip(self.drafters, state.states, strict=True)
+        return {name: value for member, own in pairs for name, value in member.report(own).items()}
+
+    @property
+    def _bounds(self) -> list[int]:
+        return [0, *itertools.accumulate(member.slots for member in self.drafters)]
+
+    def _taps_of(self, member: Drafter, taps: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(taps[self.taps.index(tap)] for tap in member.taps)
+
+    def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:
+        return jnp.ones(expected.shape, bool)
+
+    def _worthwhile(self, proposal: Proposal, pace: Pace) -> Int[Array, " B"]:
+        """The count whose expected tokens most exceed what its time would yield otherwise."""
+        if self.costs is None or proposal.chances is None:
+            return proposal.count
+        gains = with_root(jnp.cumsum(proposal.chances, 1), 0)
+        losses = pace.rate[:, None] * self.costs.of_pass(jnp.arange(self.slots + 1))
+        return jnp.minimum((gains - losses).argmax(1), proposal.count)
+
+
+@pytree
+class Fallback(Merge):
+    """Asks the next drafter only where those before it expect at most `enough` accepted tokens.
+
+    With the default of 0, that is where they propose nothing. A draft model that no row asks does
+    not run. What is proposed is merged as in `Merge`.
+    """
+
+    enough: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_number(self, "enough", 0)
+
+    def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:
+        return expected <= self.enough
+
+
+def _corrected(steps: Float[Array, "B N"], factor: Float[Array, " B"]) -> Float[Array, "B N"]:
+    """Scales the chances by `factor`; upwards it scales their odds, so that they stay below 1."""
+    factor = factor[:, None]
+    return factor * steps / (1 + jnp.maximum(factor - 1, 0) * steps)
+
+
+def _odds(steps: Float[Array, "B N"], parents: Int[Array, "B N"]) -> Float[Array, "B N"]:
+    """Each node's chance against the chance that none of its siblings is right either."""
+    siblings = parents[:, :, None] == parents[:, None, :]
+    return steps / (1 - jnp.minimum((siblings * steps[:, None, :]).sum(-1), _SUREST))
+
+
+def _united(
+    tokens: Array, parents: Array, depths: Array, live: Array, odds: Array
+) -> tuple[Int[Array, "B M"], Int[Array, "B M"], Float[Array, "B M"]]:
+    """Folds equal paths into their first node. Returns that node, new parents and path chances."""
+    # A collision of these hashes could only lose a guess.
+    mixed = (jnp.uint32(tokens) * 1024 + jnp.uint32(depths)) * jnp.uint32(0x9E3779B1)
+    hashes = fold_paths(jnp.add, (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B), parents)
+    same = (hashes[:, :, None] == hashes[:, None, :]) & live[:, None, :]
+    twin = same.argmax(-1)
+    first = live & (twin == jnp.arange(twin.shape[1]))
+    parents = jnp.where(first, pick(with_root(twin, ROOT), parents + 1), ROOT)
+    # Members count as independent witnesses, and siblings share what chance there is.
+    weights = first * jnp.expm1((same * jnp.log1p(odds)[:, None, :]).sum(-1))
+    siblings = parents[:, :, None] == parents[:, None, :]
+    steps = jnp.minimum(weights / (1 + (siblings * weights[:, None, :]).sum(-1)), _SUREST)
+    chances = fold_paths(jnp.multiply, steps, parents)
+    return twin, parents, first * jnp.maximum(chances, _SCORE_ONLY_CHANCE)

@@ -1,0 +1,110 @@
+"""Token Recycling."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, Review
+from specdec.decoding.reductions import pick
+from specdec.decoding.trees import with_root
+from specdec.drafters.growth import Children, Frontier, grow
+from specdec.errors import SpecdecError, set_integer
+from specdec.pytrees import pytree, static
+
+_KEPT = 8
+_BEAM = 4
+# A successor's chance in a new context, by its rank in the old one.
+_RANK_CHANCES = (0.3, 0.1, 0.055, 0.035, 0.025, 0.02, 0.015, 0.012)
+
+_Table = Int[Array, "B V kept"]
+
+
+@pytree
+class Recycling(Drafter):
+    """Remembers the target's top successors of each token it scores (Luo et al., 2024).
+
+    Rejected nodes teach it too. The tree is the likeliest one that the table can fill.
+
+    Attributes:
+        nodes: The most guesses a round.
+        length: The greatest depth.
+        table: `result.stats.drafter["table"]` from an earlier call, to start warm. Every row of a
+            batch starts from it and then learns alone.
+    """
+
+    nodes: int = static(default=7)
+    length: int = static(default=4)
+    table: Int[Array, "V kept"] | None = None
+
+    def __post_init__(self) -> None:
+        set_integer(self, "nodes", 1, MOST_SLOTS)
+        set_integer(self, "length", 1, 64)
+
+    @property
+    def slots(self) -> int:
+        return self.nodes
+
+    @property
+    def depth(self) -> int:
+        return min(self.length, self.nodes)
+
+    def check(self, target: Model) -> None:
+        if self.table is None:
+            return
+        shape = (target.vocab_size, _KEPT)
+        if np.shape(self.table) != shape or getattr(self.table, "dtype", None) != np.int32:
+            raise SpecdecError(
+                f"The table must be an int32 array of shape {shape} for this target, not of shape "
+                f"{np.shape(self.table)}. Pass one that the same model filled, or none."
+            )
+
+    def init(self, context: Context) -> _Table:
+        shape = (context.room.shape[0], context.target.vocab_size, _KEPT)
+        return jnp.broadcast_to(jnp.int32(-1) if self.table is None else self.table, shape)
+
+    def propose(self, state: _Table, context: Context) -> tuple[Proposal, _Table]:
+        def successors(tokens: Int[Array, "B W"]) -> Children:
+            known = pick(state, tokens)
+            return Children(known, jnp.where(known >= 0, jnp.array(_RANK_CHANCES), 0))
+
+        def expand(carry: None, frontier: Frontier) -> tuple[Children, None]:
+            return successors(frontier.tokens), carry
+
+        proposal, _, _ = grow(
+            successors(context.history.last(1)),
+            expand,
+            lambda _: context.room > 0,
+            None,
+            slots=self.nodes,
+            depth=self.depth,
+            beam=max(_BEAM, self.nodes // 4),
+        )
+        return proposal, state
+
+    def observe(self, state: _Table, context: Context, review: Review) -> _Table:
+        target, proposal = review.distributions, review.proposal
+        tokens = with_root(proposal.tokens, target.history.last(1)[:, 0])
+        live = with_root(proposal.live, context.room > 0)
+        # Of two nodes with one token, an accepted one wins, and then the later slot.
+        last = pick(with_root(review.path + 1, 0), review.accepted)
+        accepted = with_root(pick(target.shape.lineage, last), True)
+        rank = live * (1 + jnp.arange(live.shape[1]) + live.shape[1] * accepted)
+        beaten = (tokens[:, :, None] == tokens[:, None, :]) & (rank[:, :, None] < rank[:, None, :])
+        rows = jnp.where(live & ~beaten.any(-1), tokens, state.shape[1])
+
+        def learn(index: Array, table: _Table) -> _Table:
+            best = _best_tokens(review.logits[:, index])
+            store = jax.vmap(lambda table, row, ids: table.at[row].set(ids, mode="drop"))
+            return store(table, rows[:, index], best)
+
+        return lax.fori_loop(0, proposal.count.max() + 1, learn, state)
+
+    def report(self, state: _Table) -> dict[str, Array]:
+        return {"table": state}
+
+
+def _best_tokens(logits: Float[Array, "B V"]) -> Int[Array, "B kept"]:
+    kept = min(_KEPT, logits.shape[-1])
+    return jnp.pad(lax.top_k(logits, kept)[1], ((0, 0), (0, _KEPT - kept)), constant_values=-1)

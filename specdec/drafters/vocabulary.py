@@ -1,0 +1,66 @@
+"""Fitting a draft model to the target's vocabulary."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from specdec.contracts import Cache, Model, Nodes, Scores
+from specdec.errors import SpecdecError
+from specdec.pytrees import pytree, static
+
+# Versions of one tokenizer often rename a few reserved tokens.
+_RENAMED_SHARE = 0.01
+
+
+def check_same_tokenizer(draft: Model, target: Model) -> None:
+    """Refuses a draft whose ids mean other tokens. Without tokenizers there is nothing to check."""
+    ours, theirs = draft.info.tokenizer, target.info.tokenizer
+    if ours is None or theirs is None or ours.fingerprint == theirs.fingerprint:
+        return
+    wanted, used = theirs.vocabulary, set(theirs.vocabulary.values())
+    moved = [token for token, index in ours.vocabulary.items() if wanted.get(token, index) != index]
+    renamed = [t for t, index in ours.vocabulary.items() if t not in wanted and index in used]
+    if moved or len(renamed) > _RENAMED_SHARE * len(wanted):
+        example = min(moved or renamed, key=ours.vocabulary.__getitem__)
+        raise SpecdecError(
+            f"The draft {draft.info.name} has a different tokenizer from the target "
+            f"{target.info.name}: {len(moved) + len(renamed):,} ids mean other tokens, such as "
+            f"{ours.vocabulary[example]} ({example!r}). Use a draft from the target's family."
+        )
+
+
+@pytree
+class Resized(Model):
+    """A model whose logits are cut or padded to `size`. It reads ids it lacks as its last one."""
+
+    model: Model
+    size: int = static()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size
+
+    @property
+    def max_context(self) -> int:
+        return self.model.max_context
+
+    def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
+        return self.model.init_cache(batch, capacity, slots)
+
+    def extend(
+        self, cache: Cache, nodes: Nodes, taps: tuple[int, ...] = ()
+    ) -> tuple[Scores, Cache]:
+        own = self.model.vocab_size
+        nodes = dataclasses.replace(nodes, tokens=jnp.minimum(nodes.tokens, own - 1))
+        scores, cache = self.model.extend(cache, nodes, taps)
+        padding = ((0, 0), (0, 0), (0, max(self.size - own, 0)))
+        logits = jnp.pad(scores.logits[..., : self.size], padding, constant_values=-jnp.inf)
+        return dataclasses.replace(scores, logits=logits), cache
+
+    def commit(self, cache: Cache, count: Array, path: Array | None = None) -> Cache:
+        return self.model.commit(cache, count, path)
+
+
+def fitted(draft: Model, target: Model) -> Model:
+    return draft if draft.vocab_size == target.vocab_size else Resized(draft, target.vocab_size)

@@ -1,0 +1,159 @@
+"""The contract check for drafters."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from specdec import jobs
+from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State
+from specdec.decoding.decode import check_plugin
+from specdec.decoding.reductions import at_token
+from specdec.decoding.rounds import check_shapes
+from specdec.decoding.sampling import Sampling
+from specdec.decoding.statistics import Stats
+from specdec.inputs import Prompt
+from specdec.pytrees import pytree
+from specdec.results import Result
+from specdec.testing.toys import TableModel
+
+_FAULTS = {
+    "count": "a count outside 0..slots",
+    "tokens": "a live token outside the vocabulary",
+    "parents": "a live node whose parent is neither -1 nor an earlier slot",
+    "log_probs": "log_probs that do not sum to 1, or that rule out their own token",
+}
+
+
+def check_drafter(
+    drafter: Drafter | Callable[[Model], Drafter],
+    target: Model | None = None,
+    prompts: Sequence[Prompt] | None = None,
+    *,
+    min_acceptance: float = 0.5,
+    max_new_tokens: int = 48,
+) -> Stats:
+    """Raises `AssertionError` unless a drafter keeps its contract and gets its guesses accepted.
+
+    Exact verification hides a broken drafter, so equal tokens are not enough. This also checks
+    that proposals are well formed, that the state keeps its shapes, that a row does not depend on
+    its neighbours, and that acceptance holds up in the second half of the answers.
+
+    Args:
+        drafter: A drafter, or a function that makes one for the target.
+        target: By default `TableModel.repetitive()`, which has 32 tokens.
+        prompts: Text on which the drafter should do well. By default, the start of that model's.
+        min_acceptance: The least share of guessed positions that greedy decoding must accept.
+        max_new_tokens: The length of the answers.
+
+    Returns:
+        The statistics of the greedy run.
+    """
+    target = TableModel.repetitive() if target is None else target
+    if prompts is None:
+        prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
+    guesser = drafter if isinstance(drafter, Drafter) else drafter(target)
+    seeds = list(range(len(prompts)))
+
+    def run(drafter: Drafter | None, sampling: Sampling, order: int = 1) -> list[Result]:
+        batches = jobs.plan(
+            target,
+            prompts[::order],
+            drafter=drafter,
+            sampling=sampling,
+            max_new_tokens=max_new_tokens,
+            seed=seeds[::order],
+            eos_ids=(),
+        )
+        return [result for job in batches for result in job.run()][::order]
+
+    audited = _Audited(guesser)
+    for sampling in (Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1), Sampling()):
+        results = run(audited, sampling)
+        for own, plain in zip(results, run(None, sampling), strict=True):
+            for name, fault in _FAULTS.items():
+                _require(not own.stats.drafter[name], f"It proposed {fault}.")
+            _require(own.tokens == plain.tokens, f"The output is not plain's under {sampling}.")
+        _require(
+            [r.stats for r in run(audited, sampling, -1)] == [r.stats for r in results],
+            "A row's guesses depend on its place in the batch.",
+        )
+
+    stats = Stats.pooled([result.stats for result in results])
+    _require(stats.drafted > 0, "It never proposed anything.")
+    rate = stats.acceptance_rate or 0.0
+    _require(
+        rate >= min_acceptance,
+        f"Only {rate:.0%} of its guesses were accepted, not {min_acceptance:.0%}. Look for an "
+        "offset of one, or watch it with specdec.rounds.",
+    )
+    halves = [np.array_split(result.stats.from_drafter, 2) for result in results]
+    early, late = (np.concatenate(half).mean() for half in zip(*halves, strict=True))
+    _require(
+        late >= early / 2,
+        f"It supplied {early:.0%} of the early tokens but {late:.0%} of the late ones. Its state "
+        "probably falls out of step with the history.",
+    )
+    return dataclasses.replace(stats, drafter={})
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+@pytree
+class _Audited(Drafter):
+    """Passes everything through, and reports the faults that the loop would quietly mend."""
+
+    inner: Drafter
+
+    slots = property(lambda self: self.inner.slots)  # type: ignore[assignment]
+    depth = property(lambda self: self.inner.depth)  # type: ignore[assignment]
+    branches = property(lambda self: self.inner.branches)  # type: ignore[assignment]
+    taps = property(lambda self: self.inner.taps)  # type: ignore[assignment]
+
+    def check(self, target: Model) -> None:
+        check_plugin("drafter", self.inner, Drafter, "specdec.drafters.Lookup()")
+        self.inner.check(target)
+
+    def init(self, context: Context) -> State:
+        return self.inner.init(context), dict.fromkeys(_FAULTS, context.room < 0)
+
+    def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
+        proposal, own = self.inner.propose(state[0], context)
+        _same_layout("propose", state[0], own)
+        check_shapes(self.inner, proposal, context)
+        tokens, parents, live = proposal.tokens, proposal.parents, proposal.live
+        found = {
+            "count": (proposal.count < 0) | (proposal.count > self.slots),
+            "tokens": (live & ((tokens < 0) | (tokens >= context.target.vocab_size))).any(1),
+            "parents": (live & ((parents < ROOT) | (parents >= np.arange(self.slots)))).any(1),
+            "log_probs": context.room < 0,
+        }
+        if proposal.log_probs is not None:
+            sums_to_one = abs(jax.nn.logsumexp(proposal.log_probs, -1)) < 1e-3
+            possible = at_token(proposal.log_probs, tokens) > -np.inf
+            found["log_probs"] = (live & ~(sums_to_one & possible)).any(1)
+        faults = {name: state[1][name] | (found[name] & (context.room > 0)) for name in _FAULTS}
+        return proposal, (own, faults)
+
+    def observe(self, state: State, context: Context, review: Review) -> State:
+        own = self.inner.observe(state[0], context, review)
+        _same_layout("observe", state[0], own)
+        return own, state[1]
+
+    def report(self, state: State) -> dict[str, jax.Array]:
+        return state[1]
+
+
+def _same_layout(method: str, before: State, after: State) -> None:
+    def layout(state: State) -> State:
+        return jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}", state)
+
+    old, new = layout(before), layout(after)
+    _require(
+        jax.tree.flatten(old) == jax.tree.flatten(new),
+        f"{method} changed the state's shapes or types from {old} to {new}.",
+    )
