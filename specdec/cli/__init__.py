@@ -1,0 +1,1 @@
+"""The `specdec` command. Only this package reads flags or prints."""

@@ -1,0 +1,106 @@
+"""specdec generate --target=NAME [--draft=NAME] (--prompt=TEXT | --prompts=FILE)
+
+Answers go to standard output. The settings in force, and how speculation went, go to standard
+error.
+"""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+import specdec
+from specdec import inputs
+from specdec.cli import options
+from specdec.contracts import Model
+from specdec.errors import SpecdecError
+from specdec.io.escaping import for_terminal
+from specdec.io.prompts import read_prompts
+from specdec.methods import describe
+from specdec.results import Result
+from specdec.setups import Setup
+
+_FEW_TOKENS_A_ROUND = 1.1
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define_setup(values)
+    options.define(values, "text", "prompt", "The text to answer.")
+    options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
+    options.define(values, "text", "field", "The key or column that holds them.")
+    options.define(values, "switch", "json", "Print one JSON object an answer.", False)
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> None:
+    setup = Setup(**options.setup_fields(values))
+    # The first prompt is read now, so that a bad file is refused before the models load.
+    prompts = _prompts(values)
+    first = list(itertools.islice(prompts, 1))
+    target = setup.load_target()
+    encoded = (
+        inputs.encode(target, prompt, setup.chat, label)
+        for label, prompt in itertools.chain(first, prompts)
+    )
+    batch = list(itertools.islice(encoded, setup.batch_size))
+    settings = setup.options(target, setup.load_drafts())
+    options.note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
+    options.note(f"Method {setup.method}: {describe(settings['drafter'])}")
+
+    if values["prompts"].value is None and not values["json"].value:
+        _summarize(_stream(target, batch[0], settings), setup)
+        return
+    seed, done = inputs.seeds_for(setup.seed, 1)[0], 0
+    while batch:
+        settings["seed"] = inputs.seeds_for(seed, len(batch), done)
+        for result in specdec.generate(target, batch, **settings):
+            if values["json"].value:
+                print(json.dumps(result.to_dict()), flush=True)
+            else:
+                print(_shown(result.text), end="\n\n", flush=True)
+                _summarize(result, setup)
+        done += len(batch)
+        batch = list(itertools.islice(encoded, setup.batch_size))
+
+
+def _prompts(values: flags.FlagValues) -> Iterator[tuple[str, Any]]:
+    text, path, field = (values[name].value for name in ("prompt", "prompts", "field"))
+    if (text is None) == (path is None):
+        raise SpecdecError("Give either --prompt=TEXT or --prompts=FILE.")
+    if path is None:
+        if field is not None:
+            raise SpecdecError("--field applies only with --prompts.")
+        yield "The prompt", text
+        return
+    for record in read_prompts(path, field=field):
+        yield f"The prompt at line {record.line}", record.first_prompt()
+
+
+def _stream(target: Model, prompt: list[int], settings: dict[str, Any]) -> Result:
+    for piece in specdec.stream(target, prompt, **settings):
+        print(_shown(piece.text), end="", flush=True)
+    print(flush=True)
+    assert piece.result is not None
+    return piece.result
+
+
+def _shown(text: str) -> str:
+    return for_terminal(text) if sys.stdout.isatty() else text
+
+
+def _summarize(result: Result, setup: Setup) -> None:
+    stats, pace = result.stats, result.stats.tokens_per_round or 0.0
+    parts = [
+        f"{len(result.tokens)} tokens in {stats.rounds} rounds ({pace:.2f} a round)",
+        f"{stats.accepted} of {stats.drafted} guesses accepted",
+        f"ended by {result.finish_reason}",
+    ]
+    if setup.temperature > 0:
+        parts.append(f"seed {result.seed}")
+    if not result.exact:
+        parts.append("LOSSY: this is not the target's own output")
+    if stats.drafted and stats.rounds >= 32 and pace < _FEW_TOKENS_A_ROUND:
+        parts.append("speculation gained almost nothing here")
+    options.note(f"[{'; '.join(parts)}]")

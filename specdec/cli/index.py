@@ -1,0 +1,27 @@
+"""specdec index --target=NAME --out=FILE TEXT_FILE...
+
+Builds a suffix array over your text, for `specdec generate --method=corpus --index=FILE`.
+"""
+
+from absl import flags
+
+from specdec.cli import options
+from specdec.drafters import CorpusIndex
+from specdec.errors import SpecdecError
+from specdec.loading import load
+
+TAKES_ARGUMENTS = True
+
+
+def define(values: flags.FlagValues) -> None:
+    options.define(values, "text", "target", "The model whose tokenizer is used.")
+    options.define(values, "text", "out", "The file to write.")
+    options.define(values, "text", "field", "The key or column with the text, in JSON or CSV.")
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> None:
+    target, out = values["target"].value, values["out"].value
+    if not (target and out and arguments):
+        raise SpecdecError("Usage: specdec index --target=NAME --out=FILE TEXT_FILE...")
+    CorpusIndex.from_files(arguments, load(target), field=values["field"].value).save(out)
+    options.note(f"Wrote {out}.")

@@ -1,0 +1,52 @@
+"""The flags that describe a `Setup`."""
+
+import dataclasses
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from absl import flags
+
+from specdec.errors import SpecdecError
+from specdec.io.escaping import for_terminal
+from specdec.setups import Setup, read_config
+
+_DEFINERS: dict[str, Any] = {
+    "text": flags.DEFINE_string,
+    "texts": flags.DEFINE_multi_string,
+    "list": flags.DEFINE_list,
+    "integers": flags.DEFINE_list,
+    "integer": flags.DEFINE_integer,
+    "number": flags.DEFINE_float,
+    "switch": flags.DEFINE_bool,
+}
+
+
+def define(values: flags.FlagValues, kind: str, name: str, about: str, default: Any = None) -> None:
+    _DEFINERS[kind](name, default, about, flag_values=values, module_name="Flags")
+
+
+def define_setup(values: flags.FlagValues, without: Collection[str] = (), **defaults: Any) -> None:
+    """Defines `--config` and a flag for each field of `Setup`."""
+    define(values, "text", "config", "A JSON or ml_collections file of these flags. Flags win.")
+    for field in dataclasses.fields(Setup):
+        if field.name not in without:
+            default = defaults.get(field.name, None if field.default == () else field.default)
+            define(values, field.metadata["kind"], field.name, field.metadata["help"], default)
+
+
+def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
+    """The command's defaults, overridden by the config file, overridden by the flags given."""
+    names = [field.name for field in dataclasses.fields(Setup) if field.name in values]
+    config = {} if values["config"].value is None else read_config(values["config"].value)
+    given: dict[str, Any] = {name: values[name].value for name in names if values[name].present}
+    if "length" in given:
+        if not all(size.isdecimal() for size in given["length"]):
+            raise SpecdecError(f"--length takes whole numbers, not {','.join(given['length'])!r}.")
+        given["length"] = [int(size) for size in given["length"]]
+    return {name: values[name].value for name in names} | config | given
+
+
+def note(message: str) -> None:
+    """Tells the user something, without touching standard output."""
+    print(for_terminal(message), file=sys.stderr, flush=True)

@@ -1,0 +1,28 @@
+"""Settings for the whole suite, and the tiny models that most tests share."""
+
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import jax
+import pytest
+
+from specdec.models import TransformerConfig, random_transformer
+
+
+def pytest_configure(config):
+    # Compilation takes most of the suite's time. Workers share it, and so do later runs.
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="session")
+def target():
+    return random_transformer(TransformerConfig(vocab_size=32, max_context=64))
+
+
+@pytest.fixture(scope="session")
+def draft():
+    """The target's weights in int4: mostly right, sometimes wrong."""
+    return random_transformer(TransformerConfig(vocab_size=32, max_context=64), quantize="int4")
