@@ -51,17 +51,16 @@ def brute_force(documents, text, drafter):
     followers = collections.defaultdict(collections.Counter)
     for document in documents:
         for end, token in enumerate(document):
-            for length in range(drafter.min_match, min(end, drafter.max_match) + 1):
+            for length in range(drafter.min_match, end + 1):
                 followers[tuple(document[end - length : end])][token] += 1
     guesses, chances = [], []
-    while len(guesses) < drafter.length:
-        whole = tuple(text + guesses)
-        match = next((whole[i:] for i in range(len(whole)) if whole[i:] in followers), None)
-        if match is None:
-            break
+    ending = tuple(text[-drafter.max_match :])
+    match = next((ending[i:] for i in range(len(ending)) if ending[i:] in followers), None)
+    while len(guesses) < drafter.length and match in followers:
         counts = followers[match]
         guesses.append(min(counts, key=lambda token: (-counts[token], token)))
         chances.append(counts[guesses[-1]] / (counts.total() + 8 / len(match)))
+        match += (guesses[-1],)
     return guesses, np.cumprod(chances)
 
 
