@@ -85,7 +85,8 @@ class Corpus(Drafter):
 
         matched, places = _longest_match(self.index, ending)
         places = jnp.where(matched >= self.min_match, places, 0)
-        _, (tokens, chances) = lax.scan(guess, places, matched + jnp.arange(self.length))
+        guesses: tuple[Array, Array] = lax.scan(guess, places, matched + jnp.arange(self.length))[1]
+        tokens, chances = guesses
         return tokens, jnp.cumprod(chances)
 
 

@@ -11,7 +11,7 @@ from specdec.io.prompts import PromptRecord, read_documents, read_prompts
 
 PROMPTS = ["Café, or tea; why?", 'Say "hi"']
 CLEAN = {
-    "a.txt": 'Café, or tea; why?\nSay "hi"\n',
+    "a.txt": 'Café, or tea; why? \nSay "hi"\n',
     "a.jsonl": "".join(json.dumps({"prompt": p}, ensure_ascii=False) + "\n" for p in PROMPTS),
     "a.json": json.dumps([{"Question": p} for p in PROMPTS], indent=1),
     "strings.json": json.dumps(PROMPTS),
@@ -67,7 +67,7 @@ def test_windows_1252_is_read_with_a_warning(write):
     [
         ["[INST] Hello [/INST]", "{name} is here"],
         ["Define these words: answer, question, reply", "One, two, three"],
-        ["Why?", "question", "  indented "],
+        ["Why?", "question", "  indented"],
     ],
 )
 def test_text_that_resembles_another_format_stays_text(lines, write):
@@ -84,6 +84,8 @@ def test_turns_ids_categories_and_lines(write):
         PromptRecord(("def f():\n",), None, "T/1", None, 3),
     ]
     assert [r.line for r in read_prompts(write("a.json", CLEAN["a.json"]))] == [2, 5]
+    lists = write("a.jsonl", '["a", "b"]\n["c"]\n')
+    assert [r.turns for r in read_prompts(lists)] == [("a", "b"), ("c",)]
     table = write("a.csv", "Question ID,turns\n7,\"two\r\nlines\"\n8,\"['a', 'b']\"\n")
     assert [(r.id, r.turns, r.line) for r in read_prompts(table)] == [
         ("7", ("two\nlines",), 2),

@@ -35,9 +35,7 @@ def read_rows(source: Source, wanted: Sequence[str]) -> Iterator[tuple[int, Any]
     pieces, start = itertools.chain(head, pieces), "".join(text for _, text in head).lstrip()
     is_table = source.suffix in TABLE_SUFFIXES
     if source.suffix in JSON_SUFFIXES or _JSON_START.match(start):
-        first = head[0][1].strip()
-        spans_lines = first.startswith("[") or (first.startswith("{") and first[-1] in "{[,")
-        for line, value in (json_values if spans_lines else json_lines)(source, pieces):
+        for line, value in (json_lines if _is_json_lines(start) else json_values)(source, pieces):
             yield from ((line, row) for row in _unwrapped(value, wanted))
     elif (header := find_header(head, wanted)) and (is_table or _heads_table(header, head)):
         yield from table_rows(source, pieces, header)
@@ -50,7 +48,15 @@ def read_rows(source: Source, wanted: Sequence[str]) -> Iterator[tuple[int, Any]
         )
     else:
         lines = source.lines(pieces)
-        yield from ((line, text.removesuffix("\n")) for line, text in lines if text.strip())
+        yield from ((line, text.rstrip()) for line, text in lines if text.strip())
+
+
+def _is_json_lines(start: str) -> bool:
+    first, _, rest = start.partition("\n")
+    first = first.rstrip()
+    if first.startswith("["):
+        return first.endswith("]") and rest.lstrip().startswith("[")
+    return not (first.startswith("{") and first.endswith(("{", "[", ",")))
 
 
 def _heads_table(header: Header, head: Sequence[Piece]) -> bool:

@@ -68,10 +68,10 @@ def _events(source: Source, pieces: Iterable[Piece]) -> Iterator[_Event]:
             last_event = offset if found else last_event
             if offset - last_event > LONGEST_RECORD:
                 raise source.error(line, TOO_LONG)
-            yield from ((line, offset, *event) for event in found)
+            yield from ((line, offset, kind, value) for kind, value in found)
             found.clear()
         parser.close()
     except (ijson.JSONError, UnicodeError, ArithmeticError) as error:
         reason = str(error).strip().splitlines()[0].rstrip(".")
         raise source.error(line, f"invalid JSON ({reason:.100}). Repair the file") from error
-    yield from ((line, offset, *event) for event in found)
+    yield from ((line, offset, kind, value) for kind, value in found)
