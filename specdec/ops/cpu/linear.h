@@ -86,7 +86,15 @@ class LinearPass {
   }
 
   void multiply(const Block<Strip>& block, const uint32_t* next) const {
-    using Tiles = typename Product::Tiles;
+    if (rows_ <= Product::FewTiles::kMaxRows) {
+      multiply_with<typename Product::FewTiles>(block, next);
+    } else {
+      multiply_with<typename Product::Tiles>(block, next);
+    }
+  }
+
+  template <typename Tiles>
+  void multiply_with(const Block<Strip>& block, const uint32_t* next) const {
     Prefetcher prefetcher(next, row_tiles<Tiles>(rows_));
     for_each_tile<Tiles>(rows_, [&](auto shape, int64_t row, int column) {
       Product::template multiply<shape.kRows, shape.kVectors>(block, row, column, prefetcher);

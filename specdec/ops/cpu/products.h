@@ -1,7 +1,8 @@
 // The inner loops of `linear`, one for each weight format. Each defines:
 //
 //   Strip      How one row's 64 activations are stored, and `encode` to store them so.
-//   Tiles      The shapes of its register tiles.
+//   Tiles      The shapes of its register tiles...
+//   FewTiles   ...and their shapes when one tile holds all the rows.
 //   multiply   Adds a block's product to a tile of sums.
 #pragma once
 
@@ -25,6 +26,7 @@ struct FloatProduct {
   static constexpr int kLines = kStripLines[static_cast<int>(F)];
   static constexpr int kBlockStrips = F == Format::kFloat32 ? 1 : 2;
   using Tiles = FloatTiles;
+  using FewTiles = FloatTiles;
 
   struct Strip {
     float values[kStrip];
@@ -63,11 +65,19 @@ struct IntegerProduct {
   static constexpr int kBlockStrips = F == Format::kInt8 ? 3 : 5;
   static constexpr int kWeightOffset = F == Format::kInt8 ? kInt8Offset : 8;
   static constexpr int kGroups = kStrip / kGroup;
+  static constexpr int kLineInputs = F == Format::kInt8 ? 4 : 8;
 
   struct Tiles {
     static constexpr int kMaxRows = kRegisters == 32 ? 6 : 4;
     static constexpr int vectors(int rows) { return kRegisters == 32 || rows == 1 ? 4 : 2; }
     static constexpr int height(int even) { return even; }
+  };
+
+  // Memory is the limit here. On Zen 5, int8 streams a fifth faster a cache line at a time.
+  struct FewTiles : Tiles {
+    static constexpr int vectors(int rows) {
+      return F == Format::kInt8 && sizeof(Floats) == kCacheLine ? 1 : Tiles::vectors(rows);
+    }
   };
 
   struct Strip {
@@ -110,17 +120,22 @@ struct IntegerProduct {
       ahead.advance<Vectors>();
       NO_UNROLL for (int g = 0; g < kGroups; ++g) {
         Ints dots[Rows][Vectors] = {};
-        NO_UNROLL for (int k = g * kGroup; k < (g + 1) * kGroup; w += kPanel) {
+        const auto add_line = [&](int k) INLINE_LAMBDA {
           ahead.advance<Vectors>();
           if constexpr (F == Format::kInt8) {
             add_int8(dots, x, k, w);
-            k += 4;
           } else {
             add_int4<0>(dots, x, k, w);
             w = reloaded(w);
             add_int4<4>(dots, x, k + 4, w);
-            k += 8;
           }
+          w += kPanel;
+        };
+        // Unrolling pays only where arithmetic is the limit: int8 on AVX2, for several rows.
+        if constexpr (F == Format::kInt8 && kLanes == 8 && Rows > 2) {
+          UNROLL for (int k = 0; k < kGroup; k += kLineInputs) add_line(g * kGroup + k);
+        } else {
+          NO_UNROLL for (int k = 0; k < kGroup; k += kLineInputs) add_line(g * kGroup + k);
         }
         add_scaled(dots, x, g, reloaded(scales), reloaded(sums));
       }
