@@ -69,6 +69,8 @@ class ModelInfo:
     name: str = dataclasses.field(default="model", compare=False)
     tokenizer: TextCodec | None = dataclasses.field(default=None, compare=False)
     eos_ids: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    folder: str | None = dataclasses.field(default=None, compare=False)
+    """Where its config and tokenizer lie, if it came from a checkpoint."""
 
 
 @pytree

@@ -63,6 +63,14 @@ class Tokenizer:
             templates = {"default": read_text(folder / "chat_template.jinja")}
         return cls(backend, templates, special_tokens)
 
+    def save(self, folder: Path) -> None:
+        """Writes the files that `from_folder` and transformers read."""
+        templates = [{"name": name, "template": text} for name, text in self._templates.items()]
+        settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings |= self._special_tokens | ({"chat_template": templates} if templates else {})
+        (folder / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
+
     def __repr__(self) -> str:
         return f"Tokenizer({self._backend.get_vocab_size():,} tokens)"
 

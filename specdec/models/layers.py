@@ -58,7 +58,7 @@ class Block(_Module):
     ) -> tuple[Hidden, ops.KV]:
         config, count = self.config, layout.count
         qkv = self.dense("qkv", hidden, count, norm=self.norm("attention_norm"))
-        mixed, kv = ops.attention(
+        mixed, kv = self.attend(
             qkv.reshape(*hidden.shape[:2], config.kv_heads, -1, config.head_dim),
             kv,
             layout,
@@ -80,6 +80,10 @@ class Block(_Module):
             gated=config.gated,
         )
         return self.add("down", inner, count, attended), kv
+
+    @nn.nowrap
+    def attend(self, *arrays: Any, **options: Any) -> tuple[Array, ops.KV]:
+        return ops.attention(*arrays, **options)
 
     @nn.nowrap
     def add(self, name: str, x: Array, count: Array, residual: Hidden) -> Hidden:
