@@ -39,8 +39,8 @@ def xla_attention(
 ) -> tuple[Array, KV]:
     """See `attention`. Reverse-mode differentiable if the capacity is at most 2 * max(T, BLOCK)."""
     tokens, capacity = qkv.shape[1], kv.keys.shape[2]
-    queries = _prepare(qkv[:, :, :, :-2], query_norm, rotary).astype(kv.keys.dtype)
-    keys = _prepare(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
+    queries = prepare_heads(qkv[:, :, :, :-2], query_norm, rotary).astype(kv.keys.dtype)
+    keys = prepare_heads(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
     first = layout.length + layout.start
     kv = KV(
         write_entries(kv.keys, first, layout.count, keys.swapaxes(1, 2)),
@@ -97,7 +97,7 @@ def _merge(a: _Softmax, b: _Softmax) -> _Softmax:
     )
 
 
-def _prepare(
+def prepare_heads(
     heads: Float[Array, "B T Hkv G D"], norm: Norm | None, rotary: tuple[Array, Array] | None
 ) -> Float[Array, "B T Hkv G D"]:
     heads = heads.astype(jnp.float32)
