@@ -1,11 +1,12 @@
 """Linear and attention, each as plain XLA and as a native CPU kernel. See docs/kernels.md."""
 
 from specdec.ops.attention import attention
+from specdec.ops.attention_xla import lineage_of
 from specdec.ops.cache import KV, Layout, keep_path
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize
-from specdec.ops.packing import make_weight, weight_bytes
+from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
 from specdec.ops.weights import Format, Packed, Quantized, Weight, embed
 
 __all__ = [
@@ -17,10 +18,12 @@ __all__ = [
     "Packed",
     "Quantized",
     "Weight",
+    "abstract_weight",
     "attention",
     "embed",
     "instruction_set",
     "keep_path",
+    "lineage_of",
     "linear",
     "make_weight",
     "native_available",

@@ -46,7 +46,7 @@ def xla_attention(
         write_entries(kv.keys, first, layout.count, keys.swapaxes(1, 2)),
         write_entries(kv.values, first, layout.count, qkv[:, :, :, -1].swapaxes(1, 2)),
     )
-    lineage = _lineage(layout.parents)
+    lineage = lineage_of(layout.parents)
     einsum = functools.partial(
         jnp.einsum, precision=precision_for(kv.keys.dtype), preferred_element_type=jnp.float32
     )
@@ -114,7 +114,7 @@ def _take(table: Array, index: Int[Array, "B I"]) -> Array:
     return jax.vmap(lambda row, index: row.at[index].get(mode="clip"))(table, index)
 
 
-def _lineage(parents: Int[Array, "B S"]) -> Bool[Array, "B S S"]:
+def lineage_of(parents: Int[Array, "B S"]) -> Bool[Array, "B S S"]:
     """Whether the second slot is the first or one of its ancestors, by pointer doubling."""
     rows, slots = parents.shape
     lineage = jnp.broadcast_to(jnp.eye(slots, dtype=bool), (rows, slots, slots))
