@@ -17,6 +17,7 @@ from specdec.io.escaping import for_terminal
 COMMANDS = {
     "generate": "Answer a prompt, or a file of prompts.",
     "demo": "Show plain and speculative decoding side by side.",
+    "bench": "Race methods against plain decoding on your prompts.",
     "index": "Build the index of your own text for --method=corpus.",
 }
 

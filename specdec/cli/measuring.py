@@ -1,0 +1,71 @@
+"""What `bench`, `estimate` and `tune` share."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from absl import flags
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from specdec.analysis import Workload, benchmarking
+from specdec.cli import options
+from specdec.errors import SpecdecError
+from specdec.io.prompts import read_prompts
+from specdec.setups import Setup
+
+METHOD_FIELDS = (
+    *("method", "verifier", "lenience", "threshold"),
+    *(field.name for field in dataclasses.fields(Setup) if field.metadata["of_method"]),
+)
+
+
+def define(
+    values: flags.FlagValues,
+    *,
+    max_new_tokens: int,
+    limit: int | None = None,
+    without: Collection[str] = (),
+) -> None:
+    options.define_setup(values, (*METHOD_FIELDS, *without), max_new_tokens=max_new_tokens, seed=0)
+    values["seed"].help = "The same for every method."
+    options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
+    options.define(values, "text", "field", "The key or column that holds them.")
+    options.define(values, "integer", "per_category", "Sample this many of each category.")
+    options.define(values, "integer", "limit", "Sample this many in all.", limit)
+
+
+def workload(values: flags.FlagValues, turns: int | None = 1) -> Workload:
+    if values["prompts"].value is None:
+        raise SpecdecError("Give --prompts=FILE, with prompts like those that you will use.")
+    per_category, limit = values["per_category"], values["limit"]
+    return Workload(
+        read_prompts(values["prompts"].value, field=values["field"].value),
+        per_category=per_category.value,
+        limit=None if per_category.present and not limit.present else limit.value,
+        turns=turns,
+    )
+
+
+def conditions(setup: Setup) -> dict[str, Any]:
+    """The arguments that all three measurements take."""
+    same = ("max_new_tokens", "stop", "chat", "batch_size")
+    settings = {name: getattr(setup, name) for name in same}
+    return settings | {"sampling": setup.make_sampling(), "seed": setup.seed or 0}
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[benchmarking.Progress]:
+    """A bar on a terminal, and a line for each step elsewhere."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda step, done, total: options.note(f"{step}: {done} of {total}")
+        return
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn())
+    # Drawn only between steps, since a refreshing thread would disturb the timings.
+    with Progress(*columns, TimeElapsedColumn(), console=console, auto_refresh=False) as bar:
+        task = bar.add_task("Starting", total=None)
+        yield lambda step, done, total: bar.update(
+            task, description=step, completed=done, total=total, refresh=True
+        )
