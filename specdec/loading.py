@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
+from jax.sharding import Mesh
 
 from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
-from specdec.io import memory
+from specdec.io import memory, saved
+from specdec.io import offload as offloading
 from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
 from specdec.io.files import damaged, read_json
@@ -18,7 +20,9 @@ from specdec.io.hub import CONFIG, find_checkpoint
 from specdec.io.tensors import list_tensors
 from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
+from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import Precision
+from specdec.ops.native import INTERFACE_VERSION
 
 _READERS = 2  # One tensor is read while another is packed.
 
@@ -30,23 +34,38 @@ def load(
     quantize: str | None = None,
     revision: str | None = None,
     native: bool | None = None,
+    mesh: Mesh | str | None = None,
+    replicate: bool = False,
+    offload: bool | str | os.PathLike[str] = False,
 ) -> Transformer:
     """Loads a model, with its tokenizer and EOS ids in `.info`.
 
     Args:
-        name_or_folder: A hub name, or a folder with config.json and safetensors weights.
+        name_or_folder: A hub name, or a folder with config.json and safetensors weights. A folder
+            of trained heads gives those heads, for `drafters.Medusa` or `drafters.Eagle`.
         dtype: "float32" or "bfloat16". By default, the checkpoint's precision with the native
             kernels, float32 on a CPU without them, and bfloat16 on an accelerator.
         quantize: "int8" or "int4" weights. With "int4", the embedding and the head are int8.
         revision: A branch, tag or commit on the hub.
         native: False gives plain XLA weights, which can be differentiated. By default, the CPU
             kernels are used where they can run.
+        mesh: A mesh with the axes "data" and "model", or a text such as "data=2,model=4". The
+            layers are split over "model", and the rows of a batch over "data".
+        replicate: Gives each device of the mesh a whole copy instead, which suits a small draft.
+        offload: For a model larger than memory. On the CPU, the weights are paged in from a file
+            in the user's cache, or in the folder given here. On an accelerator, the layers stay in
+            host memory and are brought over one at a time.
     """
     name = os.fspath(name_or_folder) if isinstance(name_or_folder, os.PathLike) else name_or_folder
     if not isinstance(name, str) or not name:
         raise SpecdecError(f"The model must be a hub name or a folder, not {name!r:.60}.")
-    precision = Precision.choose(dtype, quantize, native)
-    describe = functools.partial(_describe, name, precision)
+    paged = _is_paged(offload, mesh)
+    on_host = bool(offload) and not paged
+    placement = Placement.choose(dtype, quantize, native, mesh, replicate, on_host)
+    precision = placement.precision
+    if saved.holds_heads(name):
+        return cast(Any, saved.load_heads(name, precision))
+    describe = functools.partial(_describe, name, None if paged else placement)
     folder = find_checkpoint(name, revision, vet=describe)
 
     blueprint, tensors = describe(folder).adapt(list_tensors(folder))
@@ -55,16 +74,52 @@ def load(
         check_tensors(recipes, tensors)
     except SpecdecError as error:
         raise SpecdecError(f"Cannot load {name}. {error}") from None
-    _check_memory(name, blueprint, precision, tensors)
-    info = ModelInfo(name, Tokenizer.from_folder(folder), _eos_ids(folder, blueprint.vocab_size))
+    if not paged:
+        _check_memory(name, blueprint, placement, tensors)
+    eos_ids = _eos_ids(folder, blueprint.vocab_size)
+    info = ModelInfo(name, Tokenizer.from_folder(folder), eos_ids, str(folder.absolute()))
 
-    params = jax.tree.unflatten(structure, _convert(recipes, tensors, precision))
+    if paged:
+        arrays = _page_in(recipes, tensors, precision, folder, None if offload is True else offload)
+    else:
+        arrays = _convert(recipes, tensors, placement)
+    params = jax.tree.unflatten(structure, arrays)
     return cast(Transformer, blueprint.build(params, precision, info))
 
 
-def _convert(recipes: list[Recipe], tensors: Tensors, precision: Precision) -> list[Any]:
+def _is_paged(offload: object, mesh: object) -> bool:
+    """Whether the weights are to lie in a file."""
+    if not isinstance(offload, bool | str | os.PathLike) or offload == "":
+        raise SpecdecError(f"offload must be True, False or a folder, not {offload!r:.60}.")
+    paged = bool(offload) and jax.default_backend() == "cpu"
+    if paged and mesh is not None:
+        raise SpecdecError("On the CPU, offload works on one device. Leave mesh or offload out.")
+    return paged
+
+
+def _page_in(
+    recipes: list[Recipe], tensors: Tensors, precision: Precision, checkpoint: Path, folder: Any
+) -> list[Any]:
     def convert(i: int) -> Any:
-        return precision.store(recipes[i].parameter, recipes[i].make(tensors))
+        return precision.convert(recipes[i].parameter, recipes[i].make(tensors))
+
+    files = sorted({checkpoint / CONFIG, *(tensor.path for tensor in tensors.values())})
+    stats = [(file.name, file.stat()) for file in files]
+    sources = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return offloading.map_weights(
+        offloading.file_for(folder, f"{checkpoint.resolve()} {precision}"),
+        f"{INTERFACE_VERSION} {sources}",
+        [precision.abstract(recipe.parameter, recipe.dtype(tensors)) for recipe in recipes],
+        convert,
+    )
+
+
+def _convert(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> list[Any]:
+    def convert(i: int) -> Any:
+        recipe = recipes[i]
+        if placement.is_default:
+            return placement.precision.store(recipe.parameter, recipe.make(tensors))
+        return placement.store(recipe.parameter, recipe.dtype(tensors), recipe.reader(tensors))
 
     # Largest first, so that their temporary copies come and go while memory is still empty.
     order = sorted(range(len(recipes)), key=lambda i: -recipes[i].parameter.size)
@@ -73,32 +128,38 @@ def _convert(recipes: list[Recipe], tensors: Tensors, precision: Precision) -> l
     return [arrays[i] for i in range(len(recipes))]
 
 
-def _describe(name: str, precision: Precision, folder: Path) -> Blueprint:
+def _describe(name: str, placement: Placement | None, folder: Path) -> Blueprint:
     """Reads config.json, and refuses all that can be refused without the weights."""
     config = read_json(folder / CONFIG)
     try:
         blueprint = read_blueprint(config)
     except SpecdecError as error:
         raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
-    _check_memory(name, blueprint, precision, None)
+    if placement is not None:
+        _check_memory(name, blueprint, placement, None)
     return blueprint
 
 
 def _check_memory(
-    name: str, blueprint: Blueprint, precision: Precision, tensors: Tensors | None
+    name: str, blueprint: Blueprint, placement: Placement, tensors: Tensors | None
 ) -> None:
     """Without `tensors`, assumes the smallest type that they could have."""
-    needed = sum(
-        precision.nbytes(recipe.parameter, recipe.dtype(tensors) if tensors else "bfloat16")
+    precision = placement.precision
+    stored = [
+        (recipe.parameter, recipe.dtype(tensors) if tensors else "bfloat16")
         for recipe in jax.tree.leaves(blueprint.recipes())
-    )
+    ]
+    if placement.is_default or jax.default_backend() == "cpu":  # CPU devices share one memory.
+        needed = sum(precision.nbytes(*each) for each in stored)
+    else:
+        needed = device_bytes([placement.abstract(*each) for each in stored])
     available = memory.available_bytes()
     if available is not None and needed > available:
         smaller = {None: "quantize='int8' or 'int4', ", "int8": "quantize='int4', "}
         raise SpecdecError(
             f"The weights of {name} need at least {needed / 1e9:,.2f} GB of memory, and "
             f"{available / 1e9:,.2f} GB is available. Use {smaller.get(precision.quantize, '')}"
-            "a smaller model or more memory."
+            "offload=True, a mesh of more devices or a smaller model."
         )
 
 

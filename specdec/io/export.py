@@ -1,0 +1,125 @@
+"""Writes a transformer as a checkpoint that both `specdec.load` and transformers read."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from safetensors.numpy import save_file
+
+from specdec.errors import SpecdecError
+from specdec.io.blueprint import Recipe
+from specdec.io.families import read_blueprint
+from specdec.io.files import read_json
+from specdec.io.hub import CONFIG
+from specdec.io.naming import TransformerBlueprint
+from specdec.io.tensors import SINGLE
+from specdec.io.tokenizer import Tokenizer
+from specdec.models import Transformer
+from specdec.models.config import Parameter
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Replaces the file in one step, so that a killed process leaves the old one or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    partial.replace(path)
+
+
+def describe(model: Transformer) -> dict[str, Any]:
+    """The model's config.json: that of its checkpoint, or else a Llama's."""
+    config = model.config
+    if model.info.folder is not None:
+        entries = read_json(Path(model.info.folder) / CONFIG)
+        entries.pop("torch_dtype", None)
+    else:
+        entries = {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": config.vocab_size,
+            "hidden_size": config.width,
+            "num_hidden_layers": config.layers,
+            "num_attention_heads": config.heads,
+            "num_key_value_heads": config.kv_heads,
+            "head_dim": config.head_dim,
+            "intermediate_size": config.mlp_width,
+            "max_position_embeddings": config.max_context,
+            "rms_norm_eps": config.norm_eps,
+            "rope_theta": config.rope.theta if config.rope else None,
+            "bos_token_id": None,
+            "eos_token_id": list(model.info.eos_ids) or None,
+        }
+    entries |= {"tie_word_embeddings": config.tied_head, "dtype": "float32"}
+    if _blueprint(entries).config != config:
+        raise SpecdecError(
+            f"{model.info.name} cannot be saved: it is neither a plain Llama nor shaped like the "
+            "checkpoint that it came from. Start from a checkpoint of the architecture you want."
+        )
+    return entries
+
+
+def export(model: Transformer, folder: Path) -> None:
+    """Writes float32 safetensors, the config and the tokenizer. Needs plain XLA weights."""
+    entries = describe(model)
+    blueprint, tensors = _blueprint(entries), {}
+    head = blueprint.naming.modules["head"]
+    pairs = zip(jax.tree.leaves(blueprint.recipes()), jax.tree.leaves(model.params), strict=True)
+    for recipe, array in pairs:
+        for name, values in _take_apart(recipe, declared_layout(recipe.parameter, array)).items():
+            tensors[name if name.startswith(head) else blueprint.naming.prefix + name] = values
+    save_file(tensors, folder / SINGLE, metadata={"format": "pt"})
+
+    if model.info.folder is not None:
+        for name in (*_TOKENIZER_FILES, "generation_config.json"):
+            if (source := Path(model.info.folder) / name).exists():
+                shutil.copyfile(source, folder / name)
+    elif isinstance(model.info.tokenizer, Tokenizer):
+        model.info.tokenizer.save(folder)
+    write_json(folder / CONFIG, entries)
+
+
+def to_host(array: Any) -> np.ndarray:
+    """The whole array. With several processes, all must call this."""
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def declared_layout(parameter: Parameter, array: Any) -> np.ndarray:
+    """An XLA weight in the shape that its `Parameter` states."""
+    values = np.asarray(array, np.float32)
+    return np.ascontiguousarray(values if parameter.kind == "plain" else values.T)
+
+
+def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
+    blueprint = read_blueprint(entries)
+    if not isinstance(blueprint, TransformerBlueprint):
+        raise SpecdecError("Only transformers can be saved. Train one of those.")
+    return blueprint
+
+
+def _take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Undoes a recipe. It only moves entries and adds a constant, so it can be run on indices."""
+    shapes = list(recipe.sources.values())
+    ends = np.cumsum([math.prod(shape) for shape in shapes])
+
+    def split(flat: np.ndarray) -> list[np.ndarray]:
+        parts = zip(np.split(flat, ends[:-1]), shapes, strict=True)
+        return [part.reshape(shape) for part, shape in parts]
+
+    offset = recipe.combine(*split(np.zeros(values.size, np.int8))).flat[0]
+    origins = recipe.combine(*split(np.arange(values.size))) - offset
+    flat = np.empty(values.size, np.float32)
+    flat[origins.astype(np.int64, copy=False).ravel()] = values.ravel() - offset
+    return dict(zip(recipe.sources, split(flat), strict=True))
