@@ -18,6 +18,7 @@ from specdec.contracts import (
     Verifier,
 )
 from specdec.decoding.decode import decode
+from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
 from specdec.errors import SpecdecError
 from specdec.loading import load
@@ -36,6 +37,7 @@ __all__ = [  # noqa: RUF022
     "Result",
     "SpecdecError",
     "cache_compilations",
+    "join_hosts",
     # Methods
     "drafters",
     "verifiers",

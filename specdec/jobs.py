@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from specdec import inputs
 from specdec.contracts import Drafter, Model, Verifier
-from specdec.decoding import loop
+from specdec.decoding import hosts, loop, parallel
 from specdec.decoding.decode import make_decoder
 from specdec.decoding.prefill import CHUNK
 from specdec.decoding.sampling import Sampling
@@ -18,6 +18,7 @@ from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_integer
 from specdec.io import memory
+from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.results import Result, Transcript
 
 DEFAULT_BATCH = 8
@@ -36,6 +37,7 @@ class Job:
         stops: tuple[str, ...],
     ) -> None:
         self.decoder, self.request = decoder, request
+        self._programs: Any = loop if mesh_of(decoder) is None else parallel
         self._prompts, self._seeds, self._stops = prompts, seeds, stops
         tokenizer = decoder.target.info.tokenizer
         self._transcripts = [Transcript(tokenizer, prompt, stops) for prompt in prompts]
@@ -51,22 +53,21 @@ class Job:
             while not self.finished:
                 self.advance(1)
         else:
-            self._receive(loop.run(self.decoder, self.request))
+            self._receive(self._programs.run(self.decoder, self.request))
         return self.results()
 
     def start(self) -> None:
         """Reads the prompts, and returns when that is done."""
-        self._state = jax.block_until_ready(loop.start(self.decoder, self.request))
+        self._state = jax.block_until_ready(self._programs.start(self.decoder, self.request))
 
     def advance(self, rounds: int) -> None:
         assert self._state is not None, "call start first"
-        self._state, decoded = loop.advance(self.decoder, self._state, rounds)
+        self._state, decoded = self._programs.advance(self.decoder, self._state, rounds)
         self._receive(decoded)
         if self.finished:
             self._state = None
         elif self._stopped:
-            finish = jnp.maximum(self._state.finish, self._decoded.finish)
-            self._state = dataclasses.replace(self._state, finish=finish)
+            self._state = parallel.with_finish(self._state, self._decoded.finish)
 
     @property
     def finished(self) -> bool:
@@ -145,7 +146,9 @@ def plan(
         eos_ids = target.info.eos_ids if isinstance(target, Model) else ()
     decoder = make_decoder(target, drafter, verifier, sampling, eos_ids)
     check_integer("max_new_tokens", max_new_tokens, 0)
-    batch = min(len(prompts), DEFAULT_BATCH) if batch_size is None else batch_size
+    mesh = cast(Mesh | None, mesh_of(decoder))
+    shards = 1 if mesh is None else mesh.shape[DATA]
+    batch = min(len(prompts), DEFAULT_BATCH * shards) if batch_size is None else batch_size
     check_integer("batch_size", batch, 1)
     stops, seeds = inputs.stop_strings(target, stop), inputs.seeds_for(seed, len(prompts))
     encoded = [
@@ -153,7 +156,13 @@ def plan(
         for i, prompt in enumerate(prompts)
     ]
     capacity = inputs.bucket(target, max(map(len, encoded)) + max_new_tokens)
-    _check_memory(target, batch, capacity)
+    batch += -batch % shards
+    _check_memory(target, batch, capacity, mesh)
+    if mesh is not None:
+        scalars = [leaf for leaf in jax.tree.leaves(decoder) if isinstance(leaf, int | float)]
+        hosts.check_same_on_hosts(decoder, (encoded, max_new_tokens, batch, stops, scalars))
+        seeds = hosts.from_first_host(decoder, np.array(seeds, np.uint64)).tolist()
+        decoder = parallel.spread(decoder, mesh)
 
     def job(rows: slice) -> Job:
         request = inputs.make_request(encoded[rows], seeds[rows], max_new_tokens, batch, capacity)
@@ -162,10 +171,14 @@ def plan(
     return (job(slice(first, first + batch)) for first in range(0, len(encoded), batch))
 
 
-def _check_memory(target: Model, batch: int, capacity: int) -> None:
+def _check_memory(target: Model, batch: int, capacity: int, mesh: Mesh | None) -> None:
     cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, CHUNK))
     loop_bytes = 32 * batch * capacity
     needed = loop_bytes + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    if mesh is not None and jax.default_backend() != "cpu":
+        leaves = [leaf for leaf in jax.tree.leaves(target) if isinstance(leaf, jax.Array)]
+        is_split = any(not leaf.is_fully_replicated for leaf in leaves)
+        needed //= mesh.shape[DATA] * (mesh.shape[MODEL] if is_split else 1)
     available = memory.available_bytes()
     if available is not None and needed > available:
         raise SpecdecError(

@@ -8,11 +8,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from specdec import inputs, jobs, methods, ops
 from specdec.contracts import MOST_SLOTS, Model, Verifier
+from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.loading import load
+from specdec.models.sharding import parse_mesh
 
 SETUP_VERSION = 1
 _LARGEST_FILE = 1 << 20
@@ -36,6 +40,15 @@ class Setup:
     draft_quantize: tuple[str, ...] = _option(
         "list", "none, int8 or int4, for all drafts or each. Default: int8 on the CPU kernels.", ()
     )
+
+    mesh: str | None = _option("text", "Spread over devices, as in data=2,model=4.")
+    shard_draft: bool = _option("switch", "Split the drafts too, instead of copying them.", False)
+    offload: bool = _option("switch", "For a target that is larger than memory.", False)
+    coordinator: str | None = _option(
+        "text", "With several hosts: HOST:PORT of the first, or auto."
+    )
+    processes: int | None = _option("integer", "With a coordinator: the number of hosts.")
+    process_id: int | None = _option("integer", "With a coordinator: this host's number, from 0.")
 
     method: str = _option("text", f"One of {', '.join(methods.METHODS)}.", "auto")
     length: tuple[int, ...] = _option(
@@ -71,6 +84,7 @@ class Setup:
             raise SpecdecError("No target was given. Name one with --target=NAME_OR_FOLDER.")
         self._check_method()
         self._check_drafts()
+        self._check_devices()
         self.make_verifier()
         self.make_sampling()
         inputs.seeds_for(self.seed, 1)
@@ -96,14 +110,22 @@ class Setup:
 
     def load_target(self, loader: Callable[..., Model] = load) -> Model:
         quantize = None if self.quantize == "none" else self.quantize
-        return loader(self.target, dtype=self.dtype, quantize=quantize, revision=self.revision)
+        if self.coordinator is not None and not jax.distributed.is_initialized():
+            join_hosts(self.coordinator, self.processes, self.process_id)
+        place = {name: value for name in ("mesh", "offload") if (value := getattr(self, name))}
+        return loader(
+            self.target, dtype=self.dtype, quantize=quantize, revision=self.revision, **place
+        )
 
     def load_drafts(self, loader: Callable[..., Model] = load) -> list[Model]:
         # Outside the native kernels, the CPU is much slower with quantized weights.
         kinds = self.draft_quantize or ("int8" if ops.native_available() else "none",)
         kinds = kinds * len(self.draft) if len(kinds) == 1 else kinds
+        place = {"mesh": self.mesh, "replicate": not self.shard_draft} if self.mesh else {}
         return [
-            loader(name, dtype=None, quantize=None if kind == "none" else kind, revision=None)
+            loader(
+                name, dtype=None, quantize=None if kind == "none" else kind, revision=None, **place
+            )
             for name, kind in zip(self.draft, kinds, strict=True)
         ]
 
@@ -148,6 +170,20 @@ class Setup:
         for name in {"top_k", "top_p", "min_p"} & self.changed().keys():
             if self.temperature == 0:
                 raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
+
+    def _check_devices(self) -> None:
+        if self.mesh is not None:
+            parse_mesh(self.mesh)
+        needs = {
+            "shard_draft": ("mesh", "draft"),
+            "coordinator": ("mesh",),
+            "processes": ("coordinator",),
+            "process_id": ("coordinator",),
+        }
+        changed = self.changed().keys()
+        for name, others in needs.items():
+            if name in changed and not changed >= set(others):
+                raise SpecdecError(f"{name} applies only with --{' and --'.join(others)}.")
 
     def _check_drafts(self) -> None:
         allowed = methods.METHODS[self.method].drafts

@@ -8,7 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from specdec.contracts import Drafter, History, Model, Verifier
-from specdec.decoding.loop import Decoded, Decoder, Request, run
+from specdec.decoding.loop import Decoded, Decoder, Request
+from specdec.decoding.parallel import run_anywhere
 from specdec.decoding.rounds import Plain
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.verifiers.match import Match
@@ -109,4 +110,4 @@ def decode(
         jnp.clip(per_row("lengths", width if lengths is None else lengths, jnp.int32), 0, width),
     )
     seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
-    return run(decoder, Request(history, budgets, seeds))
+    return run_anywhere(decoder, Request(history, budgets, seeds))

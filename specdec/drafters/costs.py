@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specdec import ops
 from specdec.contracts import Cache, Model, Nodes
+from specdec.decoding.hosts import from_first_host
 from specdec.errors import SpecdecError, check_integer
 from specdec.pytrees import pytree
 
@@ -53,10 +54,15 @@ class Costs:
         """Times real passes, up to the width at which one costs three plain steps."""
         check_integer("batch_size", batch_size, 1)
         check_integer("repeats", repeats, 1)
+
+        def best(timer: Callable[[int], float], width: int, tries: int) -> float:
+            seconds = np.array(min(timer(width) for _ in range(tries)))
+            return float(from_first_host(target, seconds))
+
         timer = pass_timer(target, batch_size, _WIDTHS[-1])
         seconds: list[float] = []
         for width in _WIDTHS:
-            seconds.append(min(timer(width) for _ in range(repeats + (width == 1))))
+            seconds.append(best(timer, width, repeats + (width == 1)))
             if seconds[-1] > 3 * seconds[0]:
                 break
         # A narrower pass cannot really be slower, so the faster reading is the better one.
@@ -66,8 +72,7 @@ class Costs:
         widths = np.interp(every, measured, seconds) * np.maximum(every / measured[-1], 1)
         step = 0.0
         if draft is not None:
-            timer = pass_timer(draft, batch_size, 1)
-            step = min(timer(1) for _ in range(2 * repeats))
+            step = best(pass_timer(draft, batch_size, 1), 1, 2 * repeats)
         return cls(widths / seconds[0], step / seconds[0])  # type: ignore[arg-type]
 
     def of_pass(self, guesses: Int[Array, "..."]) -> Float[Array, "..."]:

@@ -1,6 +1,7 @@
 """What the loader needs to know about an architecture, transformer or not."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.tensors import FLOAT_TYPES, StoredTensor
 from specdec.models.config import Parameter
+from specdec.models.placement import Reader, take
 from specdec.models.precision import Precision
 
 Tensors = Mapping[str, StoredTensor]
@@ -24,6 +26,8 @@ class Recipe:
     sources: Mapping[str, tuple[int, ...]]
     """The tensors' names, and the shapes that they must have."""
     combine: Callable[..., np.ndarray]
+    moves_rows: bool = False
+    """`combine` only reorders the rows of matrices, so a shard can be read without the rest."""
 
     def dtype(self, tensors: Tensors) -> str:
         dtypes = {tensors[name].dtype for name in self.sources}
@@ -33,6 +37,27 @@ class Recipe:
         dtype = self.dtype(tensors)
         parts = (tensors[name].read().astype(dtype, copy=False) for name in self.sources)
         return self.combine(*parts).reshape(self.parameter.shape)
+
+    def reader(self, tensors: Tensors) -> Reader:
+        """A function that reads one shard of the parameter."""
+        if not self.moves_rows:
+            return functools.partial(take, self.make(tensors))
+        ends = np.cumsum([shape[0] for shape in self.sources.values()])
+        numbers = np.split(np.arange(ends[-1])[:, None], ends[:-1])
+        order = self.combine(*numbers).ravel()
+
+        def read(axis: int, entries: np.ndarray) -> np.ndarray:
+            rows = order[entries] if axis == 0 else order
+            width = len(entries) if axis == 1 else self.parameter.shape[1]
+            values = np.empty((len(rows), width), self.dtype(tensors))
+            for name, end in zip(self.sources, ends, strict=True):
+                source = tensors[name].view()
+                here = np.flatnonzero((end - len(source) <= rows) & (rows < end))
+                source = take(source, 1, entries) if axis == 1 else source
+                values[here] = source[rows[here] - end + len(source)]
+            return values
+
+        return read
 
 
 class Blueprint(Protocol):

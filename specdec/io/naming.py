@@ -23,7 +23,7 @@ class Naming:
     """What may or may not precede every name."""
     modules: Mapping[str, str]
     """`{}` stands for the layer's number. Several names, apart by spaces, are fused."""
-    buffers: str
+    buffers: str = ""
     """A pattern for saved constants that are not weights."""
     inputs_first: bool = False
     """Matrices are `[inputs, outputs]`."""
@@ -60,11 +60,15 @@ class TransformerBlueprint:
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Transformer:
         return Transformer(params, self.config, precision.native, precision.activations, info)
 
-    def _recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
+    def _names(self, path: tuple[Any, ...]) -> list[str]:
+        """The tensors that make up the parameter at `path`."""
         module, role = path[-2].key, path[-1].key
         layer = path[1].idx if path[0].key == "layers" else None
-        names = [f"{name.format(layer)}.{role}" for name in self.naming.modules[module].split()]
-        config, naming = self.config, self.naming
+        return [f"{name.format(layer)}.{role}" for name in self.naming.modules[module].split()]
+
+    def _recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
+        module, role = path[-2].key, path[-1].key
+        names, config, naming = self._names(path), self.config, self.naming
         outputs, *inputs = parameter.shape
 
         groups, rows = 1, [outputs]
@@ -77,17 +81,18 @@ class TransformerBlueprint:
         shapes = [(*inputs, n) if flip else (n, *inputs) for n in rows]
 
         def combine(*parts: np.ndarray) -> np.ndarray:
-            values = _interleave([part.T if flip else part for part in parts], groups)
+            values = interleave([part.T if flip else part for part in parts], groups)
             if module == "qkv" and naming.stacked_qkv:
-                return _interleave(np.split(values, 3), config.heads)
+                return interleave(np.split(values, 3), config.heads)
             if module.endswith("norm") and role == "weight":
                 return values.astype(np.float32) + naming.norm_offset
             return values
 
-        return Recipe(parameter, dict(zip(names, shapes, strict=True)), combine)
+        moves_rows = parameter.kind != "plain" and not flip
+        return Recipe(parameter, dict(zip(names, shapes, strict=True)), combine, moves_rows)
 
 
-def _interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:
+def interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:
     """Cuts each part's rows into `groups` runs, and takes a run from each part in turn."""
     if len(parts) == 1:
         return parts[0]

@@ -37,6 +37,13 @@ class StoredTensor:
             raise damaged(self.path, "it shrank while it was being read")
         return values.reshape(self.shape)
 
+    def view(self) -> np.ndarray:
+        """The tensor as a memory map, for reading a part of it."""
+        try:
+            return np.memmap(self.path, jnp.dtype(self.dtype), "r", self.offset, self.shape)
+        except (OSError, ValueError) as error:
+            raise damaged(self.path, error) from error
+
 
 def weight_files(folder: Path, present: Collection[str], name: str) -> list[str]:
     """The files that hold the weights, given the names of those `present` in the model `name`."""

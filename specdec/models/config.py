@@ -5,6 +5,7 @@ import math
 from typing import Any, Literal
 
 from specdec.errors import SpecdecError, check_integer
+from specdec.models.axes import Axis, Heads
 from specdec.models.rotary import Rope
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
@@ -100,6 +101,8 @@ class Parameter:
 
     kind: Literal["matrix", "table", "plain"]
     shape: tuple[int, ...]
+    axes: tuple[Axis | None, ...] = ()
+    """Along which axes it may be split over a mesh. With none, every device has a copy."""
 
     @property
     def size(self) -> int:
@@ -114,29 +117,37 @@ def declare_parameters(config: TransformerConfig) -> dict[str, Any]:
     """
 
     def module(weight: Parameter, bias: bool = False) -> dict[str, Parameter]:
-        return {"weight": weight} | ({"bias": Parameter("plain", weight.shape[:1])} if bias else {})
+        offsets = Parameter("plain", weight.shape[:1], weight.axes[:1])
+        return {"weight": weight} | ({"bias": offsets} if bias else {})
 
-    def dense(outputs: int, inputs: int, bias: bool) -> dict[str, Parameter]:
-        return module(Parameter("matrix", (outputs, inputs)), bias)
+    def widen(outputs: int, axis: Axis, bias: bool) -> dict[str, Parameter]:
+        return module(Parameter("matrix", (outputs, config.width), (axis, None)), bias)
+
+    def narrow(inputs: int, axis: Axis, bias: bool) -> dict[str, Parameter]:
+        return module(Parameter("matrix", (config.width, inputs), (None, axis)), bias)
 
     def norm(size: int) -> dict[str, Parameter]:
         return module(Parameter("plain", (size,)), config.layer_norm)
 
     width, head_dim = config.width, config.head_dim
+    queries = Heads("heads", config.kv_heads, queries=config.heads // config.kv_heads)
+    fused = dataclasses.replace(queries, with_kv=True)
+    mlp = Axis("mlp", config.mlp_width, pads=True)
     layer = {
         "attention_norm": norm(width),
-        "qkv": dense((config.heads + 2 * config.kv_heads) * head_dim, width, config.qkv_bias),
-        "out": dense(width, config.heads * head_dim, config.out_bias),
+        "qkv": widen((config.heads + 2 * config.kv_heads) * head_dim, fused, config.qkv_bias),
+        "out": narrow(config.heads * head_dim, queries, config.out_bias),
         "mlp_norm": norm(width),
-        "up": dense(config.mlp_width * (2 if config.gated else 1), width, config.mlp_bias),
-        "down": dense(width, config.mlp_width, config.mlp_bias),
+        "up": widen(config.mlp_width * (2 if config.gated else 1), mlp, config.mlp_bias),
+        "down": narrow(config.mlp_width, mlp, config.mlp_bias),
     }
     if config.head_norms:
         layer |= {"query_norm": norm(head_dim), "key_norm": norm(head_dim)}
     if config.output_norms:
         layer |= {"out_norm": norm(width), "down_norm": norm(width)}
 
-    table = module(Parameter("table", (config.vocab_size, width)))
+    table_axes = (Axis("vocab", config.vocab_size), Axis("table_width", width))
+    table = module(Parameter("table", (config.vocab_size, width), table_axes))
     tree = {"embedding": table, "layers": (layer,) * config.layers, "final_norm": norm(width)}
     if not config.tied_head:
         tree["head"] = table

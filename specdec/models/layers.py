@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from specdec import ops
 from specdec.models.config import TransformerConfig
 from specdec.models.rotary import Angles
+from specdec.models.sharding import whole
 
 Hidden = Float[Array, "B T H"]
 
@@ -43,7 +44,7 @@ class Embedding(_Module):
         if self.config.rope is None:
             # Clipped, since a draft may run past the last position.
             hidden += jnp.take(self.arrays("positions")["weight"], positions, axis=0, mode="clip")
-        return hidden
+        return whole(hidden)
 
 
 class Block(_Module):
@@ -59,7 +60,7 @@ class Block(_Module):
         config, count = self.config, layout.count
         qkv = self.dense("qkv", hidden, count, norm=self.norm("attention_norm"))
         mixed, kv = self.attend(
-            qkv.reshape(*hidden.shape[:2], config.kv_heads, -1, config.head_dim),
+            qkv.reshape(*hidden.shape[:2], kv.keys.shape[1], -1, config.head_dim),
             kv,
             layout,
             native=self.native,
@@ -89,9 +90,16 @@ class Block(_Module):
     def add(self, name: str, x: Array, count: Array, residual: Hidden) -> Hidden:
         """Projects `x` into the residual stream."""
         if not self.config.output_norms:
-            return self.dense(name, x, count, residual=residual)
-        update = ops.normalize(self.dense(name, x, count), self.norm(f"{name}_norm"))
+            return whole(self.dense(name, x, count, residual=residual))
+        update = ops.normalize(whole(self.dense(name, x, count)), self.norm(f"{name}_norm"))
         return residual + update.astype(residual.dtype)
+
+
+def empty_kv(block: dict[str, Any], head_dim: int, batch: int, entries: int, dtype: str) -> ops.KV:
+    """The cache of a `Block` with these parameters, whose heads a mesh may have multiplied."""
+    heads = (block["qkv"]["weight"].shape[1] - block["out"]["weight"].shape[0]) // (2 * head_dim)
+    shape = (batch, heads, entries, head_dim)
+    return ops.KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 
 class Head(_Module):
@@ -103,4 +111,4 @@ class Head(_Module):
             table, hidden, count, norm=self.norm("final_norm"), out_dtype=jnp.float32
         )
         cap = self.config.logit_cap
-        return logits if cap is None else cap * jnp.tanh(logits / cap)
+        return whole(logits if cap is None else cap * jnp.tanh(logits / cap))

@@ -56,10 +56,22 @@ class Precision:
 
     def store(self, parameter: Parameter, values: np.ndarray) -> Any:
         """Puts `values` on the device, in the form that the operations read."""
+        return jax.device_put(self.convert(parameter, values))
+
+    def convert(self, parameter: Parameter, values: np.ndarray) -> Any:
+        """`values`, or a shard of them, in that form but still on the host."""
         if parameter.kind == "plain":
-            return jax.device_put(values.astype(np.float32))
+            return values.astype(np.float32)
         weight_format = self._format(parameter, values.dtype.name)
-        return jax.device_put(ops.make_weight(values, weight_format, native=self.native))
+        return ops.make_weight(values, weight_format, native=self.native)
+
+    def abstract(self, parameter: Parameter, source_dtype: str) -> Any:
+        """The shapes of what `convert` returns."""
+        if parameter.kind == "plain":
+            return jax.ShapeDtypeStruct(parameter.shape, np.float32)
+        outputs, inputs = parameter.shape
+        weight_format = self._format(parameter, source_dtype)
+        return ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
 
     def _format(self, parameter: Parameter, source_dtype: str) -> Any:
         if self.quantize:

@@ -14,7 +14,8 @@ from specdec import ops
 from specdec.contracts import Model, ModelInfo, Nodes, Scores
 from specdec.errors import check_integer
 from specdec.models.config import TransformerConfig
-from specdec.models.layers import Block, Embedding, Head, Hidden
+from specdec.models.layers import Block, Embedding, Head, Hidden, empty_kv
+from specdec.models.sharding import fetch
 from specdec.pytrees import pytree, static
 
 
@@ -56,10 +57,9 @@ class Transformer(Model):
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.params))
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
-        shape = (batch, self.config.kv_heads, capacity + slots, self.config.head_dim)
         layers = tuple(
-            ops.KV(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype))
-            for _ in range(self.config.layers)
+            empty_kv(block, self.config.head_dim, batch, capacity + slots, self.dtype)
+            for block in self.params["layers"]
         )
         return KVCache(layers, jnp.zeros(batch, jnp.int32))
 
@@ -100,7 +100,7 @@ class Transformer(Model):
         for i in layers:
             check_integer("A layer", i, 0, config.layers - 1)
             block = Block(config, config.window(i), config.layer_scale(i), self.native)
-            params = self.params["layers"][i]
+            params, hidden = fetch(self.params["layers"][i], hidden)
             hidden, kvs[i] = _apply(
                 block, params, hidden, kvs[i], layout, angles(config.layer_rope(i))
             )

@@ -6,7 +6,7 @@ from specdec.ops.cache import KV, Layout, keep_path
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize
-from specdec.ops.packing import make_weight, weight_bytes
+from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
 from specdec.ops.weights import Format, Packed, Quantized, Weight, embed
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Packed",
     "Quantized",
     "Weight",
+    "abstract_weight",
     "attention",
     "embed",
     "instruction_set",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -41,6 +42,18 @@ def weight_bytes(n: int, k: int, format: str) -> int:
     """The memory for `n` outputs by `k` inputs: exact when packed, close in the XLA forms."""
     _check_format(format)
     return 4 * int(np.prod(_packed_shape(n, k, format)))
+
+
+def abstract_weight(n: int, k: int, format: str, *, native: bool) -> Any:
+    """The shapes of what `make_weight` returns for `n` outputs by `k` inputs."""
+    shaped: Any = jax.ShapeDtypeStruct
+    if native:
+        return Packed(shaped(_packed_shape(n, k, format), np.uint32), format, (k, n))
+    if BITS[format] >= 16:
+        return shaped((k, n), jnp.dtype(format))
+    groups = -(-k // GROUP)
+    values = shaped((groups * GROUP * BITS[format] // 8, n), np.int8)
+    return Quantized(values, shaped((groups, n), np.float32), format, k)
 
 
 def _check_format(format: str) -> None:

@@ -1,0 +1,149 @@
+"""Puts parameters where they belong: on one device, across a mesh, or in host memory."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from specdec.errors import SpecdecError
+from specdec.models.axes import ZERO
+from specdec.models.config import Parameter
+from specdec.models.precision import Precision
+from specdec.models.sharding import MODEL, RULES, as_mesh
+from specdec.ops.weights import GROUP
+
+_HOST = "pinned_host"
+
+Reader = Callable[[int, np.ndarray], np.ndarray]
+"""Gives some entries along one axis of a parameter, and all of the other axes."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    precision: Precision
+    mesh: Mesh | None = None
+    shards: int = 1
+    """How many devices share each parameter."""
+    on_host: bool = False
+    """Whether the layers' matrices stay in host memory."""
+
+    @classmethod
+    def choose(
+        cls,
+        dtype: Any,
+        quantize: str | None,
+        native: bool | None,
+        mesh: Mesh | str | None,
+        replicate: bool,
+        on_host: bool,
+    ) -> "Placement":
+        """Checks the user's settings, and fills in the defaults of these devices."""
+        if not isinstance(replicate, bool) or (replicate and mesh is None):
+            raise SpecdecError("replicate must be False, or True together with a mesh.")
+        mesh = None if mesh is None else as_mesh(mesh)
+        shards = 1 if mesh is None or replicate else mesh.shape[MODEL]
+        if shards > 1:
+            if native is True:
+                raise SpecdecError(
+                    f"The native kernels cannot split a layer over {shards} devices. Leave "
+                    "`native` out, or use only the mesh's 'data' axis."
+                )
+            native = False if native is None else native
+        return cls(Precision.choose(dtype, quantize, native), mesh, shards, on_host)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether everything simply lies on the default device."""
+        return self.mesh is None and not self.on_host
+
+    def store(self, parameter: Parameter, source_dtype: str, read: Reader) -> Any:
+        """Reads, converts and sends one shard at a time, and only those of this process."""
+        shapes, structure = jax.tree.flatten(self.abstract(parameter, source_dtype))
+        axis, cuts = self._cut(parameter)
+        pieces: list[list[jax.Array]] = [[] for _ in shapes]
+        for shard, devices in self._holders(len(cuts)).items():
+            weight = self.precision.convert(parameter, _padded(read, axis, cuts[shard]))
+            for leaf, found in zip(jax.tree.leaves(weight), pieces, strict=True):
+                found += [jax.device_put(leaf, self._on(each, parameter)) for each in devices]
+        arrays = [
+            jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, found)
+            for leaf, found in zip(shapes, pieces, strict=True)
+        ]
+        return jax.tree.unflatten(structure, arrays)
+
+    def abstract(self, parameter: Parameter, source_dtype: str) -> Any:
+        """The shapes and shardings of what `store` returns."""
+        axis, cuts = self._cut(parameter)
+        shape = (*parameter.shape[:axis], cuts.size, *parameter.shape[axis + 1 :])
+        stored = axis if parameter.kind == "plain" else 1 - axis  # Weights have inputs first.
+        spec = PartitionSpec(*[None] * stored, MODEL) if len(cuts) > 1 else PartitionSpec()
+        sharding = (
+            self._on(jax.local_devices()[0], parameter)
+            if self.mesh is None
+            else NamedSharding(self.mesh, spec, memory_kind=self._memory(parameter))
+        )
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype),
+        )
+
+    def _cut(self, parameter: Parameter) -> tuple[int, np.ndarray]:
+        """The axis that is split, and each shard's entries. A replicated array is one shard."""
+        for index, axis in enumerate(parameter.axes if self.shards > 1 else ()):
+            if axis is None or RULES.get(axis.name) != MODEL:
+                continue
+            cuts = axis.cut(parameter.shape[index], self.shards)
+            if cuts is None:
+                continue
+            grouped = self.precision.quantize and parameter.kind != "plain" and index == 1
+            if not (grouped and cuts.shape[1] % GROUP):
+                return index, cuts
+            # Inputs that share a scale must stay together. The copy keeps the axis's padding.
+            return index, cuts.reshape(1, -1)
+        return 0, np.arange(parameter.shape[0])[None]
+
+    def _holders(self, shards: int) -> dict[int, list[jax.Device]]:
+        """This process's devices, by the shard that they hold."""
+        if self.mesh is None:
+            return {0: jax.local_devices()[:1]}
+        holders: dict[int, list[jax.Device]] = {}
+        for place, device in np.ndenumerate(self.mesh.devices):
+            if device.process_index == jax.process_index():
+                shard = place[self.mesh.axis_names.index(MODEL)] % shards
+                holders.setdefault(shard, []).append(device)
+        return holders
+
+    def _memory(self, parameter: Parameter) -> str | None:
+        return _HOST if self.on_host and parameter.kind == "matrix" else None
+
+    def _on(self, device: jax.Device, parameter: Parameter) -> Sharding:
+        return SingleDeviceSharding(device, memory_kind=self._memory(parameter))
+
+
+def device_bytes(tree: Any) -> int:
+    """What one device holds of these arrays or shapes, not counting host memory."""
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+        if leaf.sharding.memory_kind != _HOST
+    )
+
+
+def take(values: np.ndarray, axis: int, entries: np.ndarray) -> np.ndarray:
+    """A `Reader` once `values` is bound. A run of entries is a view."""
+    is_run = (np.diff(entries) == 1).all()
+    index = slice(entries[0], entries[-1] + 1) if is_run else entries
+    return values[(slice(None),) * axis + (index,)]
+
+
+def _padded(read: Reader, axis: int, entries: np.ndarray) -> np.ndarray:
+    is_padding = entries == ZERO
+    values = read(axis, np.where(is_padding, entries.max(initial=0), entries))
+    if is_padding.any():
+        values = values.copy()
+        values.swapaxes(0, axis)[is_padding] = 0
+    return values
