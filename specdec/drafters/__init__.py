@@ -8,10 +8,12 @@ from specdec.drafters.corpus_index import CorpusIndex
 from specdec.drafters.costs import Costs
 from specdec.drafters.draft_model import DraftModel
 from specdec.drafters.draft_tree import DraftTree
+from specdec.drafters.eagle import Eagle
 from specdec.drafters.function import Function
 from specdec.drafters.jacobi import Jacobi
 from specdec.drafters.lookahead import Lookahead
 from specdec.drafters.lookup import Lookup
+from specdec.drafters.medusa import Medusa
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 
@@ -21,11 +23,13 @@ __all__ = [
     "Costs",
     "DraftModel",
     "DraftTree",
+    "Eagle",
     "Fallback",
     "Function",
     "Jacobi",
     "Lookahead",
     "Lookup",
+    "Medusa",
     "Merge",
     "Plain",
     "Recycling",

@@ -1,0 +1,121 @@
+"""A tree from an EAGLE head."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import ROOT, Cache, Context, Nodes, Proposal, Review, write_rows
+from specdec.decoding.prefill import chunk_size
+from specdec.decoding.reductions import pick
+from specdec.decoding.trees import with_root
+from specdec.drafters.growth import Children, Frontier, grow
+from specdec.drafters.head_based import HeadBased
+from specdec.pytrees import pytree
+
+_Hidden = Float[Array, "B T H"]
+_Carry = tuple[Cache, Int[Array, "B S"], Int[Array, "B W"], _Hidden]
+
+
+@pytree
+class _Memory:
+    """The head's cache holds only what it read from the target's true hidden states."""
+
+    cache: Cache
+    read: Int[Array, " B"]
+    """How many tokens of the history the cache holds."""
+    before: Float[Array, "B C H"]
+    """For each token of the history, the target's hidden state at the token before it."""
+
+
+@pytree
+class Eagle(HeadBased):
+    """One layer drafts hidden states, and a tree grows by path probability (as in EAGLE-2).
+
+    Attributes:
+        heads: What `training.Eagle` trained for the target, from `specdec.load`.
+        nodes: The most guesses a round.
+        length: The greatest depth, which is the most passes of the head.
+        branching: Children a node.
+        beam: Nodes that each pass expands.
+    """
+
+    kind = "eagle"
+
+    def init(self, context: Context) -> _Memory:
+        batch, capacity = context.history.tokens.shape
+        slots = max(chunk_size(capacity), self.depth + 1, self.depth * self.beam)
+        cache = self._layer(context).init_cache(batch, capacity, slots)
+        before = jnp.pad(context.taps[0][:, :-1], ((0, 0), (1, 0), (0, 0)))
+        memory = _Memory(cache, jnp.zeros(batch, jnp.int32), before)
+        return self._read(memory, context, context.history.length - 1, chunk_size(capacity))[0]
+
+    def propose(self, state: _Memory, context: Context) -> tuple[Proposal, _Memory]:
+        length = context.history.length
+        state, root = self._read(state, context, length, self.depth + 1)
+
+        def children(hidden: _Hidden, depth: Array | int, count: Array | None) -> Children:
+            logits = context.target.logits(hidden, count)  # type: ignore[attr-defined]
+            return self._children(logits, length + depth, context)
+
+        def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
+            cache, tree, slots, hidden = carry
+            start, count = 0 * length + (frontier.depth - 1) * self.beam, frontier.count
+            tree = write_rows(tree, start, pick(slots, frontier.origins), count)
+            positions = (length - 1 + frontier.depth)[:, None] + 0 * slots
+            nodes = Nodes(frontier.tokens, positions, tree, start, count)
+            hidden, cache = self._extend(context, cache, pick(hidden, frontier.origins), nodes)
+            slots = start[:, None] + jnp.arange(self.beam)
+            return children(hidden, frontier.depth, count), (cache, tree, slots, hidden)
+
+        roots = jnp.full((len(length), self.beam), ROOT, jnp.int32)
+        proposal, _, (cache, *_) = grow(
+            children(root, 0, None),
+            expand,
+            lambda frontier: frontier.depth < context.room - 1,
+            (state.cache, jnp.tile(roots, self.depth), roots, jnp.repeat(root, self.beam, 1)),
+            slots=self.nodes,
+            depth=self.depth,
+            beam=self.beam,
+        )
+        return proposal, dataclasses.replace(state, cache=cache)
+
+    def observe(self, state: _Memory, context: Context, review: Review) -> _Memory:
+        start = review.distributions.history.length
+        hidden = pick(review.taps[0], with_root(review.path + 1, 0))
+        before = write_rows(state.before, start, hidden, context.history.length - start)
+        return dataclasses.replace(state, before=before)
+
+    def _read(
+        self, memory: _Memory, context: Context, stop: Int[Array, " B"], width: int
+    ) -> tuple[_Memory, Float[Array, "B 1 H"]]:
+        """Commits the history before `stop`, and returns the head's state at its last token."""
+        stop = jnp.where(context.room > 0, stop, memory.read)
+
+        def step(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
+            cache, read, last = carry
+            count = jnp.clip(stop - read, 0, width)
+            nodes = Nodes.chain(jnp.maximum(context.history.window(read, width), 0), read, count)
+            hidden, cache = self._extend(context, cache, pick(memory.before, nodes.positions), nodes)
+            last = jnp.where(count[:, None, None] > 0, pick(hidden, count[:, None] - 1), last)
+            return self._layer(context).commit(cache, count), read + count, last
+
+        cache, read, last = lax.while_loop(
+            lambda carry: (carry[1] < stop).any(),
+            step,
+            (memory.cache, memory.read, memory.before[:, :1]),
+        )
+        return _Memory(cache, read, memory.before), last
+
+    def _extend(
+        self, context: Context, cache: Cache, before: _Hidden, nodes: Nodes
+    ) -> tuple[_Hidden, Cache]:
+        layer = self._layer(context)
+        fused = self.heads.fuse(context.target, before, nodes).astype(layer.dtype)
+        states, cache = layer.run_layers(fused, cache, nodes, [0])
+        return states[-1].astype(before.dtype), cache
+
+    def _layer(self, context: Context) -> Any:
+        return self.heads.layer(context.target.dtype)  # type: ignore[attr-defined]

@@ -1,0 +1,63 @@
+"""A tree from Medusa heads."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from specdec.contracts import Context, Proposal, Review
+from specdec.decoding.reductions import pick
+from specdec.decoding.trees import with_root
+from specdec.drafters.growth import Children, Frontier, grow
+from specdec.drafters.head_based import HeadBased
+from specdec.pytrees import pytree
+
+_Hidden = Float[Array, "B H"]
+
+
+@pytree
+class Medusa(HeadBased):
+    """Each head guesses one position, whatever comes before it (Cai et al., arXiv 2401.10774).
+
+    The tree is the likeliest one of each round, instead of the paper's fixed one.
+
+    Attributes:
+        heads: What `training.Medusa` trained for the target, from `specdec.load`.
+        nodes: The most guesses a round.
+        length: The greatest depth, up to the number of heads.
+        branching: Children a node.
+        beam: Nodes of each level that get children.
+    """
+
+    kind = "medusa"
+
+    @property
+    def depth(self) -> int:
+        return min(super().depth, self.heads.count)
+
+    def init(self, context: Context) -> _Hidden:
+        """The state is the hidden state that predicted the history's last token."""
+        return pick(context.taps[0], context.history.length - 2)
+
+    def propose(self, state: _Hidden, context: Context) -> tuple[Proposal, _Hidden]:
+        logits = self.heads.logits(context.target, state[:, None])[:, 0]
+
+        def level(depth: Array, width: int) -> Children:
+            guesses = self._children(logits[:, depth, None], context.history.length + depth, context)
+            return jax.tree.map(lambda values: jnp.repeat(values, width, 1), guesses)
+
+        def expand(carry: None, frontier: Frontier) -> tuple[Children, None]:
+            return level(frontier.depth, self.beam), carry
+
+        proposal, _, _ = grow(
+            level(jnp.int32(0), 1),
+            expand,
+            lambda frontier: frontier.depth < context.room - 1,
+            None,
+            slots=self.nodes,
+            depth=self.depth,
+            beam=self.beam,
+        )
+        return proposal, state
+
+    def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
+        return pick(review.taps[0], pick(with_root(review.path + 1, 0), review.accepted))
