@@ -38,6 +38,11 @@ SETTINGS = {
         eos_token_id=2,
     ),
     "gpt_neox": _SIZES | dict(num_attention_heads=2),
+    "mamba": dict(vocab_size=VOCAB, hidden_size=35, num_hidden_layers=2, state_size=5),
+    # A state space with experts, and then attention with one MLP.
+    "jamba": _SIZES
+    | dict(num_key_value_heads=2, mamba_d_state=5, attn_layer_period=2, attn_layer_offset=1)
+    | dict(num_experts=3, expert_layer_offset=0),
 }
 
 
@@ -61,9 +66,10 @@ def reference_model(name_or_folder):
     import torch
     import transformers
 
-    # Only eager attention applies Gemma 2's soft cap.
+    # Only eager attention applies Gemma 2's soft cap, and only eager experts take odd sizes.
+    eager = dict(attn_implementation="eager", experts_implementation="eager")
     return transformers.AutoModelForCausalLM.from_pretrained(
-        name_or_folder, dtype=torch.float32, attn_implementation="eager"
+        name_or_folder, dtype=torch.float32, **eager
     ).eval()
 
 

@@ -10,15 +10,16 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Blueprint, quantized_elsewhere
 from specdec.io.fields import Fields
+from specdec.io.mamba_naming import JAMBA, MAMBA, MambaBlueprint
 from specdec.io.naming import Naming, TransformerBlueprint
 from specdec.io.rope import read_rope, rope_section
 from specdec.models.config import TransformerConfig
+from specdec.models.mamba_config import MambaConfig
 from specdec.models.rotary import Rope
 
 _MOST_LAYERS = 4096
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
+_SILU = {"silu": "silu", "swish": "silu"}
+_ACTIVATIONS = _SILU | {
     "relu": "relu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -185,6 +186,57 @@ def _gpt_neox(fields: Fields) -> Blueprint:
     )
 
 
+def _mamba(fields: Fields) -> Blueprint:
+    # These concern initialisation, or choose between kernels with the same result.
+    fields.ignore("time_step_scale", "rescale_prenorm_residual", "residual_in_fp32")
+    fields.ignore("fused_add_norm", "rms_norm")
+    width = fields.size("hidden_size")
+    config = MambaConfig(
+        vocab_size=fields.size("vocab_size"),
+        width=width,
+        layers=_layers(fields),
+        max_context=2**30,
+        tied_head=fields.flag("tie_word_embeddings", True),
+        activation=fields.choice("hidden_act", _SILU, "silu"),
+        norm_eps=fields.number("layer_norm_epsilon", 1e-5),
+        inner_width=fields.size("intermediate_size", fields.size("expand", 2) * width),
+        state_size=fields.size("state_size", 16),
+        conv_size=fields.size("conv_kernel", 4),
+        step_rank=_step_rank(fields, "time_step_rank"),
+        conv_bias=fields.flag("use_conv_bias", True),
+        mixer_bias=fields.flag("use_bias", False),
+    )
+    return MambaBlueprint(config, MAMBA)
+
+
+def _jamba(fields: Fields) -> Blueprint:
+    def every(kind: str, period: int, offset: int) -> tuple[int, ...]:
+        period = fields.size(f"{kind}_layer_period", period)
+        offset = fields.size(f"{kind}_layer_offset", offset, low=0, high=period - 1)
+        return tuple(range(offset, _layers(fields), period))
+
+    experts, mixtures = fields.size("num_experts", 16, high=_MOST_LAYERS), every("expert", 2, 1)
+    config = MambaConfig(
+        **_sizes(fields, context=262_144, kv_heads=8),
+        tied_head=fields.flag("tie_word_embeddings", False),
+        activation=fields.choice("hidden_act", _SILU, "silu"),
+        norm_eps=fields.number("rms_norm_eps", 1e-6),
+        inner_width=fields.size("mamba_expand", 2) * fields.size("hidden_size"),
+        state_size=fields.size("mamba_d_state", 16),
+        conv_size=fields.size("mamba_d_conv", 4),
+        step_rank=_step_rank(fields, "mamba_dt_rank"),
+        conv_bias=fields.flag("mamba_conv_bias", True),
+        mixer_bias=fields.flag("mamba_proj_bias", False),
+        selection_norms=True,
+        attention_layers=every("attn", 8, 4),
+        has_mlp=True,
+        expert_layers=mixtures if experts > 1 else (),
+        experts=experts,
+        experts_per_token=min(fields.size("num_experts_per_tok", 2), experts),
+    )
+    return MambaBlueprint(config, JAMBA)
+
+
 FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "llama": _llama,
     "mistral": _mistral,
@@ -194,6 +246,8 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "gemma3_text": _gemma3,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
+    "mamba": _mamba,
+    "jamba": _jamba,
 }
 """By the `model_type` of config.json."""
 
@@ -229,6 +283,11 @@ def _blueprint(naming: Naming, shared: dict[str, Any], **own: Any) -> Blueprint:
 
 def _layers(fields: Fields) -> int:
     return fields.size("num_hidden_layers", high=_MOST_LAYERS)
+
+
+def _step_rank(fields: Fields, name: str) -> int:
+    is_auto = fields.get(name, "auto") == "auto"
+    return -(-fields.size("hidden_size") // 16) if is_auto else fields.size(name)
 
 
 def _sizes(

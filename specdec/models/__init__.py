@@ -1,8 +1,18 @@
-"""One transformer, of which every supported family is a configuration."""
+"""A transformer and a state-space model. Every supported family is a configuration of one."""
 
 from specdec.models.config import TransformerConfig
+from specdec.models.mamba import Mamba
+from specdec.models.mamba_config import MambaConfig
 from specdec.models.random import random_transformer
 from specdec.models.rotary import Rope
 from specdec.models.transformer import KVCache, Transformer
 
-__all__ = ["KVCache", "Rope", "Transformer", "TransformerConfig", "random_transformer"]
+__all__ = [
+    "KVCache",
+    "Mamba",
+    "MambaConfig",
+    "Rope",
+    "Transformer",
+    "TransformerConfig",
+    "random_transformer",
+]

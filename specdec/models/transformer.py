@@ -81,7 +81,7 @@ class Transformer(Model):
 
     def embed(self, nodes: Nodes) -> Hidden:
         """The hidden states that enter the first layer."""
-        hidden = _apply(Embedding(self.config), self._outer, nodes.tokens, nodes.positions)
+        hidden = apply_module(Embedding(self.config), self._outer, nodes.tokens, nodes.positions)
         return hidden.astype(self.dtype)
 
     def run_layers(
@@ -101,7 +101,7 @@ class Transformer(Model):
             check_integer("A layer", i, 0, config.layers - 1)
             block = Block(config, config.window(i), config.layer_scale(i), self.native)
             params, hidden = fetch(self.params["layers"][i], hidden)
-            hidden, kvs[i] = _apply(
+            hidden, kvs[i] = apply_module(
                 block, params, hidden, kvs[i], layout, angles(config.layer_rope(i))
             )
             states.append(hidden)
@@ -111,7 +111,7 @@ class Transformer(Model):
         self, hidden: Hidden, count: Int[Array, " B"] | None = None
     ) -> Float[Array, "B T V"]:
         """The final norm and the head, for the first `count` states of each row."""
-        return _apply(Head(self.config), self._outer, hidden, count)
+        return apply_module(Head(self.config), self._outer, hidden, count)
 
     @property
     def _outer(self) -> dict[str, Any]:
@@ -119,6 +119,6 @@ class Transformer(Model):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(module: nn.Module, params: dict[str, Any], *inputs: Any) -> Any:
+def apply_module(module: nn.Module, params: dict[str, Any], *inputs: Any) -> Any:
     """Under `jit`, so that equal layers are traced and lowered once."""
     return module.apply({"params": params}, *inputs)

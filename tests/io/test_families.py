@@ -59,6 +59,16 @@ VARIANTS = {family: (family, {}, None) for family in FAMILIES} | {
         dict(use_parallel_residual=False, attention_bias=False),
         dict(rotary_pct=0.7, rotary_emb_base=50),
     ),
+    "mamba, other biases and sizes": (
+        "mamba",
+        dict(use_bias=True, use_conv_bias=False, conv_kernel=2, expand=3, time_step_rank=7),
+        dict(fused_add_norm=True, rms_norm=True, ssm_cfg={}, d_model=35),
+    ),
+    "jamba, without experts": (
+        "jamba",
+        dict(num_experts=1, mamba_proj_bias=True, attn_layer_offset=0, tie_word_embeddings=True),
+        dict(sliding_window=None, num_logits_to_keep=1),
+    ),
 }
 
 
