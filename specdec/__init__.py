@@ -22,6 +22,7 @@ from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
 from specdec.errors import SpecdecError
 from specdec.loading import load
+from specdec.models.wrappers import wrap_flax, wrap_function
 from specdec.pytrees import pytree, static
 from specdec.results import Result
 from specdec.stepping import rounds
@@ -42,6 +43,8 @@ __all__ = [  # noqa: RUF022
     "drafters",
     "verifiers",
     # Writing your own
+    "wrap_function",
+    "wrap_flax",
     "Model",
     "Nodes",
     "Scores",

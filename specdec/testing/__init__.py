@@ -1,6 +1,7 @@
 """Contract checks to run on your own plug-ins, and a toy model to run them with."""
 
 from specdec.testing.drafters import check_drafter
+from specdec.testing.models import check_model
 from specdec.testing.toys import TableModel
 
-__all__ = ["TableModel", "check_drafter"]
+__all__ = ["TableModel", "check_drafter", "check_model"]

@@ -123,7 +123,7 @@ class _Audited(Drafter):
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         proposal, own = self.inner.propose(state[0], context)
-        _same_layout("propose", state[0], own)
+        require_same_layout("propose", "state", state[0], own)
         check_shapes(self.inner, proposal, context)
         tokens, parents, live = proposal.tokens, proposal.parents, proposal.live
         found = {
@@ -141,19 +141,19 @@ class _Audited(Drafter):
 
     def observe(self, state: State, context: Context, review: Review) -> State:
         own = self.inner.observe(state[0], context, review)
-        _same_layout("observe", state[0], own)
+        require_same_layout("observe", "state", state[0], own)
         return own, state[1]
 
     def report(self, state: State) -> dict[str, jax.Array]:
         return state[1]
 
 
-def _same_layout(method: str, before: State, after: State) -> None:
+def require_same_layout(method: str, what: str, before: State, after: State) -> None:
     def layout(state: State) -> State:
         return jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}", state)
 
     old, new = layout(before), layout(after)
     _require(
         jax.tree.flatten(old) == jax.tree.flatten(new),
-        f"{method} changed the state's shapes or types from {old} to {new}.",
+        f"{method} changed the {what}'s shapes or types from {old} to {new}.",
     )
