@@ -77,11 +77,12 @@ RULES: dict[str, Callable[[Parts], lengths.Fixed]] = {
     "cost": lambda parts: lengths.CostAware(_costs(parts)),
 }
 
-_DRAFTING = ("length", "rule", "confidence")
+_DRAFTING = ("length", "rule", "confidence", "translate")
 
 METHODS: dict[str, Method] = {
     "auto": Method(
         lambda parts: drafters.auto(parts.target, *parts.drafts, batch_size=parts.batch_size),
+        ("translate",),
         drafts=range(2),
     ),
     "plain": Method(lambda parts: drafters.Plain()),

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from specdec import inputs, jobs, methods, ops
+from specdec import drafters, inputs, jobs, methods, ops
 from specdec.contracts import MOST_SLOTS, Model, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
@@ -60,6 +60,7 @@ class Setup:
     )
     confidence: float | None = _option("number", "Where rule=confidence stops.", of_method=True)
     lookup: bool = _option("switch", "Lookup drafts for the last draft.", False, of_method=True)
+    translate: bool = _option("switch", "The drafts have another tokenizer.", False, of_method=True)
     index: str | None = _option("text", "A file that `specdec index` wrote.", of_method=True)
 
     verifier: str = _option("text", f"One of {', '.join(methods.VERIFIERS)}.", "match")
@@ -131,6 +132,8 @@ class Setup:
 
     def options(self, target: Model, drafts: list[Model]) -> dict[str, Any]:
         """The keyword arguments of `generate`."""
+        if self.translate:
+            drafts = [drafters.translate(draft, target) for draft in drafts]
         parts = methods.Parts(target, drafts, self.batch_size, self._method_options())
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
         return {name: getattr(self, name) for name in same} | {
@@ -194,6 +197,8 @@ class Setup:
                 f"method={self.method} takes {wanted} draft models, but --draft names "
                 f"{len(self.draft)}. With that many, choose from: {', '.join(fitting) or 'none'}."
             )
+        if self.translate and not self.draft:
+            raise SpecdecError("translate needs --draft.")
         if len(self.draft_quantize) not in (0, min(1, len(self.draft)), len(self.draft)):
             raise SpecdecError("draft_quantize needs --draft, and one value or one for each draft.")
         for kind in (*self.draft_quantize, self.quantize or "none"):
@@ -214,8 +219,8 @@ def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
     return items if listed else value
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """`Setup` fields from JSON, or from a Python file with an ml_collections `get_config`."""
+def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str, Any]:
+    """Fields of `record` from JSON, or from a Python file with an ml_collections `get_config`."""
     try:
         if Path(path).suffix == ".py":
             values = runpy.run_path(os.fspath(path))["get_config"]().to_dict()
@@ -235,7 +240,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"The config {path} has version {version!r:.20}, but this specdec reads version "
             f"{SETUP_VERSION}. Upgrade specdec."
         )
-    known = [field.name for field in dataclasses.fields(Setup)]
+    known = [field.name for field in dataclasses.fields(record)]
     if unknown := [name for name in values if name not in known]:
         raise SpecdecError(
             f"The config {path} has an unknown key, {unknown[0]!r:.40}. Keys: {', '.join(known)}."

@@ -16,6 +16,7 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
+from specdec.drafters.translation import translate
 
 __all__ = [
     "Corpus",
@@ -35,4 +36,5 @@ __all__ = [
     "Recycling",
     "auto",
     "lengths",
+    "translate",
 ]

@@ -26,7 +26,9 @@ def check_same_tokenizer(draft: Model, target: Model) -> None:
         raise SpecdecError(
             f"The draft {draft.info.name} has a different tokenizer from the target "
             f"{target.info.name}: {len(moved) + len(renamed):,} ids mean other tokens, such as "
-            f"{ours.vocabulary[example]} ({example!r}). Use a draft from the target's family."
+            f"{ours.vocabulary[example]} ({example!r}). Use a draft from the target's family, or "
+            "wrap this one in specdec.drafters.translate(draft, target). The command's option for "
+            "that is --translate."
         )
 
 
