@@ -13,7 +13,7 @@ def _count_on(tokens, count):
 
 
 def _corpus(target):
-    return drafters.Corpus(drafters.CorpusIndex.build([list(range(6)) * 4], target), length=4)
+    return drafters.Corpus(drafters.CorpusIndex.build([list(range(6)) * 4], target), 4, min_match=1)
 
 
 DRAFTERS = {

@@ -1,0 +1,201 @@
+"""Exact verifiers give the target's joint distribution, over several rounds."""
+
+import dataclasses
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+
+import specdec
+from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
+from specdec.decoding.noise import Noise
+from specdec.decoding.reductions import first_argmax, pick
+from specdec.decoding.verifiers.rejection import residual
+from specdec.drafters import lengths
+from specdec.testing import TableModel
+
+DRAWS, TOKENS = 30_000, 5
+ONE = Sampling(temperature=1)
+# An exact rule fails a check once in a million seeds.
+LEVEL = 1e-6
+
+P = np.array([[0.1, 0.5, 0.4], [0.6, 0.15, 0.25], [0.3, 0.2, 0.5]])
+Q = np.array([[0.6, 0.3, 0.1], [0.2, 0.7, 0.1], [0.4, 0.35, 0.25]])
+R = np.array([[0.2, 0.2, 0.6], [0.5, 0.3, 0.2], [0.1, 0.8, 0.1]])
+
+
+def model(rows):
+    with np.errstate(divide="ignore"):
+        return TableModel(np.log(np.broadcast_to(rows, (1, 3, 3)), dtype=np.float32))
+
+
+def sample(p, drafter, verifier, sampling=ONE):
+    prompts = np.tile([0, 1, 0], (DRAWS, 1))
+    options = dict(drafter=drafter, verifier=verifier, sampling=sampling)
+    return specdec.decode(model(p), prompts, max_new_tokens=TOKENS, **options)
+
+
+def fit(decoded, p):
+    """The p-value of the first four tokens under the enumerated joint distribution."""
+    p = np.broadcast_to(p, (3, 3))
+    texts = list(itertools.product(range(3), repeat=4))
+    expected = np.array([np.prod(p[(0, *text[:-1]), text]) for text in texts])
+    counts = np.bincount(np.asarray(decoded.tokens[:, :4]) @ [27, 9, 3, 1], minlength=81)
+    if counts[expected == 0].any():
+        return 0.0
+    return scipy.stats.chisquare(counts[expected > 0], DRAWS * expected[expected > 0]).pvalue
+
+
+def accepted_at_first(decoded):
+    """The mean number of guesses that the first round accepted."""
+    return np.cumprod(decoded.log[:, :TOKENS, 2], 1).sum(1).mean()
+
+
+def chain(q=Q, sampling=ONE, threshold=0.0, length=3):
+    return drafters.DraftModel(
+        model(q), length, sampling=sampling, rule=lengths.Confidence(threshold)
+    )
+
+
+EXACT = [verifiers.Match(), verifiers.Rejection(), verifiers.Block()]
+TOP_TWO = np.array([0.375, 0, 0.625])
+CASES = {
+    "sampled draft": (P, chain(), ONE, P),
+    "greedy draft": (P, chain(sampling=Sampling()), ONE, P),
+    "hotter draft": (P, chain(sampling=Sampling(temperature=2)), ONE, P),
+    "confidence stop": (P, chain(threshold=0.7), ONE, P),
+    "top-k": (P[2], chain(Q[2], Sampling(1, top_k=2)), Sampling(1, top_k=2), TOP_TWO),
+    "top-p": (P[2], chain(Q[2], Sampling(1, top_p=0.7)), Sampling(1, top_p=0.7), TOP_TWO),
+    "impossible token": ([0.5, 0.5, 0], chain([0.1, 0.1, 0.8]), ONE, [0.5, 0.5, 0]),
+    "equal models": (P, chain(P), ONE, P),
+    "equal but for rounding": (P, chain(P * (1 + 1e-7 * R)), ONE, P),
+    "NaN draft": (P, chain(np.nan * Q), ONE, P),
+}
+
+
+@pytest.mark.parametrize("verifier", EXACT, ids=repr)
+@pytest.mark.parametrize("case", CASES)
+def test_chains_are_exact(case, verifier):
+    p, drafter, sampling, expected = CASES[case]
+    decoded = sample(p, drafter, verifier, sampling)
+    assert fit(decoded, expected) > LEVEL
+    assert accepted_at_first(decoded) > 0.05
+
+
+@pytest.mark.parametrize(
+    ("drafter", "verifier"),
+    [
+        (drafters.DraftModel(model(Q), 3, chain(R, length=2)), verifiers.Rejection()),
+        (drafters.DraftModel(model(Q), 3, drafters.Jacobi(3)), verifiers.Block()),
+        (drafters.DraftTree(model(Q), 4, 3, 2, 2, rule=lengths.Confidence(0.5)), EXACT[1]),
+        (drafters.Merge([drafters.Lookup(2, 2), chain(length=2)]), verifiers.Rejection()),
+        (drafters.Jacobi(4), verifiers.Block()),
+    ],
+    ids=["three models", "jacobi under a draft", "sampled tree", "one-hot tree", "jacobi"],
+)
+def test_compositions_are_exact_under_the_rejection_rules(drafter, verifier):
+    decoded = sample(P, drafter, verifier)
+    assert fit(decoded, P) > LEVEL
+    assert accepted_at_first(decoded) > 0.2
+
+
+def drafted_from(target, node):
+    last = jnp.where(node < 0, target.history.last(1)[:, 0], pick(target.tokens, node))
+    return jnp.log(Q)[last]
+
+
+@pytree
+class NoResidual(verifiers.Rejection):
+    """Wrong: after a rejection, draws from the target itself."""
+
+    def verify(self, proposal, target, noise):
+        node = super().verify(proposal, target, noise).node
+        return specdec.Outcome(node, target.draw(node, noise.fork(2)))
+
+
+@pytree
+class KeyedByPosition(verifiers.Rejection):
+    """Wrong: the right rule, given the draft's true distributions, but with the draft's noise."""
+
+    shares_noise = True
+
+    def verify(self, proposal, target, noise):
+        rows = jnp.zeros_like(proposal.count)
+        log_probs = jnp.stack([drafted_from(target, rows + node) for node in (-1, 0, 1)], 1)
+        proposal = dataclasses.replace(proposal, log_probs=log_probs)
+        fresh = Noise(noise.keys, shared=False).fork(1000 + target.history.length)
+        node = super().verify(proposal, target, fresh).node
+        q = jnp.exp(drafted_from(target, node)) * (node + 1 < proposal.count)[:, None]
+        left = residual(jnp.exp(target.log_probs(node)), q)
+        gumbel = noise.gumbel(target.position(node), 3)
+        return specdec.Outcome(node, first_argmax(jnp.log(left) + gumbel))
+
+
+@pytest.mark.parametrize("verifier", [NoResidual(), KeyedByPosition()], ids=repr)
+def test_a_wrong_rule_fails_that_check(verifier):
+    assert fit(sample(P, chain(), verifier), P) < LEVEL
+
+
+def test_a_residual_without_mass_falls_back_to_p():
+    p = jnp.array([[0.25, 0.75]] * 2)
+    assert (residual(p, p.at[1, 0].set(jnp.nan)) == p).all()
+
+
+@pytest.mark.parametrize("verifier", EXACT[1:], ids=repr)
+def test_a_uniform_draw_of_zero_accepts_no_impossible_token(verifier, monkeypatch):
+    monkeypatch.setattr(Noise, "uniform", lambda self, size: jnp.zeros((len(self.keys), size)))
+    options = dict(drafter=chain([0.1, 0.1, 0.8]), verifier=verifier, sampling=ONE)
+    # A batch size of its own, so that no earlier compilation is reused.
+    decoded = specdec.decode(
+        model([0.5, 0.5, 0]), np.zeros((77, 1), int), max_new_tokens=8, **options
+    )
+    assert set(np.unique(decoded.tokens[:, :8])) == {0, 1}
+
+
+@pytest.mark.parametrize(("verifier", "ninths"), [(EXACT[1], 10), (EXACT[2], 11)], ids=repr)
+def test_block_verification_accepts_eleven_ninths_for_ten(verifier, ninths):
+    decoded = sample([1 / 3, 2 / 3, 0], chain([2 / 3, 1 / 3, 0], length=2), verifier)
+    assert accepted_at_first(decoded) == pytest.approx(ninths / 9, abs=5 / DRAWS**0.5)
+
+
+def test_matching_a_greedy_draft_is_plain_sampling_and_accepts_less():
+    drafter = drafters.DraftModel(model(P[0]), 1)
+    greedy, shared = (sample(P[0], drafter, v) for v in (verifiers.MatchGreedy(), EXACT[0]))
+    assert (greedy.tokens == shared.tokens).all()
+    assert accepted_at_first(shared) == 1
+    assert accepted_at_first(greedy) == pytest.approx(0.5, abs=3 / DRAWS**0.5)
+
+
+def test_lenience_accepts_by_its_formula_and_is_bounded():
+    decoded = sample(P[0], chain(Q[0]), verifiers.Lenient(0.5))
+    tolerance = 3 / DRAWS**0.5
+    alpha = np.minimum(P[0] / 0.5, Q[0]).sum()
+    assert decoded.log[:, 0, 2].mean() == pytest.approx(alpha, abs=tolerance)
+    assert (np.bincount(decoded.tokens[:, 0]) / DRAWS < P[0] / 0.5 + tolerance).all()
+    assert fit(decoded, P[0]) < LEVEL
+
+
+@pytest.mark.parametrize(
+    ("verifier", "first"),
+    [
+        (verifiers.Lenient(0.7), 2),
+        (verifiers.Lenient(0.9), 1),
+        (verifiers.Threshold(0.35), 2),
+        (verifiers.Threshold(0.45), 1),
+    ],
+    ids=repr,
+)
+def test_lossy_rules_take_a_likely_enough_guess_and_say_so(verifier, first):
+    drafter = drafters.DraftModel(model([0, 0, 1]), 1)
+    result = specdec.generate(
+        model(P[0]), [0], drafter=drafter, verifier=verifier, max_new_tokens=2
+    )
+    assert result.tokens == [first, 1]
+    assert not result.exact
+
+
+def test_block_verification_refuses_a_tree():
+    with pytest.raises(SpecdecError, match=r"one chain.*DraftTree"):
+        sample(P, drafters.DraftTree(model(Q)), verifiers.Block())
