@@ -23,5 +23,6 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     target, out = values["target"].value, values["out"].value
     if not (target and out and arguments):
         raise SpecdecError("Usage: specdec index --target=NAME --out=FILE TEXT_FILE...")
+    CorpusIndex.check_destination(out)
     CorpusIndex.from_files(arguments, load(target), field=values["field"].value).save(out)
     options.note(f"Wrote {out}.")

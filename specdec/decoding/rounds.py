@@ -67,7 +67,8 @@ def play(
     proposal, state = drafter.propose(state, drafting)
     proposal, shape = admit(drafter, proposal, context)
     scores, carry = score(proposal, shape)
-    target = Distributions(scores.logits, proposal.tokens, shape, context.history, sampling)
+    logits = scores.logits.astype(jnp.float32)
+    target = Distributions(logits, proposal.tokens, shape, context.history, sampling)
     outcome = verifier.verify(proposal, target, context.noise.fork(_VERIFYING))
 
     path = shape.path(outcome.node, drafter.depth)

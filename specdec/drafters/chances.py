@@ -12,8 +12,8 @@ from specdec.decoding.sampling import Sampling
 from specdec.decoding.trees import fold_paths, with_root
 from specdec.pytrees import pytree
 
-_SHARPNESS = 1.5
-"""A draft's top choices match the target's more often than its own probabilities say."""
+_SHARPNESS = 1.1
+"""A draft's top choices match the target's a little more often than its own probabilities say."""
 _UNKNOWN_CHANCE = 0.5
 _MEMORY = 0.98
 _PRIOR_WEIGHT = 1.5

@@ -121,7 +121,7 @@ class DraftTree(ModelBased):
     ) -> Children:
         sampling, history, noise = self._sampling(context), context.history, context.noise
         batch, beam, size = logits.shape
-        logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(logits, history, paths)
+        logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(jnp.float32(logits), history, paths)
         top, ids = lax.top_k(logits.reshape(batch * beam, size), min(_SHORTLIST, size))
 
         def shaped(children: Children) -> Children:

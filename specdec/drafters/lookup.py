@@ -25,7 +25,7 @@ def match_lengths(history: History) -> Int[Array, "B C"]:
 
 def _copy_chance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
     """The chance that a match this long goes on for one more token."""
-    return matched / (matched + 2.5)
+    return jnp.maximum(matched - 0.4, 0) / (matched + 0.6)
 
 
 @pytree
