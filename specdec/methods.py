@@ -8,6 +8,7 @@ from specdec import drafters, verifiers
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.drafters import lengths
 from specdec.errors import SpecdecError
+from specdec.loading import load
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +67,13 @@ def _corpus(parts: Parts) -> Drafter:
     return drafters.Corpus(index, **parts.given(length="length"))
 
 
+def _with_heads(kind: Callable[..., Drafter]) -> Method:
+    def build(parts: Parts) -> Drafter:
+        return kind(load(parts.options["heads"]), **parts.given(length="length", nodes="nodes"))
+
+    return Method(build, ("length", "nodes", "heads"), required=("heads",))
+
+
 def _costs(parts: Parts) -> drafters.Costs:
     return drafters.Costs.measure(parts.target, parts.drafts[0], batch_size=parts.batch_size)
 
@@ -98,6 +106,8 @@ METHODS: dict[str, Method] = {
         lambda parts: drafters.Recycling(**parts.given(length="length", nodes="nodes")),
         ("length", "nodes"),
     ),
+    "medusa": _with_heads(drafters.Medusa),
+    "eagle": _with_heads(drafters.Eagle),
     "corpus": Method(_corpus, ("length", "index"), required=("index",)),
 }
 

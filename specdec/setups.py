@@ -61,6 +61,7 @@ class Setup:
     confidence: float | None = _option("number", "Where rule=confidence stops.", of_method=True)
     lookup: bool = _option("switch", "Lookup drafts for the last draft.", False, of_method=True)
     translate: bool = _option("switch", "The drafts have another tokenizer.", False, of_method=True)
+    heads: str | None = _option("text", "A folder that `specdec train` wrote.", of_method=True)
     index: str | None = _option("text", "A file that `specdec index` wrote.", of_method=True)
 
     verifier: str = _option("text", f"One of {', '.join(methods.VERIFIERS)}.", "match")

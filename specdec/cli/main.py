@@ -18,6 +18,9 @@ COMMANDS = {
     "generate": "Answer a prompt, or a file of prompts.",
     "demo": "Show plain and speculative decoding side by side.",
     "bench": "Race methods against plain decoding on your prompts.",
+    "estimate": "Predict what a draft model will gain, in a short run.",
+    "tune": "Search for the fastest set-up, and write its config.",
+    "train": "Fine-tune a model, or train a drafter for it.",
     "index": "Build the index of your own text for --method=corpus.",
 }
 

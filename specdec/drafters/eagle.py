@@ -98,7 +98,9 @@ class Eagle(HeadBased):
             cache, read, last = carry
             count = jnp.clip(stop - read, 0, width)
             nodes = Nodes.chain(jnp.maximum(context.history.window(read, width), 0), read, count)
-            hidden, cache = self._extend(context, cache, pick(memory.before, nodes.positions), nodes)
+            hidden, cache = self._extend(
+                context, cache, pick(memory.before, nodes.positions), nodes
+            )
             last = jnp.where(count[:, None, None] > 0, pick(hidden, count[:, None] - 1), last)
             return self._layer(context).commit(cache, count), read + count, last
 

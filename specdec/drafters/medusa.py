@@ -42,7 +42,9 @@ class Medusa(HeadBased):
         logits = self.heads.logits(context.target, state[:, None])[:, 0]
 
         def level(depth: Array, width: int) -> Children:
-            guesses = self._children(logits[:, depth, None], context.history.length + depth, context)
+            guesses = self._children(
+                logits[:, depth, None], context.history.length + depth, context
+            )
             return jax.tree.map(lambda values: jnp.repeat(values, width, 1), guesses)
 
         def expand(carry: None, frontier: Frontier) -> tuple[Children, None]:

@@ -30,10 +30,10 @@ _TOKENIZER_FILES = (
 )
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     """Replaces the file in one step, so that a killed process leaves the old one or the new."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n", "utf-8")
+    partial.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")
     partial.replace(path)
 
 

@@ -1,0 +1,43 @@
+"""One trainer, and what it can train. See docs/training.md."""
+
+from specdec.training.batches import Batch, Row
+from specdec.training.examples import Example, Pair, encode_pairs, read_pairs
+from specdec.training.objective import HeadTraining, Objective, Tuning
+from specdec.training.objectives.consistency import Consistency
+from specdec.training.objectives.distillation import Distillation
+from specdec.training.objectives.eagle import Eagle
+from specdec.training.objectives.medusa import Medusa
+from specdec.training.objectives.next_token import NextToken
+from specdec.training.runs import read_metrics
+from specdec.training.scratch import fresh_model
+from specdec.training.settings import Settings
+from specdec.training.trainer import export_checkpoint, train
+from specdec.training.trajectories import Trajectory, collect
+
+__all__ = [  # noqa: RUF022
+    # Running
+    "train",
+    "Settings",
+    "fresh_model",
+    "read_metrics",
+    "export_checkpoint",
+    # Data
+    "read_pairs",
+    "encode_pairs",
+    "collect",
+    "Pair",
+    "Example",
+    "Trajectory",
+    # Objectives
+    "NextToken",
+    "Consistency",
+    "Distillation",
+    "Medusa",
+    "Eagle",
+    # Writing your own
+    "Objective",
+    "Tuning",
+    "HeadTraining",
+    "Row",
+    "Batch",
+]

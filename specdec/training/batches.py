@@ -1,0 +1,133 @@
+"""Packs texts into rows. A row is a forest of tokens in which texts share their common start.
+
+That one idea packs several examples into a row, reads a shared schema once, and puts a teacher's
+text and a student's guesses through one pass.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import ROOT, Nodes
+from specdec.decoding.reductions import pick
+from specdec.decoding.trees import fold_paths
+from specdec.models import Transformer
+from specdec.models.layers import Hidden
+from specdec.models.masked import Sight, masked_layer
+from specdec.pytrees import pytree, static
+
+
+class Row:
+    """One row of a batch, on the host. Objectives call `add` and `mark`.
+
+    Attributes:
+        length: The most tokens.
+        scored: The most marks of each term.
+    """
+
+    def __init__(self, length: int, scored: int) -> None:
+        self.length, self.scored = length, scored
+        self.nodes: dict[tuple[int, int], int] = {}
+        """The index of each pair of parent and token, in order."""
+        self.marks: dict[str, list[tuple[int, ...]]] = {}
+
+    def add(self, tokens: Iterable[int], after: int = ROOT) -> list[int]:
+        """The nodes that spell `tokens` after a node. Those that are already there are reused."""
+        path = []
+        for token in tokens:
+            after = self.nodes.setdefault((after, int(token)), len(self.nodes))
+            path.append(after)
+        return path
+
+    def mark(self, term: str, nodes: Iterable[int], *targets: Iterable[int]) -> None:
+        """Says that a term of the loss reads `nodes`, and gives each of them some integers."""
+        self.marks.setdefault(term, []).extend(zip(nodes, *targets, strict=True))
+
+    def add_answer(self, prompt: Sequence[int], answer: Sequence[int]) -> list[int]:
+        """Adds a text, and returns the node that predicts each token of the answer."""
+        return self.add([*prompt, *answer[:-1]])[len(prompt) - 1 :]
+
+    @property
+    def overflows(self) -> bool:
+        return len(self.nodes) > self.length or any(
+            len(marks) > self.scored for marks in self.marks.values()
+        )
+
+    def copy(self) -> "Row":
+        other = Row(self.length, self.scored)
+        other.nodes = dict(self.nodes)
+        other.marks = {term: list(marks) for term, marks in self.marks.items()}
+        return other
+
+
+@pytree
+class Marks:
+    """Where a term of the loss reads. Logits are computed only there."""
+
+    nodes: Int[Array, "B R"]
+    targets: Int[Array, "B R K"]
+    weights: Float[Array, "B R"]
+    """They sum to 1 over all batches of a step, and are 0 for padding."""
+
+    def read(self, values: Array) -> Array:
+        return pick(values, self.nodes)
+
+    def mean(self, values: Float[Array, "B R"]) -> Float[Array, ""]:
+        """This batch's part of the step's mean."""
+        return (values * self.weights).sum()
+
+
+@pytree
+class Batch:
+    """Rows on the device. A token sees its ancestors and itself."""
+
+    tokens: Int[Array, "B T"]
+    parents: Int[Array, "B T"]
+    marks: dict[str, Marks]
+    remat: bool = static(default=False)
+    dtype: str = static(default="float32")
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], terms: Mapping[str, int]) -> "Batch":
+        """NumPy arrays for `rows`. `terms` gives the number of targets of each term."""
+        tokens = np.zeros((len(rows), rows[0].length), np.int32)
+        parents, marks = tokens + ROOT, {}
+        for i, row in enumerate(rows):
+            if row.nodes:
+                parents[i, : len(row.nodes)], tokens[i, : len(row.nodes)] = zip(
+                    *row.nodes, strict=True
+                )
+        for term, targets in terms.items():
+            table = np.zeros((len(rows), rows[0].scored, 1 + targets), np.int32)
+            weights = np.zeros(table.shape[:2], np.float32)
+            for i, row in enumerate(rows):
+                if entries := row.marks.get(term):
+                    table[i, : len(entries)], weights[i, : len(entries)] = entries, 1
+            weights /= max(weights.sum(), 1)
+            marks[term] = Marks(table[..., 0], table[..., 1:], weights)  # type: ignore[arg-type]
+        return cls(tokens, parents, marks)  # type: ignore[arg-type]
+
+    @property
+    def sight(self) -> Sight:
+        rows, length = self.tokens.shape
+        itself = jnp.broadcast_to(jnp.eye(length, dtype=bool), (rows, length, length))
+        parents = jnp.asarray(self.parents)
+        positions = fold_paths(jnp.add, jnp.ones_like(parents), parents) - 1
+        return Sight(positions, fold_paths(jnp.logical_or, itself, parents))
+
+    def nodes(self, sight: Sight) -> Nodes:
+        zeros = jnp.zeros(self.tokens.shape[0], jnp.int32)
+        return Nodes(
+            self.tokens, sight.positions, self.parents, zeros, zeros + self.tokens.shape[1]
+        )
+
+    def states(self, model: Transformer) -> list[Hidden]:
+        """The hidden states after 0, 1, ... layers."""
+        model, sight = dataclasses.replace(model, dtype=self.dtype), self.sight
+        states = [model.embed(self.nodes(sight))]
+        for layer in range(model.config.layers):
+            states.append(masked_layer(model, layer, states[-1], sight, remat=self.remat))
+        return states

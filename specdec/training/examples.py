@@ -1,0 +1,132 @@
+"""Training text: reading it from files, and turning it into tokens."""
+
+import dataclasses
+import hashlib
+import os
+import string
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from specdec import inputs
+from specdec.contracts import Model
+from specdec.errors import SpecdecError
+from specdec.io.prompts.fields import BadRecord, Fields, checked_text
+from specdec.io.prompts.formats import read_rows
+from specdec.io.prompts.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """A prompt and its answer, as text. Pairs of one `group` have prompts that start alike."""
+
+    prompt: str
+    answer: str
+    group: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """Token ids. Losses cover the answer, which ends with its EOS."""
+
+    prompt: Sequence[int]
+    answer: Sequence[int]
+    group: str = ""
+
+
+def read_pairs(
+    path: str | os.PathLike[str],
+    *,
+    prompt: str = "{prompt}",
+    answer: str = "{answer}",
+    group: str = "",
+) -> list[Pair]:
+    """Reads JSON Lines, JSON or CSV. Each template names a record's fields in braces."""
+    templates = [_parse(template) for template in (prompt, answer, group)]
+    names = [name for template in templates for _, name in template if name]
+    if not names:
+        raise SpecdecError(
+            f"The template {prompt!r:.60} names no field. Write it like '{{prompt}}'."
+        )
+    source, pairs = Source(path), []
+    for line, row in read_rows(source, names):
+        try:
+            if not isinstance(row, Fields):
+                raise BadRecord(f"this is no record with the fields {', '.join(names)}. Write one")
+            pairs.append(Pair(*(_fill(template, row) for template in templates)))
+        except BadRecord as problem:
+            raise source.error(line, str(problem)) from None
+    if not pairs:
+        raise source.error(None, "it holds no examples. Write one JSON object on each line")
+    return pairs
+
+
+def encode_pairs(model: Model, pairs: Iterable[Pair], *, chat: bool = True) -> list[Example]:
+    """Prompts as `generate` encodes them, and answers with the model's first EOS id."""
+    examples = []
+    for number, pair in enumerate(pairs, 1):
+        prompt = inputs.encode(model, pair.prompt, chat, f"The prompt of example {number}")
+        assert model.info.tokenizer is not None
+        answer = model.info.tokenizer.encode(pair.answer, special_tokens=False)
+        examples.append(Example(prompt, [*answer, *model.info.eos_ids[:1]], pair.group))
+    return examples
+
+
+def check_examples(examples: Sequence[Example], model: Model) -> None:
+    if not isinstance(examples, Sequence) or not examples:
+        raise SpecdecError("There are no examples. Pass a list with at least one.")
+    for number, example in enumerate(examples, 1):
+        if not isinstance(example, Example):
+            raise SpecdecError(
+                f"Example {number} is a {type(example).__name__}. Make examples with encode_pairs."
+            )
+        ids = np.array([*example.prompt, *example.answer])
+        if not (len(example.prompt) and len(example.answer)):
+            raise SpecdecError(f"Example {number} lacks a prompt or an answer. Give it both.")
+        if ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < model.vocab_size:
+            raise SpecdecError(
+                f"Example {number} holds something other than token ids of {model.info.name}. "
+                "Encode it with that model."
+            )
+        if len(ids) > model.max_context:
+            raise SpecdecError(
+                f"Example {number} has {len(ids):,} tokens, and the context of {model.info.name} "
+                f"holds {model.max_context:,}. Shorten it."
+            )
+
+
+def digest(examples: Iterable[Example]) -> str:
+    """Changes with any token, group or order."""
+    hashed = hashlib.sha256()
+    for example in examples:
+        for value in vars(example).values():
+            data = value.encode() if isinstance(value, str) else np.array(value, np.int32).tobytes()
+            hashed.update(len(data).to_bytes(8) + data)
+    return hashed.hexdigest()
+
+
+def _parse(template: Any) -> list[tuple[str, str | None]]:
+    try:
+        return [(text, name) for text, name, _, _ in string.Formatter().parse(template)]
+    except (TypeError, ValueError) as error:
+        raise SpecdecError(
+            f"{template!r:.60} is not a template ({error}). Write it like '{{question}}'."
+        ) from None
+
+
+def _fill(template: list[tuple[str, str | None]], row: Fields) -> str:
+    return "".join(text + (_text(row, name) if name else "") for text, name in template)
+
+
+def _text(row: Fields, name: str) -> str:
+    value = row.get(name)
+    if value is None:
+        keys = [key for key, _ in row.pairs]
+        raise BadRecord(
+            f"{name!r} is missing or empty among {keys!r:.200}. Fill it in, or name other fields "
+            "in the `prompt` and `answer` templates"
+        )
+    if isinstance(value, bool | list | dict | Fields):
+        raise BadRecord(f"{name!r} is not text. Write it as a string")
+    return checked_text(str(value))

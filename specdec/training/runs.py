@@ -1,0 +1,124 @@
+"""A run's folder: whose it is, and its metrics."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from specdec.errors import SpecdecError
+from specdec.io.saved import MANIFEST, read_manifest, write_manifest
+from specdec.models import Transformer
+from specdec.models.heads import Signature
+
+METRICS = "metrics.jsonl"
+_LOCK = ".lock"
+
+
+def is_writer() -> bool:
+    """With several processes, the first writes all files but the checkpoints."""
+    return jax.process_index() == 0
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("specdec")
+
+
+def identify(part: Any) -> Any:
+    """A plug-in as JSON values. A model is known by its sizes and by a sample of its weights."""
+    if isinstance(part, Transformer):
+        sample = np.array(Signature.of(part).sample, np.float32)
+        return hashlib.sha256(repr(part.config).encode() + sample.tobytes()).hexdigest()[:16]
+    if dataclasses.is_dataclass(part):
+        fields = {name: identify(value) for name, value in vars(part).items()}
+        return {"kind": type(part).__name__} | fields
+    if isinstance(part, str | None):
+        return part
+    values = np.asarray(part)
+    return values.tolist() if values.size < 64 else hashlib.sha256(values.tobytes()).hexdigest()
+
+
+@contextlib.contextmanager
+def claim(out: str | os.PathLike[str], identity: Mapping[str, Any]) -> Iterator[Path]:
+    """Holds a folder that is new, empty, or left by a run with the same `identity`."""
+    if not isinstance(out, str | os.PathLike) or not os.fspath(out):
+        raise SpecdecError(f"out must name a folder, not {out!r:.60}.")
+    folder = Path(out).expanduser()
+    identity = json.loads(json.dumps(identity))
+    try:
+        with contextlib.ExitStack() as stack:
+            if is_writer():
+                folder.mkdir(parents=True, exist_ok=True)
+                _check_owner(folder, identity)
+                stack.enter_context(filelock.FileLock(folder / _LOCK, timeout=0))
+                if not _check_owner(folder, identity):
+                    write_manifest(folder, finished=False, run=identity)
+            wait_for_all()
+            yield folder
+    except filelock.Timeout:
+        raise SpecdecError(
+            f"Another process is using {out}. Wait, or name another folder."
+        ) from None
+    except OSError as error:
+        raise SpecdecError(
+            f"Cannot write to {out}: {error}. Check the path and the free space, and start again."
+        ) from error
+
+
+def is_finished(folder: Path) -> bool:
+    return bool(read_manifest(folder).get("finished"))
+
+
+def finish(folder: Path) -> None:
+    if is_writer():
+        write_manifest(folder, finished=True, run=read_manifest(folder)["run"])
+    wait_for_all()
+
+
+def read_metrics(out: str | os.PathLike[str]) -> list[dict[str, float]]:
+    """A record for each step. A last line that a kill cut short is left out."""
+    path = Path(out).expanduser() / METRICS
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+def keep_metrics(folder: Path, steps: int) -> None:
+    """Forgets the steps that came after the checkpoint."""
+    kept = "".join(json.dumps(r) + "\n" for r in read_metrics(folder) if r["step"] <= steps)
+    partial = folder / f".{METRICS}.partial"
+    partial.write_text(kept)
+    partial.replace(folder / METRICS)
+
+
+def append_metrics(folder: Path, record: Mapping[str, float]) -> None:
+    with (folder / METRICS).open("a") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def _check_owner(folder: Path, identity: Mapping[str, Any]) -> bool:
+    """Whether the run has begun before."""
+    manifest = read_manifest(folder)
+    remedy = "It is left as it is. Name another folder, or delete this one."
+    if not manifest:
+        if {path.name for path in folder.iterdir()} - {_LOCK, f".{MANIFEST}.partial"}:
+            raise SpecdecError(f"{folder} holds other files. {remedy}")
+        return False
+    theirs = manifest.get("run") if isinstance(manifest.get("run"), dict) else {}
+    for name in (*identity, *theirs):  # type: ignore[misc]
+        if (old := theirs.get(name)) != (new := identity.get(name)):  # type: ignore[union-attr]
+            raise SpecdecError(
+                f"{folder} holds another run: its {name} is {old!r:.40}, not {new!r:.40}. {remedy}"
+            )
+    return True

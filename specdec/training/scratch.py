@@ -1,0 +1,39 @@
+"""Models with fresh weights."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec.contracts import ModelInfo
+from specdec.errors import check_integer
+from specdec.models import Transformer, TransformerConfig
+from specdec.models.config import Parameter, declare_parameters
+
+_QUIET_MODULES = {"out": 0.25, "down": 0.25}
+"""What writes to the residual stream starts small, so that each layer is nearly the identity."""
+
+
+def fresh_parameters(declared: Any, seed: int) -> Any:
+    """Arrays for a tree of `Parameter`s, as `load(native=False)` lays them out."""
+    check_integer("seed", seed, 0, 2**63 - 1)
+    rng = np.random.default_rng(seed)
+
+    def draw(path: tuple[Any, ...], parameter: Parameter) -> jax.Array:
+        module, role = path[-2].key, path[-1].key
+        if len(parameter.shape) == 1:
+            return jax.device_put(np.full(parameter.shape, role == "weight", np.float32))
+        shape = parameter.shape if parameter.kind == "plain" else parameter.shape[::-1]
+        scale = _QUIET_MODULES.get(module, 1) * parameter.shape[1] ** -0.5
+        return jax.device_put(rng.standard_normal(shape, np.float32) * scale)
+
+    return jax.tree.map_with_path(draw, declared)
+
+
+def fresh_model(
+    config: TransformerConfig, info: ModelInfo | None = None, seed: int = 0
+) -> Transformer:
+    """A model to train from scratch, with the tokenizer and the EOS ids of `info`."""
+    info = info or ModelInfo()
+    params = fresh_parameters(declare_parameters(config), seed)
+    return Transformer(params, config, info=ModelInfo("fresh", info.tokenizer, info.eos_ids))
