@@ -1,0 +1,51 @@
+"""What every engine offers, and the clock that they share."""
+
+import abc
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+class Answer:
+    """Tokens as they arrive. Decoding is timed from the first arrival, so prefill is left out."""
+
+    def __init__(self, limit: int, eos_ids: Sequence[int]) -> None:
+        self.limit, self.eos_ids = limit, eos_ids
+        self.tokens: list[int] = []
+        self._began = time.perf_counter()
+        self._arrivals: list[tuple[float, int]] = []
+
+    @property
+    def finished(self) -> bool:
+        return len(self.tokens) >= self.limit or bool({*self.tokens[-1:]} & {*self.eos_ids})
+
+    def add(self, tokens: Iterable[int]) -> None:
+        now = time.perf_counter()
+        for token in tokens:
+            if not self.finished:
+                self.tokens.append(int(token))
+        self._arrivals.append((now, len(self.tokens)))
+
+    def figures(self) -> dict[str, Any]:
+        (first, early), (last, count) = self._arrivals[0], self._arrivals[-1]
+        return {
+            "tokens": self.tokens,
+            "timed_tokens": count - early,
+            "decode_seconds": last - first,
+            "first_token_seconds": first - self._began,
+        }
+
+
+class Engine(abc.ABC):
+    def __init__(self, target: str, draft: str, context: int) -> None:
+        self.target, self.draft, self.context = target, draft, context
+
+    @abc.abstractmethod
+    def prepare(self, settings: Settings, prompt: list[int], answer: Answer) -> None:
+        """Loads, compiles and warms up whatever `decode` needs for these arguments."""
+
+    @abc.abstractmethod
+    def decode(self, settings: Settings, prompt: list[int], answer: Answer) -> None:
+        """Decodes greedily until the answer is finished, reusing nothing from earlier prompts."""

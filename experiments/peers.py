@@ -1,0 +1,167 @@
+"""Races specdec against transformers and llama.cpp, on the same token ids.
+
+    python experiments/peers.py --config=configs/peers.py --prompts=FILE --out=peers.jsonl
+    python experiments/peers.py ... --only='specdec/*,llama.cpp/16/*' --config.max_new_tokens=32
+
+It needs the `peers` extra. The same command continues an interrupted run.
+"""
+
+import collections
+import contextlib
+import fnmatch
+import importlib.metadata
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags, logging
+from engines.workers import Worker
+from ml_collections import config_flags
+
+CONFIG = config_flags.DEFINE_config_file("config", None, "See configs/peers.py.")
+PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file. First turns are used.")
+LIMIT = flags.DEFINE_integer("limit", None, "Sample this many prompts.", lower_bound=1)
+ONLY = flags.DEFINE_list("only", "*", "Patterns of the contestants to run.")
+OUT = flags.DEFINE_string("out", "results/peers.jsonl", "Results are appended here.")
+
+_PACKAGES = {"llama.cpp": ["llama-cpp-python"], "transformers": ["transformers", "torch"]}
+
+Entries = dict[str, dict[int, dict[str, Any]]]
+
+
+def main(_: Sequence[str]) -> None:
+    # Imported here, because the engines' processes import this file too.
+    from huggingface_hub import hf_hub_download
+
+    from specdec.analysis import Workload
+    from specdec.analysis.journal import Journal, environment
+    from specdec.io.files import read_json
+    from specdec.io.tokenizer import Tokenizer
+
+    config = CONFIG.value.to_dict()
+    for part in ("contestants", "prefill"):
+        config[part] = {
+            name: settings
+            for name, settings in config[part]
+            if any(fnmatch.fnmatch(name, pattern) for pattern in ONLY.value)
+        }
+    names = [*config["contestants"], *config["prefill"]]
+    if not names:
+        raise app.UsageError("--only matches no contestant of the config.")
+    hf_hub_download(config["target"], "tokenizer_config.json")
+    tokenizer = Tokenizer.from_folder(
+        Path(hf_hub_download(config["target"], "tokenizer.json")).parent
+    )
+    eos = read_json(Path(hf_hub_download(config["target"], "config.json")))["eos_token_id"]
+    workload = Workload(Path(PROMPTS.value), limit=LIMIT.value, turns=1)
+    prompts = [
+        tokenizer.encode_chat([{"role": "user", "content": p}] if isinstance(p, str) else p)
+        for p in (question.prompt for question in workload)
+    ]
+    packages = {package for name in names for package in _PACKAGES.get(name.split("/")[0], [])}
+    header = config | environment() | {"prompts": workload.digest}
+    header |= {package: importlib.metadata.version(package) for package in sorted(packages)}
+
+    with Journal(OUT.value, header) as journal:
+        # One width of weights at a time, which halves the memory. No ratio spans two.
+        for bits in dict.fromkeys(name.split("/")[1] for name in names):
+            race(config, bits, prompts, eos if isinstance(eos, list) else [eos], journal)
+        print(summary(config, by_name(journal)))
+
+
+def by_name(entries: Iterable[dict[str, Any]]) -> Entries:
+    found: Entries = collections.defaultdict(dict)
+    for entry in entries:
+        found[entry["name"]][entry["prompt"]] = entry
+    return found
+
+
+def race(config: dict, bits: str, prompts: list[list[int]], eos: list[int], journal: Any) -> None:
+    """Every contestant answers a prompt before any gets the next, in alternating order."""
+    text = list(
+        itertools.islice(itertools.cycle(itertools.chain(*prompts)), config["prefill_tokens"])
+    )
+    heats = [(config["contestants"], i, p, config["max_new_tokens"]) for i, p in enumerate(prompts)]
+    heats += [(config["prefill"], index, text, 1) for index in range(config["prefill_repeats"])]
+    context = max(len(prompt) + limit for group, _, prompt, limit in heats if group) + 32
+    done, workers = by_name(journal), {}
+    with contextlib.ExitStack() as stack:
+        for group, index, prompt, limit in heats:
+            for name in list(group)[:: -1 if index % 2 else 1]:
+                engine, width, _ = name.split("/")
+                if width != bits or index in done[name]:
+                    continue
+                if engine not in workers:
+                    workers[engine] = Worker(engine, config["target"], config["draft"], context)
+                    stack.callback(workers[engine].close)
+                entry = workers[engine].decode(group[name], prompt, limit, eos)
+                journal.append({"name": name, "prompt": index, **entry})
+                print(
+                    f"{name}, prompt {index + 1}: first token in {entry['first_token_seconds']:.2f}"
+                    f" s, then {entry['timed_tokens']} in {entry['decode_seconds']:.2f} s",
+                    file=sys.stderr,
+                )
+
+
+def summary(config: dict, entries: Entries) -> str:
+    from specdec.analysis.intervals import of_totals
+    from specdec.analysis.tables import render, table
+
+    def timed(name: str) -> list[tuple[float, float]]:
+        rows = [entry for _, entry in sorted(entries[name].items())]
+        if name in config["prefill"]:
+            return [(config["prefill_tokens"], row["first_token_seconds"]) for row in rows]
+        return [(row["timed_tokens"], row["decode_seconds"]) for row in rows]
+
+    def speed(name: str) -> Any:
+        return of_totals(timed(name), lambda tokens, seconds: tokens / seconds)
+
+    def best(patterns: Sequence[str]) -> str | None:
+        pool = config["prefill" if "prefill" in patterns[0] else "contestants"]
+        names = [name for pattern in patterns for name in fnmatch.filter(pool, pattern)]
+        return max(names, key=lambda name: speed(name).value, default=None)
+
+    speeds = [
+        [name, f"{speed(name):.1f}", *agreement(entries[name], entries[config["reference"]])]
+        for name in config["contestants"]
+    ]
+    speeds += [[name, f"{speed(name):.1f}", "", ""] for name in config["prefill"]]
+    ratios = []
+    for ours, theirs, goal in config["ratios"]:
+        if (first := best([ours])) and (second := best(theirs)):
+            pairs = [(*a, *b) for a, b in zip(timed(first), timed(second), strict=True)]
+            ratio = of_totals(pairs, lambda a, s, b, t: (a / s) / (b / t))
+            met = "met" if ratio.value >= goal else "MISSED"
+            ratios.append([first, second, f"{ratio:.2f}", f"{goal:.2f}", met])
+    return render(
+        table(["contestant", "tokens/s", "same answers", "same tokens"], speeds),
+        f"Answers and leading tokens are compared with those of {config['reference']}.",
+        table(["this", "against", "ratio", "goal", ""], ratios, labels=2),
+    )
+
+
+def agreement(own: dict[int, dict], reference: dict[int, dict]) -> list[str]:
+    pairs = [(own[index]["tokens"], entry["tokens"]) for index, entry in reference.items()]
+    if not pairs:
+        return ["", ""]
+    leading = sum(len(os.path.commonprefix(pair)) for pair in pairs)  # noqa: RUF071
+    total = sum(len(tokens) for _, tokens in pairs)
+    return [f"{sum(a == b for a, b in pairs)}/{len(pairs)}", f"{leading}/{total}"]
+
+
+def run(arguments: Sequence[str]) -> None:
+    from specdec import SpecdecError
+
+    try:
+        main(arguments)
+    except SpecdecError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    flags.mark_flags_as_required(["config", "prompts"])
+    logging.set_verbosity(logging.WARNING)
+    app.run(run)
