@@ -122,7 +122,9 @@ class Recurrence:
         self, state: State, rates: Rates, slot: Int[Array, " B"], going: Bool[Array, " B"]
     ) -> State:
         decay = jnp.exp(take(self.steps, slot)[:, None] * rates)
-        written = take(self.writes, slot)[..., None] * take(self.drives, slot)[:, None]
+        drives = take(self.drives, slot)[:, None]
+        # Given two bare products, the CPU would fuse either one with the sum, by the pass's shape.
+        written = jnp.where(drives == 0, 0, take(self.writes, slot)[..., None] * drives)
         return select(going, decay * state + written, state)
 
 
