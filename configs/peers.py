@@ -10,12 +10,12 @@ def _specdec(bits: int, **weights: str) -> list[tuple[str, dict]]:
     return [(f"specdec/{bits}/{name}", {"method": name, **weights}) for name in ("plain", "auto")]
 
 
-def _llama(bits: int, plain: str, checking: str) -> list[tuple[str, dict]]:
+def _llama(bits: int, plain: str, checking: str, confidence: float) -> list[tuple[str, dict]]:
     common = {"weights": checking, "options": {"flash_attn": True}}
     methods = {
         "plain": {"weights": plain},
         "lookup": {"lookup": {"num_pred_tokens": 3, "max_ngram_size": 3}},
-        "draft": {"draft": {"weights": "Q8_0", "length": 8, "confidence": 0.5}},
+        "draft": {"draft": {"weights": "Q8_0", "length": 8, "confidence": confidence}},
     }
     return [(f"llama.cpp/{bits}/{name}", common | own) for name, own in methods.items()]
 
@@ -42,10 +42,10 @@ def get_config() -> ConfigDict:
                 *_specdec(16),
                 ("specdec/16/draft", {"method": "draft", "length": 4}),
                 # At 16 bits a step costs the same in both types, and BF16 reads many tokens faster.
-                *_llama(16, plain="F16", checking="BF16"),
+                *_llama(16, plain="F16", checking="BF16", confidence=0.5),
                 *_transformers(16, "bfloat16"),
                 *_specdec(8, quantize="int8"),
-                *_llama(8, plain="Q8_0", checking="Q8_0"),
+                *_llama(8, plain="Q8_0", checking="Q8_0", confidence=0.75),
                 *_transformers(8, "int8"),
             ],
             "reference": "specdec/16/plain",

@@ -2,7 +2,21 @@
 
 from specdec.analysis import theory
 from specdec.analysis.benchmarking import Contestant, benchmark
+from specdec.analysis.estimation import Estimate, estimate
 from specdec.analysis.report import Report
+from specdec.analysis.search import Space
+from specdec.analysis.tuning import Tuning, tune
 from specdec.analysis.workload import Workload
 
-__all__ = ["Contestant", "Report", "Workload", "benchmark", "theory"]
+__all__ = [
+    "Contestant",
+    "Estimate",
+    "Report",
+    "Space",
+    "Tuning",
+    "Workload",
+    "benchmark",
+    "estimate",
+    "theory",
+    "tune",
+]

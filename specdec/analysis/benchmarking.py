@@ -214,7 +214,7 @@ class _Run:
         planned = {}
         for name in names[first:] + names[:first]:
             each = self.decoders[name]
-            parts = {"drafter": each.drafter, "verifier": each.verifier, "sampling": each.sampling}
+            parts = {key: getattr(each, key) for key in ("drafter", "verifier", "sampling")}
             planned[name] = next(
                 jobs.plan(each.target, prompts, seed=seeds, **parts, **self.options)
             )

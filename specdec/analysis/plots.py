@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from specdec.analysis.report import PLAIN, Report
 from specdec.io.escaping import for_terminal
 
-_LONGEST_LABEL = 32
+_LONGEST_LABEL = 44
 
 
 def write_plots(report: Report, folder: str | os.PathLike[str]) -> None:
@@ -47,7 +47,8 @@ def _speedups(axes: Axes, report: Report) -> None:
         for place, row in zip(places, rows, strict=True):
             axes.plot(row.speedups, [place] * len(row.speedups), "k.", markersize=4)
         overall = report.overall[name].speedup
-        axes.plot([overall.low, overall.high], places[[0, 0]], "k-|", linewidth=1)
+        if overall.low and overall.high:
+            axes.plot([overall.low, overall.high], places[[0, 0]], "k-|", linewidth=1)
     axes.axvline(1, color="grey", linestyle="--", label=" plain")
     axes.set_yticks(range(len(groups)), [_label(title) for title, _ in groups])
     axes.invert_yaxis()
@@ -76,7 +77,7 @@ def _widths(axes: Axes, report: Report) -> None:
 def _splits(axes: Axes, report: Report) -> None:
     rows, left = list(report.overall.values()), np.zeros(len(report.overall))
     parts = (("checking", "checking", "0.3"), ("drafting", "draft model", "0.55"))
-    for part, label, shade in (*parts, ("rest", "other drafting, overhead", "0.8")):
+    for part, label, shade in (*parts, ("rest", "the rest", "0.8")):
         costs = [max(getattr(row.split, part) or 0, 0) for row in rows]
         axes.barh(range(len(rows)), costs, left=left, label=label, color=shade)
         left = left + costs

@@ -53,6 +53,8 @@ def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, L
 
     Stop strings need `single_rounds`, since the host looks for them between slices.
     """
+    if jax.process_count() > 1:
+        raise SpecdecError("Each host's clock would pick other slices. Measure on one host.")
     laps: dict[str, Lap] = {}
     for name, job in jobs.items():
         began = time.perf_counter()

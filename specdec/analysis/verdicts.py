@@ -59,7 +59,10 @@ def _limit(figures: Figures) -> str:
     term = max(terms, key=terms.__getitem__)
     if split.total - figures.widths[0] < _CHEAP_ROUND:
         return f"A round costs only {split.total:.2f} plain steps, so the limit is acceptance."
-    return f"A round costs {split.total:.2f} plain steps, and the limit is {term} (+{terms[term]:.2f})."
+    return (
+        f"A round costs {split.total:.2f} plain steps, and the limit is {term} "
+        f"(+{terms[term]:.2f})."
+    )
 
 
 def _length(figures: Figures) -> str:

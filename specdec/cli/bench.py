@@ -19,13 +19,13 @@ from specdec.analysis import Contestant, benchmark, tables
 from specdec.analysis.journal import environment
 from specdec.analysis.plots import write_plots
 from specdec.analysis.report import PLAIN
+from specdec.analysis.tuning import conditions
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
 from specdec.loading import load
 from specdec.setups import Setup, read_config
 
-_DRAFTS = ("draft", "draft_quantize")
-_OWN_FIELDS = (*measuring.METHOD_FIELDS, *_DRAFTS, "quantize", "dtype")
+_OWN_FIELDS = (*measuring.METHOD_FIELDS, *measuring.DRAFT_FIELDS, "quantize", "dtype")
 _KINDS = {field.name: field.metadata["kind"] for field in dataclasses.fields(Setup)}
 
 
@@ -54,7 +54,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         options.note(f"Method {name}: {methods.describe(parts['drafter'])}")
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = measuring.conditions(baseline)
+        settings = conditions(baseline)
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     (folder / "report.txt").write_text(f"{report}\n", encoding="utf-8")
     tables.write_csv(report, folder / "report.csv")
@@ -65,8 +65,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
 def _setups(fields: dict[str, Any], specs: list[str] | None) -> tuple[Setup, dict[str, Setup]]:
     """Plain decoding, and each method under the same conditions."""
     configured = {key: fields.pop(key) for key in measuring.METHOD_FIELDS if key in fields}
-    offered = {key: fields.pop(key) or () for key in _DRAFTS}
-    offered = {k: (v,) if isinstance(v, str) else v for k, v in offered.items()}
+    offered = measuring.take_drafts(fields)
     baseline = Setup(**fields, method=PLAIN)
     if configured and specs is not None:
         raise SpecdecError("--config chooses a method too. Name that file in --methods instead.")

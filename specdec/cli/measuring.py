@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
@@ -15,20 +15,16 @@ from specdec.errors import SpecdecError
 from specdec.io.prompts import read_prompts
 from specdec.setups import Setup
 
+DRAFT_FIELDS = ("draft", "draft_quantize")
 METHOD_FIELDS = (
     *("method", "verifier", "lenience", "threshold"),
     *(field.name for field in dataclasses.fields(Setup) if field.metadata["of_method"]),
 )
 
 
-def define(
-    values: flags.FlagValues,
-    *,
-    max_new_tokens: int,
-    limit: int | None = None,
-    without: Collection[str] = (),
-) -> None:
-    options.define_setup(values, (*METHOD_FIELDS, *without), max_new_tokens=max_new_tokens, seed=0)
+def define(values: flags.FlagValues, *, max_new_tokens: int, limit: int | None = None) -> None:
+    without = (*METHOD_FIELDS, "coordinator", "processes", "process_id")
+    options.define_setup(values, without, max_new_tokens=max_new_tokens, seed=0)
     values["seed"].help = "The same for every method."
     options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
     options.define(values, "text", "field", "The key or column that holds them.")
@@ -48,11 +44,16 @@ def workload(values: flags.FlagValues, turns: int | None = 1) -> Workload:
     )
 
 
-def conditions(setup: Setup) -> dict[str, Any]:
-    """The arguments that all three measurements take."""
-    same = ("max_new_tokens", "stop", "chat", "batch_size")
-    settings = {name: getattr(setup, name) for name in same}
-    return settings | {"sampling": setup.make_sampling(), "seed": setup.seed or 0}
+def take_drafts(fields: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """Removes the drafts from `fields`, for a command that chooses among them."""
+    taken = {key: fields.pop(key) or () for key in DRAFT_FIELDS}
+    return {key: tuple(v) if isinstance(v, list | tuple) else (v,) for key, v in taken.items()}
+
+
+def without_method(fields: dict[str, Any]) -> dict[str, Any]:
+    if chosen := [key for key in METHOD_FIELDS if key in fields]:
+        raise SpecdecError(f"This command chooses the method, so drop {chosen[0]} from --config.")
+    return fields
 
 
 @contextlib.contextmanager

@@ -1,0 +1,61 @@
+"""Shows how near the tuner's genetic search comes to scoring every set-up, and to blind luck.
+
+python experiments/tune_vs_exhaustive.py --config=configs/tune_vs_exhaustive.py --prompts=FILE
+"""
+
+import random
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from absl import app, flags, logging
+from ml_collections import config_flags
+
+import specdec
+from specdec.analysis import Space, Workload, tuning
+from specdec.analysis.search import evolve
+from specdec.analysis.tables import render, table
+from specdec.setups import Setup
+
+CONFIG = config_flags.DEFINE_config_file("config", None, "See configs/tune_vs_exhaustive.py.")
+PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file.")
+
+
+def main(_: Sequence[str]) -> None:
+    specdec.cache_compilations()
+    config = CONFIG.value
+    space = Space(**config.space)
+    setup = Setup(config.target, method="plain", max_new_tokens=config.max_new_tokens)
+    workload = Workload(Path(PROMPTS.value), limit=config.prompts, turns=1)
+    simulator = tuning.explore(setup, space, workload).simulator
+
+    began = time.process_time()
+    scores = {candidate: simulator.predict(candidate).speedup.value for candidate in space}
+    best = max(scores, key=scores.__getitem__)
+    summary = (
+        f"Scoring all {len(scores):,} set-ups took {time.process_time() - began:.0f} s. The median "
+        f"is {statistics.median(scores.values()):.2f}x, and the best {scores[best]:.2f}x: "
+        f"{tuning.spell(best)}"
+    )
+    rows = []
+    for budget in config.evaluations:
+        seeds, values = range(config.seeds), list(scores.values())
+        searches = {
+            "genetic": [evolve(space, scores.__getitem__, budget, seed).values() for seed in seeds],
+            "random": [random.Random(s).sample(values, min(budget, len(values))) for s in seeds],
+        }
+        for name, runs in searches.items():
+            shares = [max(run) / scores[best] for run in runs]
+            found = f"{shares.count(1)}/{len(shares)}"
+            rows.append(
+                [name, str(budget), found, f"{statistics.mean(shares):.1%}", f"{min(shares):.1%}"]
+            )
+    header = ["search", "set-ups scored", "found the best", "mean share of it", "worst share"]
+    print(render(summary, table(header, rows)))
+
+
+if __name__ == "__main__":
+    flags.mark_flags_as_required(["config", "prompts"])
+    logging.set_verbosity(logging.WARNING)
+    app.run(main)

@@ -1,0 +1,24 @@
+"""specdec estimate --target=NAME --draft=NAME --prompts=FILE
+
+Predicts what --method=draft will gain at each length, from a short run on a few prompts.
+"""
+
+from absl import flags
+
+from specdec.analysis import estimation
+from specdec.analysis.tuning import conditions
+from specdec.cli import measuring, options
+from specdec.setups import Setup
+
+
+def define(values: flags.FlagValues) -> None:
+    measuring.define(values, max_new_tokens=64, limit=estimation.PROMPTS)
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> None:
+    setup = Setup(**measuring.without_method(options.setup_fields(values)), method="draft")
+    workload = measuring.workload(values)
+    target, (draft,) = setup.load_target(), setup.load_drafts()
+    with measuring.progress() as progress:
+        found = estimation.estimate(target, draft, workload, progress=progress, **conditions(setup))
+    print(found)

@@ -1,0 +1,45 @@
+"""specdec tune --target=NAME [--draft=A,B] --prompts=FILE [--out=tuned.json]
+
+Searches for the fastest exact set-up, and writes it as a config for `specdec generate --config`.
+"""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from specdec.analysis import Space, tuning
+from specdec.cli import measuring, options
+from specdec.errors import SpecdecError
+from specdec.setups import Setup
+
+
+def define(values: flags.FlagValues) -> None:
+    measuring.define(values, max_new_tokens=64, limit=tuning.PROMPTS)
+    values["draft"].help = "The draft models that may be used or chained, largest first."
+    values["draft_quantize"].help = "The forms to try. Default: int8,int4 on the CPU kernels."
+    options.define(values, "integer", "evaluations", "The most set-ups to simulate.", 600)
+    options.define(values, "integer", "finalists", "How many of them to time.", 3)
+    options.define(values, "text", "out", "The config file to write.", "tuned.json")
+
+
+def main(values: flags.FlagValues, arguments: list[str]) -> None:
+    fields = measuring.without_method(options.setup_fields(values))
+    drafts = measuring.take_drafts(fields)
+    setup, out = Setup(**fields), Path(str(values["out"].value))
+    space = Space(drafts["draft"], drafts["draft_quantize"] or tuning.default_quantize())
+    if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
+        raise SpecdecError(f"Cannot write the file {out}. Choose another --out.")
+    if out.exists() and not values["out"].present:
+        raise SpecdecError(f"{out} exists. Pass --out={out} to replace it, or name another file.")
+    workload = measuring.workload(values)
+    effort: dict[str, Any] = {name: values[name].value for name in ("evaluations", "finalists")}
+    with measuring.progress() as progress:
+        found = tuning.tune(setup, space, workload, progress=progress, **effort)
+    print(found)
+    # These two belonged to the measurement, not to the set-up.
+    best = dataclasses.replace(found.best, seed=None, max_new_tokens=Setup.max_new_tokens)
+    out.write_text(best.to_json(), encoding="utf-8")
+    options.note(f"Wrote {out}. Use it with: specdec generate --config={out} --prompt=TEXT")

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+import specdec
+from specdec import drafters, jobs, verifiers
+from specdec.analysis import Contestant, Report, benchmark, timing
+from specdec.analysis.verdicts import verdict
+
+PROMPTS = ["abc", "lkj", "ffa"]
+
+
+def test_counts_are_those_of_generate_and_a_lossy_method_is_named(models):
+    drafter = drafters.DraftModel(models["small"], length=3)
+    methods = {"draft": drafter, "loose": Contestant(drafter, verifiers.Threshold(1e-6))}
+    report = benchmark(models["big"], methods, PROMPTS, max_new_tokens=24)
+    results = specdec.generate(
+        models["big"], PROMPTS, drafter=drafter, max_new_tokens=24, batch_size=1
+    )
+    draft, loose = report.overall["draft"], report.overall["loose"]
+    assert (draft.tokens, draft.matched, draft.exact) == (72, 3, True)
+    assert draft.rounds == sum(result.stats.rounds for result in results)
+    assert draft.accepted == sum(result.stats.accepted for result in results)
+    assert not loose.exact and loose.matched < 3 and loose.logprob < draft.logprob
+    assert "LOSSY" in str(report) and "Use loose" not in str(report)
+
+
+def test_a_killed_run_goes_on_without_measuring_again(models, tmp_path):
+    def run(**options):
+        methods = {"draft": drafters.DraftModel(models["small"], length=3)}
+        return benchmark(models["big"], methods, PROMPTS, out=tmp_path, **options)
+
+    def kill(step, done, total):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(progress=kill)
+    path = tmp_path / "results.jsonl"
+    before = path.read_bytes()
+    path.write_bytes(before + b'{"batch": 2, "tur')
+    with pytest.warns(UserWarning, match="2 of 3 batches"):
+        assert run().overall["draft"].answers == 3
+    assert path.read_bytes().startswith(before)
+    with pytest.raises(specdec.SpecdecError, match="seed was 0"):
+        run(seed=1)
+
+
+def test_a_second_turn_follows_the_first_answer(models, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"turns": ["abc", "de"]}\n')
+    benchmark(models["big"], {}, tmp_path / "in.jsonl", max_new_tokens=10, out=tmp_path)
+    entry = json.loads((tmp_path / "results.jsonl").read_text().splitlines()[-1])
+    assert [turn["plain"]["prompt_tokens"] for turn in entry["turns"]] == [3, 3 + 10 + 2]
+
+
+def test_racers_stay_level(models, monkeypatch):
+    order, advance = [], jobs.Job.advance
+    monkeypatch.setattr(jobs.Job, "advance", lambda job, n: (order.append(job), advance(job, n)))
+    pair = {name: next(jobs.plan(models["big"], ["abc"], max_new_tokens=3)) for name in "ab"}
+    timing.race(pair, single_rounds=True)
+    assert order == [pair["a"], pair["b"]] * 3
+
+
+def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1):
+    """Batches of 100 tokens, for which plain decoding takes 100 s."""
+
+    def turn(seconds, rounds, drafted):
+        counts = {"answers": 1, "matched": matched, "tokens": 100, "logprob": 0, "cache_bytes": 0}
+        return counts | {
+            **dict.fromkeys(("prefill_seconds", "first_token_seconds", "compile_seconds"), 10),
+            **dict.fromkeys(("rounds", "batch_rounds"), rounds),
+            "decode_seconds": seconds,
+            "drafted": drafted,
+            "offered_by_depth": [100] if drafted else [],
+            "accepted_by_depth": [100 - rounds] if drafted else [],
+        }
+
+    facts = {"description": "", "exact": True, "same_noise": True, "weight_bytes": 0}
+    facts |= {"pass_seconds": passes, "paid_slots": None, "draft_seconds": None}
+    entries = [{"probe": {"plain": facts, "m": facts | {"draft_seconds": draft}}}]
+    for each in seconds:
+        turns = [{"plain": turn(100, 100, 0), "m": turn(each, rounds, 3 * rounds)}]
+        entries.append({"category": "", "turns": turns})
+    return Report.from_entries({"methods": ["plain", "m"]}, entries)
+
+
+def test_figures_follow_from_the_entries():
+    figures = made_up([60, 50, 70]).overall["m"]
+    assert figures.speedup.value == pytest.approx(100 / 60)
+    assert figures.speedup_with_prefill == pytest.approx(110 / 70)
+    assert figures.predicted_speedup == pytest.approx(2.5 / 1.3)
+    assert figures.split.rest == pytest.approx(1.5 - 1.3)
+
+
+@pytest.mark.parametrize(
+    ("report", "phrases"),
+    [
+        (made_up([55] * 3), ["faster than", "limit is the draft model", "Use m, at 1.82x"]),
+        (made_up([170] * 3, passes=(1, 2, 3, 4)), ["SLOWER", "limit is checking", "length is 0"]),
+        (made_up([120] * 3), ["limit is overhead", "Use plain decoding"]),
+        (made_up([125] * 3, rounds=95), ["limit is acceptance: 15 of 855"]),
+        (made_up([60, 95, 130]), ["not clearly", "More prompts"]),
+        (made_up([55] * 3, matched=0), ["ONLY 0 of 3"]),
+    ],
+)
+def test_the_verdict_names_the_cause(report, phrases):
+    text = " ".join(verdict(report))
+    assert [phrase for phrase in phrases if phrase not in text] == []

@@ -1,0 +1,74 @@
+import csv
+import functools
+import json
+
+import pytest
+
+from specdec.analysis import tuning
+from specdec.cli import bench
+from specdec.cli.main import main
+from specdec.setups import Setup, read_config
+
+CATEGORY = "=1+$\\frac{$\x1b[31m[/bold]"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, loader):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench, "load", loader)
+    monkeypatch.setattr(tuning, "tune", functools.partial(tuning.tune, loader=loader))
+    rows = [{"prompt": "abc", "category": CATEGORY}, {"prompt": "lkj", "category": "b"}]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    (tmp_path / "hot.json").write_text('{"method": "lookup", "temperature": 1}')
+    return tmp_path
+
+
+def command(name, *flags):
+    return main([name, "--target=big", "--prompts=in.json", "--max_new_tokens=16", *flags])
+
+
+def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys):
+    assert command("bench", "--draft=middle,small", "--methods=draft:length=3,lookup") == 0
+    shown = capsys.readouterr()
+    assert "DraftModel(model=small" in shown.err and "length=3" in shown.err
+    assert "Verdict:" in shown.out and "\x1b" not in shown.out
+    (out,) = (folder / "results").iterdir()
+    with open(out / "report.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["category"] for row in rows} == {"", "b", f"'{CATEGORY}"}
+    assert [row["matched"] for row in rows[:3]] == ["2"] * 3
+    assert (out / "speedup.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--methods=magic"], "no method 'magic'"),
+        (["--methods=draft"], "takes 1 draft"),
+        (["--methods=lookup:size=3"], "unknown option, 'size'"),
+        (["--methods=lookup:length=x"], "length takes int"),
+        (["--methods=lookup:nodes=3"], "does not apply"),
+        (["--methods=hot.json"], "--temperature"),
+        (["--methods=lookup", "--draft=small"], "uses --draft"),
+        (["--methods=lookup", "--out=in.json"], "Cannot write"),
+        (["--per_category=0"], "per_category"),
+    ],
+)
+def test_bench_refuses(flags, message, capsys):
+    assert command("bench", *flags) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_tune_writes_a_config_of_a_timed_set_up(capsys):
+    flags = ("--draft=small", "--draft_quantize=none", "--evaluations=30", "--finalists=1")
+    assert command("tune", *flags) == 0
+    setup = Setup(**read_config("tuned.json"))
+    assert (setup.target, setup.seed, setup.max_new_tokens) == ("big", None, Setup.max_new_tokens)
+    assert capsys.readouterr().out.splitlines()[4].startswith(setup.method)
+    assert command("tune", *flags) == 2
+
+
+def test_every_candidate_is_spelled_as_bench_reads_it():
+    space = tuning.Space(("a", "b"), ("int4",), (2, 3), (5,), (0.5,))
+    setups = {Setup("big", **bench._parse(tuning.spell(candidate))) for candidate in space}
+    assert len(setups) == len(list(space))
