@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core lint format clean
+.PHONY: demo test test-core test-devices compile-for-tpu lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
@@ -17,6 +17,15 @@ test-core: $(VENV)/.installed-test-core
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not hub" \
 		tests/ops tests/decoding tests/drafters $(FLAGS)
 
+# Every drafter and family on eight fake devices, several hosts, and export for accelerators.
+test-devices: $(VENV)/.installed-test
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m pytest -n 2 tests/devices $(FLAGS)
+
+# Linux only. libtpu looks for a cloud metadata server, so it lies apart and gets no network.
+compile-for-tpu: $(VENV)/.installed-libtpu
+	unshare --map-root-user --net $(BIN)/python experiments/compile_for_tpu.py \
+		--libtpu=$(VENV)-tpu/libtpu/libtpu.so $(FLAGS)
+
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -27,7 +36,7 @@ format: $(VENV)/.installed-lint
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-tpu build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specdec needs Python 3.11 or newer: pass PYTHON=...")'
@@ -35,6 +44,11 @@ $(BIN)/python:
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --editable .
+	@touch $@
+
+$(VENV)/.installed-libtpu: $(VENV)/.installed
+	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)-tpu "$$($(BIN)/python -c \
+		'from importlib.metadata import requires; print(next(r.split(";")[0] for r in requires("jax") if r.startswith("libtpu")))')"
 	@touch $@
 
 $(VENV)/.installed-%: $(SOURCES) | $(BIN)/python

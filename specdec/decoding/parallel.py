@@ -19,15 +19,14 @@ from specdec.decoding import loop
 from specdec.decoding.loop import Decoded, Decoder, LoopState, Request
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, mesh_of
-from specdec.ops.native import vary
+from specdec.ops.native import vary, varying_axes
 
 _ROWS, _EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
 
 
 def run_anywhere(decoder: Decoder, request: Request) -> Decoded:
     """`loop.run`, wherever the arrays lie."""
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves((decoder, request))))
-    if axes:
+    if axes := varying_axes((decoder, request)):
         return _run_unchecked(decoder, request, axes)
     is_manual = jax.sharding.get_abstract_mesh().manual_axes
     return (loop.run if is_manual or mesh_of(decoder) is None else run)(decoder, request)
@@ -108,11 +107,6 @@ def _gathered(decoded: Decoded, mesh: Any) -> Decoded:
     return lax.with_sharding_constraint(decoded, NamedSharding(mesh, _EVERYWHERE))
 
 
-def _varying_axes(leaf: Any) -> frozenset[Any]:
-    is_traced = isinstance(leaf, jax.core.Tracer)
-    return jax.typeof(leaf).manual_axis_type.varying if is_traced else frozenset()
-
-
 def _run_unchecked(decoder: Decoder, request: Request, axes: frozenset[Any]) -> Decoded:
     """Under `check_vma`, every loop of every plug-in would have to cast its first carry.
 
@@ -125,6 +119,6 @@ def _run_unchecked(decoder: Decoder, request: Request, axes: frozenset[Any]) -> 
         raise SpecdecError("With this version of JAX, pass check_vma=False to shard_map.") from None
     with _check_vma(False):
         # Any operation now drops the mark, and XLA removes this one.
-        inputs = jax.tree.map(lambda x: x[None][0] if _varying_axes(x) else x, (decoder, request))
+        inputs = jax.tree.map(lambda x: x[None][0] if varying_axes(x) else x, (decoder, request))
         decoded = loop.run(*inputs)
     return jax.tree.map(lambda x: vary(x, axes), decoded)

@@ -6,7 +6,11 @@ from jaxtyping import Array, Float, Int
 
 
 def ordered_sum(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
-    """Sums by adding halves, since XLA picks the order of `sum` by the operand's shape."""
+    """On the CPU, adds halves, since XLA picks the order of `sum` by the operand's shape."""
+    return lax.platform_dependent(values, cpu=_sum_by_halves, default=lambda x: x.sum(-1))
+
+
+def _sum_by_halves(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
     size = values.shape[-1]
     padding = (1 << (size - 1).bit_length()) - size
     values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])

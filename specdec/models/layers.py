@@ -13,9 +13,10 @@ from jaxtyping import Array, Float, Int
 from specdec import ops
 from specdec.models.config import TransformerConfig
 from specdec.models.rotary import Angles
-from specdec.models.sharding import whole
+from specdec.models.sharding import is_on_tpu, whole
 
 Hidden = Float[Array, "B T H"]
+_TPU_LANES = 128
 
 
 class _Module(nn.Module):
@@ -98,7 +99,9 @@ class Block(_Module):
 def empty_kv(block: dict[str, Any], head_dim: int, batch: int, entries: int, dtype: str) -> ops.KV:
     """The cache of a `Block` with these parameters, whose heads a mesh may have multiplied."""
     heads = (block["qkv"]["weight"].shape[1] - block["out"]["weight"].shape[0]) // (2 * head_dim)
-    shape = (batch, heads, entries, head_dim)
+    # Unless the cache fills whole tiles, a TPU keeps copying it from one layout to another.
+    tile = _TPU_LANES if is_on_tpu(block) else 1
+    shape = (batch, heads, entries + -entries % tile, head_dim + -head_dim % tile)
     return ops.KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models.axes import ZERO
 from specdec.models.config import Parameter
@@ -79,17 +80,16 @@ class Placement:
         """The shapes and shardings of what `store` returns."""
         axis, cuts = self._cut(parameter)
         shape = (*parameter.shape[:axis], cuts.size, *parameter.shape[axis + 1 :])
-        stored = axis if parameter.kind == "plain" else 1 - axis  # Weights have inputs first.
+        shapes = self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype)
+        # Other weights are stored with their inputs first.
+        stored = axis if parameter.kind == "plain" or isinstance(shapes, ops.Table) else 1 - axis
         spec = PartitionSpec(*[None] * stored, MODEL) if len(cuts) > 1 else PartitionSpec()
         sharding = (
             self._on(jax.local_devices()[0], parameter)
             if self.mesh is None
             else NamedSharding(self.mesh, spec, memory_kind=self._memory(parameter))
         )
-        return jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype),
-        )
+        return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), shapes)
 
     def _cut(self, parameter: Parameter) -> tuple[int, np.ndarray]:
         """The axis that is split, and each shard's entries. A replicated array is one shard."""

@@ -1,7 +1,7 @@
 """How a model's numbers are stored, and which form of the operations runs it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -62,6 +62,8 @@ class Precision:
         """`values`, or a shard of them, in that form but still on the host."""
         if parameter.kind == "plain":
             return values.astype(np.float32)
+        if self._is_table(parameter):
+            return ops.Table(cast(Any, values.astype("bfloat16", order="C")))
         weight_format = self._format(parameter, values.dtype.name)
         return ops.make_weight(values, weight_format, native=self.native)
 
@@ -69,12 +71,18 @@ class Precision:
         """The shapes of what `convert` returns."""
         if parameter.kind == "plain":
             return jax.ShapeDtypeStruct(parameter.shape, np.float32)
+        if self._is_table(parameter):
+            return ops.Table(cast(Any, jax.ShapeDtypeStruct(parameter.shape, "bfloat16")))
         outputs, inputs = parameter.shape
         weight_format = self._format(parameter, source_dtype)
         return ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
 
+    def _is_table(self, parameter: Parameter) -> bool:
+        """Such a table is never quantized: a TPU would widen it in main memory at every step."""
+        return parameter.kind == "table" and self.activations == "bfloat16"
+
     def _format(self, parameter: Parameter, source_dtype: str) -> Any:
-        if self.quantize:
+        if self.quantize and not self._is_table(parameter):
             # Every logit comes straight from a table, so four bits there cost too much agreement.
             return "int8" if parameter.kind == "table" else self.quantize
         return self.dtype or ("bfloat16" if source_dtype == "bfloat16" else "float32")

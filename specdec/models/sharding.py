@@ -75,6 +75,12 @@ def mesh_of(tree: Any) -> Mesh | AbstractMesh | None:
     return next(iter(concrete or ours), None)
 
 
+def is_on_tpu(tree: Any) -> bool:
+    """Whether a program that takes these arrays is compiled for a TPU."""
+    device = jax.typeof(jax.tree.leaves(tree)[0]).sharding.mesh.abstract_device
+    return jax.default_backend() == "tpu" if device is None else "TPU" in device.device_kind
+
+
 def whole(x: jax.Array) -> jax.Array:
     """Gives every device of the `model` axis all of `x`. Its first axis is the batch."""
     mesh = jax.typeof(x).sharding.mesh

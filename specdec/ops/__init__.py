@@ -7,7 +7,7 @@ from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize
 from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
-from specdec.ops.weights import Format, Packed, Quantized, Weight, embed
+from specdec.ops.weights import Format, Packed, Quantized, Table, Weight, embed
 
 __all__ = [
     "KV",
@@ -17,6 +17,7 @@ __all__ = [
     "Norm",
     "Packed",
     "Quantized",
+    "Table",
     "Weight",
     "abstract_weight",
     "attention",

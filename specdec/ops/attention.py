@@ -30,6 +30,7 @@ def attention(
     """Writes the live tokens to the cache, and lets each attend to the prefix and its own path.
 
     Dead tokens write nothing and give zeros. Entries that no live token sees may hold anything.
+    On XLA, the cache's last axis may be longer than a head.
 
     Args:
       qkv: For each key-value head, its `G` queries, then its key, then its value.
@@ -38,7 +39,8 @@ def attention(
       window: How many positions a token sees, its own included.
       soft_cap: Squashes the scores to `soft_cap * tanh(score / soft_cap)`.
     """
-    rows_heads_depth = (*kv.keys.shape[:2], kv.keys.shape[3])
+    depth = kv.keys.shape[3] if native else min(kv.keys.shape[3], qkv.shape[-1])
+    rows_heads_depth = (*kv.keys.shape[:2], depth)
     if qkv.ndim != 5 or qkv.shape[3] < 3 or qkv.shape[::2] != rows_heads_depth:
         raise SpecdecError(
             f"qkv{list(qkv.shape)} does not fit a cache of shape {list(kv.keys.shape)}. It must be "

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specdec.ops.cache import KV, Layout, write_entries
 from specdec.ops.linear import precision_for
+from specdec.ops.native import vary, varying_axes
 from specdec.ops.norm import Norm, normalize
 
 # Cache entries read at a time.
@@ -41,10 +42,15 @@ def xla_attention(
     tokens, capacity = qkv.shape[1], kv.keys.shape[2]
     queries = prepare_heads(qkv[:, :, :, :-2], query_norm, rotary).astype(kv.keys.dtype)
     keys = prepare_heads(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
+    depth = qkv.shape[-1]
+    queries, keys, values = (
+        jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, kv.keys.shape[-1] - depth)])
+        for x in (queries, keys, qkv[:, :, :, -1])
+    )
     first = layout.length + layout.start
     kv = KV(
         write_entries(kv.keys, first, layout.count, keys.swapaxes(1, 2)),
-        write_entries(kv.values, first, layout.count, qkv[:, :, :, -1].swapaxes(1, 2)),
+        write_entries(kv.values, first, layout.count, values.swapaxes(1, 2)),
     )
     lineage = lineage_of(layout.parents)
     einsum = functools.partial(
@@ -79,13 +85,19 @@ def xla_attention(
         live = layout.count > 0
         end = jnp.where(live, first + layout.count, 0).max()
         begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
+        # Plain constants: through one that is computed, a target's sharding can reach its draft.
+        shapes, axes = jax.eval_shape(lambda: read(0, BLOCK)), varying_axes((qkv, kv, layout))
+        empty = (
+            vary(jnp.full(part.shape, value, jnp.float32), axes)
+            for part, value in zip(shapes, (_LOWEST, 0, 0), strict=True)
+        )
         result = lax.fori_loop(
-            1,
+            0,
             (end - begin + BLOCK - 1) // BLOCK,
             lambda i, so_far: _merge(so_far, read(begin + i * BLOCK, BLOCK)),
-            read(begin, BLOCK),
+            _Softmax(*empty),
         )
-    out = result.total / jnp.where(result.mass == 0, 1, result.mass)
+    out = result.total[..., :depth] / jnp.where(result.mass == 0, 1, result.mass)
     return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
 
 
@@ -115,14 +127,17 @@ def _take(table: Array, index: Int[Array, "B I"]) -> Array:
 
 
 def lineage_of(parents: Int[Array, "B S"]) -> Bool[Array, "B S S"]:
-    """Whether the second slot is the first or one of its ancestors, by pointer doubling."""
-    rows, slots = parents.shape
-    lineage = jnp.broadcast_to(jnp.eye(slots, dtype=bool), (rows, slots, slots))
-    jump = jnp.where(parents < 0, jnp.arange(slots), parents)
+    """Whether the second slot is the first or one of its ancestors, by repeated squaring."""
+    slots = parents.shape[1]
+    lineage = jnp.eye(slots, dtype=bool) | (parents[:, :, None] == jnp.arange(slots))
     for _ in range((slots - 1).bit_length()):
-        lineage = lineage | _take(lineage, jump)
-        jump = _take(jump, jump)
+        lineage = _follow(lineage, lineage)
     return lineage
+
+
+def _follow(first: Bool[Array, "B I J"], second: Bool[Array, "B J K"]) -> Bool[Array, "B I K"]:
+    """Composes two relations. Accelerators multiply much faster than they gather."""
+    return first.astype(jnp.float32) @ second.astype(jnp.float32) > 0
 
 
 def _visible(
@@ -136,9 +151,9 @@ def _visible(
     steps = jnp.arange(tokens)
     paths = _take(lineage, layout.start[:, None] + steps)
     slot = index - layout.length[:, None]
-    on_path = _take(paths.swapaxes(1, 2), slot).swapaxes(1, 2)
-    seen = (slot < 0)[:, None] | (on_path & (slot < lineage.shape[1])[:, None])
+    lies_at = jnp.arange(lineage.shape[1])[:, None] == slot[:, None]
+    seen = (slot < 0)[:, None] | _follow(paths, lies_at)
     if window is not None:
-        depth = jnp.where(slot < 0, slot, _take(lineage.sum(axis=-1) - 1, slot))
+        depth = jnp.where(slot < 0, slot, (lies_at * (lineage.sum(-1) - 1)[..., None]).sum(1))
         seen &= (layout.positions - layout.length[:, None])[:, :, None] - depth[:, None] < window
     return seen & (steps < layout.count[:, None])[:, :, None]

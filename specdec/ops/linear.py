@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize
-from specdec.ops.weights import BITS, Packed, Quantized, Weight
+from specdec.ops.weights import BITS, Packed, Quantized, Table, Weight
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -76,7 +76,7 @@ def precision_for(dtype: Any) -> lax.Precision | None:
 @functools.partial(jax.jit, static_argnames=("activation", "gated"))
 def _xla_linear(
     x: Array,
-    weight: Array | Quantized,
+    weight: Array | Quantized | Table,
     norm: Norm | None,
     bias: Array | None,
     residual: Array | None,
@@ -85,6 +85,7 @@ def _xla_linear(
 ) -> Array:
     if norm is not None:
         x = normalize(x, norm)
+    weight = weight.rows.T if isinstance(weight, Table) else weight
     matrix = weight.dequantize() if isinstance(weight, Quantized) else weight
     y = jnp.matmul(
         x,

@@ -62,7 +62,7 @@ def call(
 ) -> list[jax.Array]:
     """Runs a handler. Inside `shard_map`, the results vary over every axis that an operand does."""
     library()
-    axes = frozenset().union(*map(_varying_axes, operands))
+    axes = varying_axes(operands)
     outputs = jax.ffi.ffi_call(
         handler, results, vmap_method="sequential", input_output_aliases=dict(aliases or {})
     )(*(vary(operand, axes) for operand in operands), **attributes)
@@ -71,12 +71,14 @@ def call(
 
 def vary(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     """Marks `x` as varying over the manual mesh axes `axes`."""
-    missing = axes and axes - _varying_axes(x)
+    missing = axes and axes - varying_axes(x)
     return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
 
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
-    return jax.typeof(x).manual_axis_type.varying
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The manual mesh axes over which any array of `tree` varies."""
+    traced = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer))
+    return frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in traced))
 
 
 def _ceiling() -> str:

@@ -1,6 +1,7 @@
 """The forms that a weight matrix takes, and how to read values back out of them."""
 
 import dataclasses
+import functools
 from typing import Literal, TypeAlias
 
 import jax
@@ -54,7 +55,22 @@ class Packed:
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
 
-Weight: TypeAlias = jax.Array | Quantized | Packed
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A matrix for XLA that is stored with a row for each token.
+
+    To gather columns, a TPU first copies the whole matrix. A product takes either order.
+    """
+
+    rows: Float[Array, "N K"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.shape[1], self.rows.shape[0]
+
+
+Weight: TypeAlias = jax.Array | Quantized | Packed | Table
 
 
 @jax.jit
@@ -66,24 +82,34 @@ def embed(weight: Weight, ids: Int[Array, "..."]) -> Float[Array, "... K"]:
         rows = _unpack(weight.panels[flat // PANEL, :, flat % PANEL], weight.format)[:, :inputs]
     elif isinstance(weight, Quantized):
         rows = jax.tree.map(lambda leaf: leaf[:, flat], weight).dequantize().T
+    elif isinstance(weight, Table):
+        rows = _take(weight.rows, flat, 0)
     else:
-        rows = _columns(weight, flat).T
+        rows = _take(weight, flat, 1).T
     return rows.reshape(*ids.shape, inputs)
 
 
-@jax.custom_jvp
-def _columns(matrix: Float[Array, "K N"], ids: Int[Array, " I"]) -> Float[Array, "K I"]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _take(matrix: Array, ids: Int[Array, " I"], axis: int) -> Array:
+    def plainly(matrix: Array) -> Array:
+        return jnp.take(matrix, ids, axis, mode="clip").astype(jnp.float32)
+
+    def as_bits(matrix: Array) -> Array:
+        bits = jnp.take(lax.bitcast_convert_type(matrix, jnp.uint16), ids, axis, mode="clip")
+        return _from_bits(bits.astype(jnp.uint32) << 16)
+
     if matrix.dtype != jnp.bfloat16:
-        return matrix[:, ids].astype(jnp.float32)
+        return plainly(matrix)
     # On the CPU, XLA widens the whole table before it gathers bfloat16.
-    return _from_bits(lax.bitcast_convert_type(matrix, jnp.uint16)[:, ids].astype(jnp.uint32) << 16)
+    return lax.platform_dependent(matrix, cpu=as_bits, default=plainly)
 
 
-@_columns.defjvp
-def _columns_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+@_take.defjvp
+def _take_jvp(
+    axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    return _columns(*primals), tangents[0][:, primals[1]].astype(jnp.float32)
+    change = jnp.take(tangents[0], primals[1], axis, mode="clip")
+    return _take(*primals, axis), change.astype(jnp.float32)
 
 
 def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I padded_K"]:

@@ -1,0 +1,142 @@
+"""Benchmarks this machine's devices on random weights of a real shape. It downloads nothing.
+
+    python experiments/accelerator.py --target=llama-3-8b --draft=llama-3-1b --mesh=model=4
+
+It times the target's pass by width against the limit that memory sets, and the compiled loop
+against the same round driven from Python. Random drafts are never right, so it reports no speedup.
+"""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from absl import app, flags
+from jax import lax
+
+from specdec import Nodes, SpecdecError, drafters, jobs
+from specdec.decoding import loop, parallel
+from specdec.decoding.stopping import Finish
+from specdec.models import Transformer, random_transformer
+from specdec.models.placement import device_bytes
+from specdec.models.shapes import SHAPES
+
+TARGET = flags.DEFINE_enum("target", "llama-3-8b", list(SHAPES), "The target's shape.")
+DRAFT = flags.DEFINE_enum("draft", "llama-3-1b", list(SHAPES), "The draft's shape.")
+LAYERS = flags.DEFINE_integer("layers", None, "Cuts both models to this many.", lower_bound=1)
+DTYPE = flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], "By default, the device's.")
+QUANTIZE = flags.DEFINE_enum("draft_quantize", None, ["int8", "int4"], "The draft's weights.")
+MESH = flags.DEFINE_string("mesh", None, "Such as model=4. By default, one device.")
+WIDTHS = flags.DEFINE_list("widths", "1,2,4,8,16,32,64,128", "Tokens in a pass.")
+CONTEXT = flags.DEFINE_integer("context", 256, "Tokens already in the cache.", 1, 4096)
+LENGTH = flags.DEFINE_integer("length", 4, "The depth of a draft.", 1, 16)
+ROUNDS = flags.DEFINE_integer("rounds", 32, "Passes or rounds in each timing.", 1, 128)
+REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
+BANDWIDTH = flags.DEFINE_float("bandwidth", None, "A device's GB/s. By default, measured.", 0.1)
+
+
+def median_seconds(run: Callable[[Any], Any], prepare: Callable[[], Any] = lambda: None) -> float:
+    """For one pass or round. The first run compiles, and does not count."""
+    seconds = []
+    for _ in range(1 + REPEATS.value):
+        given = jax.block_until_ready(prepare())
+        began = time.perf_counter()
+        jax.block_until_ready(run(given))
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds[1:]) / ROUNDS.value
+
+
+def measure_bandwidth() -> float:
+    """Bytes a second for a product of one row, which does little but read its matrix."""
+    matrix = jnp.full((8192, 8192), 1 / 8192, jnp.float32)
+
+    @jax.jit
+    def products(matrix: jax.Array) -> jax.Array:
+        return lax.fori_loop(0, ROUNDS.value, lambda _, row: matrix @ row, matrix[0])
+
+    return matrix.nbytes / median_seconds(products, lambda: matrix)
+
+
+@functools.partial(jax.jit, static_argnames="width")
+def passes(model: Transformer, width: int) -> jax.Array:
+    """Each pass reads the tokens that the one before it predicted, so that none can be skipped."""
+    cached, count = jnp.array([CONTEXT.value]), jnp.array([width])
+
+    def one_pass(_: int, carry: Any) -> Any:
+        scores, cache = model.extend(carry[1], Nodes.chain(carry[0], cached, count))
+        return scores.logits.argmax(-1), cache
+
+    cache = model.commit(model.init_cache(1, CONTEXT.value, width), cached)
+    return lax.fori_loop(0, ROUNDS.value, one_pass, (jnp.arange(width)[None], cache))[0]
+
+
+def time_passes(target: Transformer) -> None:
+    bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else measure_bandwidth()
+    tied = target.config.tied_head
+    size = device_bytes({k: v for k, v in target.params.items() if k != "embedding" or tied})
+    limit = size / bandwidth
+    source = "given" if BANDWIDTH.value else "measured"
+    print(
+        f"A device reads {size / 1e9:.2f} GB of weights a pass: {1e3 * limit:.2f} ms at the "
+        f"{source} {bandwidth / 1e9:.0f} GB/s"
+    )
+    for width in map(int, WIDTHS.value):
+        seconds = median_seconds(functools.partial(passes, width=width), lambda: target)
+        print(f"{width:4} tokens {1e3 * seconds:9.2f} ms {seconds / limit:6.2f} x that limit")
+
+
+def time_rounds(target: Transformer, draft: Transformer) -> None:
+    drafter = drafters.DraftModel(draft, length=LENGTH.value)
+    prompt, budget = list(range(CONTEXT.value)), (ROUNDS.value + 1) * (LENGTH.value + 1)
+    job = next(jobs.plan(target, [prompt], drafter=drafter, max_new_tokens=budget))
+    programs: Any = loop if MESH.value is None else parallel
+
+    def start() -> loop.LoopState:
+        return programs.start(job.decoder, job.request)
+
+    def compiled(state: loop.LoopState) -> Any:
+        return programs.advance(job.decoder, state, ROUNDS.value)
+
+    def driven(state: loop.LoopState) -> Any:
+        for _ in range(ROUNDS.value):
+            state, decoded = programs.advance(job.decoder, state, 1)
+            # A loop in Python has to wait for this.
+            if (jax.device_get(decoded.finish) != Finish.RUNNING).all():
+                raise SpecdecError("The decode ended early, so the timing is void.")
+        return state
+
+    inside, outside = median_seconds(compiled, start), median_seconds(driven, start)
+    print(f"One compiled loop:  {1e3 * inside:9.2f} ms a round")
+    print(f"Driven from Python: {1e3 * outside:9.2f} ms a round, {outside / inside:.2f} x")
+
+
+def shaped(name: str, seed: int, **settings: Any) -> Transformer:
+    config = dataclasses.replace(SHAPES[name], layers=LAYERS.value or SHAPES[name].layers)
+    return random_transformer(config, seed, dtype=DTYPE.value, mesh=MESH.value, **settings)
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+    if not all(width.isdecimal() and int(width) > 0 for width in WIDTHS.value):
+        raise app.UsageError("--widths takes whole numbers above 0.")
+    try:
+        target = shaped(TARGET.value, 0)
+        print(
+            f"{TARGET.value} in {target.config.layers} layers on {jax.devices()[0].device_kind}, "
+            f"mesh {MESH.value}, {'native kernels' if target.native else 'XLA'}, "
+            f"JAX {jax.__version__}"
+        )
+        time_passes(target)
+        replicate = MESH.value is not None
+        time_rounds(target, shaped(DRAFT.value, 1, quantize=QUANTIZE.value, replicate=replicate))
+    except SpecdecError as error:
+        raise app.UsageError(str(error)) from None
+
+
+if __name__ == "__main__":
+    app.run(main)

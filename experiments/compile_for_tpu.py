@@ -1,0 +1,150 @@
+"""Compiles a whole decode with the TPU compiler, from shapes alone. No TPU is needed.
+
+    make compile-for-tpu FLAGS="--target=llama-3-70b --topology=v5e:4x4"
+
+libtpu looks for a cloud metadata server, so this runs only where there is no network. It exits
+with an error if a round copies a cache, gathers weights or calls the host, or if memory runs out.
+"""
+
+import dataclasses
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+from jax.experimental import topologies
+from jax.sharding import Mesh
+
+from specdec import drafters, inputs
+from specdec.analysis import programs
+from specdec.decoding import parallel
+from specdec.decoding.decode import make_decoder
+from specdec.models import Transformer, random_transformer
+from specdec.models.placement import device_bytes
+from specdec.models.shapes import SHAPES
+
+# One v5e chip, as Google publishes it.
+MEMORY_BYTES, BYTES_A_SECOND, FLOPS = 16 * 2**30, 819e9, 197e12
+
+TOPOLOGIES = {"v5e:2x2": 4, "v5e:2x4": 8, "v5e:4x4": 16}
+METHODS = {"draft": drafters.DraftModel, "tree": drafters.DraftTree}
+
+LIBTPU = flags.DEFINE_string("libtpu", None, "The path of libtpu.so.", required=True)
+TOPOLOGY = flags.DEFINE_enum("topology", "v5e:2x2", list(TOPOLOGIES), "The chips.")
+DATA = flags.DEFINE_integer("data", 1, "The size of the mesh's data axis.", lower_bound=1)
+TARGET = flags.DEFINE_enum("target", "llama-3-8b", list(SHAPES), "The target's shape.")
+DRAFT = flags.DEFINE_enum("draft", "llama-3-1b", list(SHAPES), "The draft's shape.")
+LAYERS = flags.DEFINE_integer("layers", None, "Cuts both models to this many.", lower_bound=1)
+QUANTIZE = flags.DEFINE_enum("draft_quantize", None, ["int8", "int4"], "The draft's weights.")
+SHARD_DRAFT = flags.DEFINE_bool("shard_draft", False, "Split the draft instead of copying it.")
+OFFLOAD = flags.DEFINE_bool("offload", False, "Keep the target's layers in host memory.")
+METHOD = flags.DEFINE_enum("method", "draft", list(METHODS), "The drafter.")
+LENGTH = flags.DEFINE_integer("length", 4, "The depth of a draft.", lower_bound=1)
+BATCH = flags.DEFINE_integer("batch_size", 1, "Rows on each data shard.", lower_bound=1)
+CAPACITY = flags.DEFINE_integer("capacity", 2048, "Room for prompt and answer.", lower_bound=2)
+ACCEPTANCE = flags.DEFINE_float("acceptance", 0.75, "Assumed in the estimate.", 0, 1)
+HLO = flags.DEFINE_string("hlo", None, "A file for the optimised program.")
+
+
+def tpu_mesh() -> Mesh:
+    if any(name != "lo" for _, name in socket.if_nameindex()):
+        raise app.UsageError("Run this without a network, under `unshare -n`.")
+    if not Path(LIBTPU.value).is_file():
+        raise app.UsageError(f"{LIBTPU.value} is no file. `make compile-for-tpu` installs libtpu.")
+    chips = TOPOLOGIES[TOPOLOGY.value]
+    if chips % DATA.value:
+        raise app.UsageError(f"--data={DATA.value} does not divide {chips} chips.")
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.update(
+        TPU_LIBRARY_PATH=LIBTPU.value,
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+    )
+    topology = topologies.get_topology_desc(platform="tpu", topology_name=TOPOLOGY.value)
+    return topologies.make_mesh(topology, (DATA.value, chips // DATA.value), ("data", "model"))
+
+
+def shaped(name: str, **settings: Any) -> Transformer:
+    config = dataclasses.replace(SHAPES[name], layers=LAYERS.value or SHAPES[name].layers)
+    return random_transformer(config, dtype="bfloat16", native=False, abstract=True, **settings)
+
+
+def cache_shapes(model: Transformer, cache: Any) -> list[programs.Shape]:
+    """Of each array on one chip. The heads are split as the weights are."""
+    weight = jax.tree.leaves(model.params["layers"][0]["qkv"])[0]
+    shards = weight.shape[1] // weight.sharding.shard_shape(weight.shape)[1]
+    return [
+        (BATCH.value, leaf.shape[-3] // shards, *leaf.shape[-2:])
+        for leaf in jax.tree.leaves(cache.layers)
+    ]
+
+
+def pass_seconds(model: Transformer, caches: list[programs.Shape], tokens: int) -> float:
+    """The slower of reading and multiplying, with half-full caches and free collectives."""
+    read = {k: v for k, v in model.params.items() if k != "embedding" or model.config.tied_head}
+    weights = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(read))
+    cache_bytes = sum(2 * np.prod(shape) for shape in caches) / 2
+    reading = (device_bytes(read) + cache_bytes) / BYTES_A_SECOND
+    return max(reading, 2 * weights * tokens * BATCH.value / FLOPS)
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+    mesh = tpu_mesh()
+    target = shaped(TARGET.value, mesh=mesh, on_host=OFFLOAD.value)
+    draft = shaped(DRAFT.value, mesh=mesh, replicate=not SHARD_DRAFT.value, quantize=QUANTIZE.value)
+    drafter = METHODS[METHOD.value](draft, length=LENGTH.value)
+    decoder = make_decoder(target, drafter)
+    request = inputs.make_request([], [], 0, BATCH.value * DATA.value, CAPACITY.value)
+
+    began = time.perf_counter(), time.process_time()
+    compiled = parallel.run.lower(decoder, request).compile()
+    wall, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
+    hlo, memory = compiled.as_text(), compiled.memory_analysis()
+    if HLO.value:
+        Path(HLO.value).write_text(hlo)
+
+    state = parallel.start.eval_shape(decoder, request)
+    caches = cache_shapes(target, state.cache), cache_shapes(draft, state.drafter.follower.cache)
+    matrices = [leaf for leaf in jax.tree.leaves((target, draft)) if leaf.ndim == 2]
+    weights = [x.shape for x in matrices] + [x.sharding.shard_shape(x.shape) for x in matrices]
+    one_round = programs.instructions(hlo)
+    faults = programs.faults(one_round, [*caches[0], *caches[1]], weights)
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    if total > MEMORY_BYTES:
+        faults.append("needs more memory than a chip has")
+
+    print(f"{TARGET.value} with {DRAFT.value} on {TOPOLOGY.value}, mesh {dict(mesh.shape)}")
+    print(f"Compiled, not run, with JAX {jax.__version__}: {wall:.0f} s, {cpu:.0f} s of CPU time")
+    print(
+        f"Memory on a chip: {total / 1e9:.2f} GB of {MEMORY_BYTES / 1e9:.1f}: "
+        f"target {device_bytes(target) / 1e9:.2f}, draft {device_bytes(draft) / 1e9:.2f}, "
+        f"caches and temporaries {memory.temp_size_in_bytes / 1e9:.2f}"
+    )
+    print(f"Collectives in a round of {target.config.layers} layers:", end=" ")
+    print(programs.collectives(one_round))
+    if not OFFLOAD.value:
+        plain = pass_seconds(target, caches[0], 1)
+        checking = pass_seconds(target, caches[0], drafter.slots + 1)
+        round_seconds = checking + LENGTH.value * pass_seconds(draft, caches[1], 1)
+        tokens = sum(ACCEPTANCE.value**depth for depth in range(LENGTH.value + 1))
+        print(
+            f"ESTIMATE, a roofline with free collectives: a row gets at most {1 / plain:.0f} "
+            f"tokens/s plainly, and {tokens / round_seconds:.0f} with a chain that has an assumed "
+            f"acceptance of {ACCEPTANCE.value}"
+        )
+    if faults:
+        sys.exit("\n".join(f"FAULT: a round {fault}" for fault in faults))
+    print("A round copies no cache, gathers no weights and never calls the host.")
+
+
+if __name__ == "__main__":
+    app.run(main)

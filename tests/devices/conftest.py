@@ -1,0 +1,14 @@
+"""These tests need eight devices, which would slow the others, so they get a process of their own.
+
+`make test-devices` runs them all. `tests/test_devices.py` runs those that are not marked `matrix`.
+"""
+
+import os
+
+if os.environ.get("JAX_NUM_CPU_DEVICES") == "8":
+    # The models are tiny, and compiling takes far longer than running.
+    os.environ["XLA_FLAGS"] = (
+        f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    )
+else:
+    collect_ignore_glob = ["test_*.py"]

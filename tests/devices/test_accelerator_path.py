@@ -1,0 +1,92 @@
+"""What runs on a TPU or GPU, as far as a CPU can check it."""
+
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import specdec
+from specdec import drafters, jobs
+from specdec.analysis import programs
+from specdec.decoding import parallel
+from specdec.models import TransformerConfig, layers, random_transformer
+from tests.drafters.table import DRAFTERS
+from tests.models.passes import TOKENS, full_pass
+
+CONFIG = TransformerConfig(vocab_size=104, layers=1)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_every_drafter_exports_for_tpu_and_cuda(name):
+    settings = dict(dtype="bfloat16", native=False, mesh="data=2,model=4")
+    target = random_transformer(CONFIG, **settings)
+    draft = random_transformer(CONFIG, quantize="int8", replicate=True, **settings)
+    job = next(jobs.plan(target, [[1]], drafter=DRAFTERS[name](target, draft), max_new_tokens=600))
+    # Export refuses host callbacks, and custom calls that XLA does not keep stable.
+    exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.request)
+    assert exported.nr_devices == 8
+    assert "stablehlo.while" in exported.mlir_module()
+
+
+def test_layers_in_host_memory_give_the_same_logits():
+    hosted = random_transformer(CONFIG, native=False, on_host=True, mesh="model=2")
+    assert hosted.params["layers"][0]["up"]["weight"].sharding.memory_kind == "pinned_host"
+    expected = full_pass(random_transformer(CONFIG, native=False), TOKENS)
+    np.testing.assert_allclose(full_pass(hosted, TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.matrix
+def test_a_cache_padded_for_a_tpu_gives_the_same_tokens(monkeypatch):
+    def tokens():
+        jax.clear_caches()
+        target = random_transformer(CONFIG, native=False)
+        prompt, drafter = np.resize(TOKENS, 500).tolist(), drafters.Recycling()
+        result = specdec.generate(target, prompt, drafter=drafter, max_new_tokens=30)
+        return target.init_cache(1, 9, 1).layers[0].keys.shape[2:], result.tokens
+
+    plain_shape, expected = tokens()
+    monkeypatch.setattr(layers, "is_on_tpu", lambda _: True)
+    assert tokens() == ((128, 128), expected)
+    assert plain_shape == (10, 16)
+    jax.clear_caches()
+
+
+def test_bfloat16_tables_give_the_logits_of_float32():
+    config = dataclasses.replace(CONFIG, tied_head=True)
+    low, full = (random_transformer(config, native=False, dtype=d) for d in ("bfloat16", "float32"))
+    np.testing.assert_allclose(full_pass(low, TOKENS), full_pass(full, TOKENS), atol=0.3)
+
+
+def test_the_audit_finds_each_fault():
+    mesh = jax.sharding.Mesh(jax.devices(), ("model",))
+
+    def step(i, carry):
+        cache, weight = carry
+        whole = jax.lax.with_sharding_constraint(weight, NamedSharding(mesh, P()))
+        read = jax.pure_callback(np.sum, jax.ShapeDtypeStruct((), jnp.float32), whole)
+        return cache.T + read, weight + 1
+
+    weight = jax.device_put(np.ones((16, 24), np.float32), NamedSharding(mesh, P("model")))
+    loop = jax.jit(lambda n, *carry: jax.lax.fori_loop(0, n, step, carry))
+    body = programs.instructions(loop.lower(3, jnp.ones((32, 32)), weight).compile().as_text())
+    found = " ".join(programs.faults(body, [(32, 32)], [(16, 24)]))
+    assert all(fault in found for fault in ("copies a cache", "gathers weights", "calls the host"))
+
+
+@pytest.mark.matrix
+def test_the_benchmark_runs():
+    script = Path(__file__).parents[2] / "experiments" / "accelerator.py"
+    flags = (
+        "--target=smollm2-135m --draft=smollm2-135m --layers=1 --widths=1 --rounds=3 --mesh=model=2"
+    )
+    run = subprocess.run([sys.executable, script, *flags.split()], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "Driven from Python" in run.stdout

@@ -1,0 +1,181 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import specdec
+from specdec import Sampling, SpecdecError, drafters, jobs
+from specdec.analysis import programs
+from specdec.decoding import parallel
+from specdec.io.tensors import StoredTensor
+from specdec.models import TransformerConfig, random_transformer
+from specdec.models.placement import device_bytes
+from specdec.models.shapes import SHAPES
+from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
+from tests.drafters.table import DRAFTERS
+from tests.models.passes import TOKENS, full_pass
+
+matrix = pytest.mark.matrix
+MESHES = ["data=8", "model=8", "data=2,model=4"]
+CONFIG = TransformerConfig(vocab_size=32, max_context=64, layers=1)
+PROMPTS = [[1, 2, 3, 1, 2], [4], [5, 0, 1, 2, 3, 4, 5, 0], [9, 9, 9], [7, 8]]
+
+
+def answers(target, prompts=PROMPTS, **options):
+    """Greedy answers, then sampled ones, from one compilation."""
+    options = dict(max_new_tokens=20, seed=3) | options
+    return [
+        result
+        for sampling in (Sampling(), Sampling(temperature=0.8, top_p=0.95))
+        for result in specdec.generate(target, prompts, sampling=sampling, **options)
+    ]
+
+
+def tokens(results):
+    return [result.tokens for result in results]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return tokens(answers(random_transformer(CONFIG)))
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        pytest.param(name, mesh, marks=() if (name, mesh) == ("tree", MESHES[2]) else matrix)
+        for name in DRAFTERS
+        for mesh in MESHES
+    ],
+)
+def test_every_drafter_gives_the_tokens_of_one_device(expected, name, mesh):
+    target = random_transformer(CONFIG, mesh=mesh)
+    drafter = DRAFTERS[name](target, random_transformer(CONFIG, quantize="int4"))
+    results = answers(target, drafter=drafter)
+    assert tokens(results) == expected
+    assert sum(result.stats.drafted for result in results) > 0
+
+
+@matrix
+def test_a_sharded_draft_guesses_as_it_does_on_one_device(expected):
+    config = dataclasses.replace(CONFIG, head_dim=32)
+    runs = [
+        answers(
+            random_transformer(config, mesh=mesh),
+            drafter=drafters.DraftModel(
+                random_transformer(config, quantize="int8", native=False, mesh=mesh)
+            ),
+        )
+        for mesh in (None, MESHES[2])
+    ]
+    assert [(r.tokens, r.stats) for r in runs[0]] == [(r.tokens, r.stats) for r in runs[1]]
+
+
+@matrix
+@pytest.mark.hub
+@pytest.mark.parametrize("mesh", MESHES)
+def test_a_real_model_gives_the_tokens_of_one_device(mesh):
+    name, prompts = "HuggingFaceTB/SmolLM2-135M-Instruct", ["Count: 1, 2, 3, 1, 2,", "The sky is"]
+    options = dict(max_new_tokens=8, chat=False)
+    sharded = answers(specdec.load(name, mesh=mesh), prompts, drafter=drafters.Lookup(), **options)
+    assert tokens(sharded) == tokens(answers(specdec.load(name), prompts, **options))
+
+
+@matrix
+def test_stop_strings_and_streams_work_on_a_mesh(tmp_path):
+    folder = write_tokenizer(write_checkpoint(tmp_path, num_hidden_layers=1))
+    one, many = specdec.load(folder), specdec.load(folder, mesh=MESHES[2])
+    options = dict(max_new_tokens=12, eos_ids=(), seed=0, sampling=Sampling(temperature=1))
+    options["stop"] = specdec.generate(one, "abc", **options).text[4:6]
+    results = [specdec.generate(model, ["abc", "xy"], **options) for model in (one, many)]
+    assert tokens(results[0]) == tokens(results[1])
+    assert [result.finish_reason for result in results[1]] == ["stop", "length"]
+    assert "".join(p.text for p in specdec.stream(many, "abc", **options)) == results[0][0].text
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "qwen2" else matrix) for name in SETTINGS]
+)
+def test_every_family_gives_the_same_logits_when_nothing_divides(tmp_path, family):
+    folder = write_checkpoint(tmp_path, family)
+    # A mesh of the user's own, with JAX's default types of axes.
+    sharded = specdec.load(folder, mesh=jax.make_mesh((2, 4), ("data", "model")))
+    whole = specdec.load(folder, native=False)
+    np.testing.assert_allclose(full_pass(sharded, TOKENS), full_pass(whole, TOKENS), atol=1e-4)
+    assert device_bytes(sharded) < 0.6 * whole.nbytes
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({"quantize": "int8"}, 1e-4), ({"quantize": "int4"}, 1e-4), ({"dtype": "bfloat16"}, 0.2)],
+)
+@matrix
+def test_other_precisions_shard_too(settings, tolerance):
+    config = TransformerConfig(vocab_size=104, head_dim=32, mlp_width=128, layers=1)
+    whole, sharded = (
+        random_transformer(config, native=False, mesh=mesh, **settings)
+        for mesh in (None, "model=4")
+    )
+    np.testing.assert_allclose(full_pass(sharded, TOKENS), full_pass(whole, TOKENS), atol=tolerance)
+    assert device_bytes(sharded) < 0.35 * whole.nbytes
+
+
+def test_matrices_are_read_in_shards(tmp_path, monkeypatch):
+    folder, read, shapes = write_checkpoint(tmp_path), StoredTensor.read, []
+    monkeypatch.setattr(StoredTensor, "read", lambda self: shapes.append(self.shape) or read(self))
+    specdec.load(folder, mesh="model=2")
+    assert {len(shape) for shape in shapes} == {1}
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("llama-3-8b", 1.01), ("llama-3-70b", 1.01), ("smollm2-135m", 1.25)]
+)
+def test_each_device_holds_its_share(name, most):
+    shaped = functools.partial(random_transformer, SHAPES[name], dtype="bfloat16", abstract=True)
+    assert 1 <= 8 * device_bytes(shaped(mesh="model=8")) / shaped(native=False).nbytes < most
+
+
+def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split():
+    # The draft has the target's shapes, so that XLA could confuse their shardings.
+    config = TransformerConfig(vocab_size=48, kv_heads=4, layers=2)
+    target = random_transformer(config, mesh=MESHES[2])
+    draft = random_transformer(config, mesh=MESHES[2], replicate=True, native=False)
+    job = next(jobs.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600))
+    state = parallel.start(job.decoder, job.request)
+    keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.follower.cache)]
+    assert [x.sharding.shard_shape(x.shape)[:3] for x in keys] == [(1, 3, 1), (1, 3, 4)]
+
+    compiled = parallel.advance.lower(job.decoder, state, 1).compile()
+    one_round = programs.instructions(compiled.as_text())
+    # Besides the layers, one for the embedding and one for the logits.
+    assert programs.collectives(one_round) == {"all-reduce": 2 * config.layers + 1, "all-gather": 1}
+    assert compiled.memory_analysis().alias_size_in_bytes >= device_bytes(state.cache.layers)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mesh": "data=3,model=4"}, "needs 12 devices, and JAX sees 8"),
+        ({"mesh": "data=2,data=2"}, "written like"),
+        ({"mesh": "model=0"}, "written like"),
+        ({"mesh": ""}, "written like"),
+        ({"mesh": (2, 4)}, "must be a jax.sharding.Mesh"),
+        ({"mesh": "model=2", "native": True}, "cannot split a layer over 2"),
+        ({"replicate": True}, "together with a mesh"),
+        ({"mesh": "model=2", "offload": True}, "one device"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, settings, message):
+    with pytest.raises(SpecdecError, match=message):
+        specdec.load(tmp_path, **settings)
+
+
+def test_other_axes_and_mixed_meshes_are_refused():
+    with pytest.raises(SpecdecError, match="axes 'data' and 'model'"):
+        random_transformer(CONFIG, mesh=Mesh(jax.devices(), ("x",)))
+    target, draft = (random_transformer(CONFIG, mesh=mesh) for mesh in MESHES[1:])
+    with pytest.raises(SpecdecError, match="different meshes"):
+        specdec.generate(target, [1], drafter=drafters.DraftModel(draft))
