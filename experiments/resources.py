@@ -83,7 +83,7 @@ def start() -> Iterator[list[str]]:
 
 def widths() -> Iterator[list[str]]:
     yield ["tokens in a pass", "ms", "against one token"]
-    (seconds,) = timing.pass_seconds([(setup_of("plain").load_target(_load), 16)], 1, repeats=5)
+    (seconds,) = timing.pass_seconds([(setup_of("plain").load_target(_load), 16)], 1)
     for width in (1, 2, 4, 6, 8, 12, 16):
         taken = seconds[width - 1]
         yield [str(width), f"{taken * 1e3:.1f}", f"{taken / seconds[0]:.2f}"]

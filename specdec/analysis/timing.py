@@ -80,7 +80,7 @@ def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, L
 
 
 def pass_seconds(
-    models: Sequence[tuple[Model, int]], batch: int, repeats: int = 3
+    models: Sequence[tuple[Model, int]], batch: int, repeats: int = 5
 ) -> list[list[float]]:
     """For each model and its widest pass, the seconds of a pass over 1, 2, ... tokens a row."""
     plans = []
@@ -92,8 +92,8 @@ def pass_seconds(
     ]
     curves = []
     for (_, widths), seconds in zip(plans, zip(*readings, strict=True), strict=True):
-        # A narrower pass cannot really be slower, so the faster reading is the better one.
-        rising = np.minimum.accumulate(np.median(seconds, 0)[::-1])[::-1]
+        # Disturbances only add time, and a narrower pass cannot really be slower.
+        rising = np.minimum.accumulate(np.quantile(seconds, 0.25, axis=0)[::-1])[::-1]
         curves.append(np.interp(np.arange(1, widths[-1] + 1), widths, rising).tolist())
     return curves
 
