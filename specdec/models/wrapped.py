@@ -130,7 +130,7 @@ class FunctionModel(_Wrapped):
 
 @pytree
 class FlaxModel(_Wrapped):
-    """What `wrap_flax` makes: each row has a copy of the module's cache, which starts as `empty`."""
+    """What `wrap_flax` makes: each row has its own cache, which starts as `empty`."""
 
     empty: Any = dataclasses.field(repr=False)
     counter: str | None = static()

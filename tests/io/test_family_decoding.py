@@ -1,0 +1,73 @@
+"""Whole decodes of every family: against transformers, and with speculation against without."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specdec
+from specdec import Proposal, Sampling, drafters
+from specdec.decoding.noise import Noise
+from specdec.io.families import FAMILIES
+from tests.checkpoints import CONTEXT, VOCAB, reference_logits, write_checkpoint
+
+PROMPTS = [[5, 17, 40, 3, 99, 61, 8, 23, 77, 12, 30], [7]]
+SEEDS = [3, 4]
+
+
+@specdec.pytree
+class Forked(specdec.Drafter):
+    """A wrong token, beside three of the known text. With a count of 0 it decodes plainly."""
+
+    texts: np.ndarray
+    count: int
+    slots = 4
+
+    def propose(self, state, context):
+        places = context.history.length[:, None] + np.array([0, 0, 1, 2])
+        tokens = jnp.take_along_axis(self.texts, places, 1, mode="clip")
+        wrong = (np.arange(4) == 0) | (places % 5 == 0)
+        parents = 0 * places + np.array([-1, -1, 1, 2])
+        return Proposal((tokens + wrong) % VOCAB, parents, 0 * context.room + self.count), state
+
+
+@jax.jit
+def noise_for(positions):
+    noise = Noise.from_seeds(jnp.uint32(SEEDS), True)
+    return jax.vmap(lambda at: noise.gumbel(at, VOCAB), 1, 1)(positions)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_are_those_of_transformers_with_and_without_speculation(tmp_path, family):
+    model = specdec.load(write_checkpoint(tmp_path, family))
+    places = np.array([len(prompt) + np.arange(30) for prompt in PROMPTS])
+    for temperature in (0, 1):
+        options = dict(sampling=Sampling(temperature), seed=SEEDS, max_new_tokens=30, eos_ids=())
+        texts = np.zeros((2, CONTEXT), np.int32)
+        plain = specdec.generate(model, PROMPTS, drafter=Forked(texts.copy(), 0), **options)
+        for text, result in zip(texts, plain, strict=True):
+            text[: len(result.prompt_tokens) + 30] = result.prompt_tokens + result.tokens
+
+        logits = np.take_along_axis(reference_logits(tmp_path, texts), places[..., None] - 1, 1)
+        expected = (logits + temperature * noise_for(places)).argmax(-1).tolist()
+        assert [result.tokens for result in plain] == expected
+
+        fast = specdec.generate(model, PROMPTS, drafter=Forked(texts, 4), **options)
+        assert [result.tokens for result in fast] == expected
+        assert all(2 < result.stats.tokens_per_round < 4 for result in fast)
+        if model.native:
+            assert [result.logprobs for result in fast] == [result.logprobs for result in plain]
+
+
+@pytest.mark.hub
+def test_real_pythia_decodes_as_transformers_does_with_and_without_a_draft():
+    name, prompt = "EleutherAI/pythia-70m", "The three longest rivers of Europe are"
+    model, drafter = specdec.load(name), drafters.DraftModel(specdec.load(name, quantize="int8"))
+    for sampling in (Sampling(0.8, top_p=0.9), Sampling()):
+        options = dict(sampling=sampling, seed=0, max_new_tokens=40)
+        plain = specdec.generate(model, prompt, **options)
+        fast = specdec.generate(model, prompt, drafter=drafter, **options)
+        assert fast.tokens == plain.tokens
+        assert fast.stats.accepted > 0
+    best = reference_logits(name, [plain.prompt_tokens + plain.tokens])[0].argmax(-1)
+    assert plain.tokens == best[len(plain.prompt_tokens) - 1 : -1].tolist()

@@ -1,0 +1,59 @@
+"""Rolling back Mamba and Jamba. The tests of the families compare them with transformers."""
+
+import jax
+import numpy as np
+import pytest
+
+import specdec
+from specdec import SpecdecError, drafters, ops
+from specdec.decoding.prefill import CHUNK
+from specdec.io.families import read_blueprint
+from specdec.models import Mamba
+from specdec.models.placement import Placement
+from specdec.testing import check_model
+from tests.checkpoints import SETTINGS, write_checkpoint
+from tests.models.passes import extend, text_nodes
+
+
+def test_a_rejected_token_leaves_no_trace(tmp_path):
+    model = specdec.load(write_checkpoint(tmp_path, "jamba"))
+    check_model(model, tolerance=0 if ops.native_available() else 1e-4)
+
+
+def test_it_drafts_for_itself_with_a_drafter_of_its_own(tmp_path):
+    """The draft takes tokens back between commits. If its state kept them, it would guess wrong."""
+    model = specdec.load(write_checkpoint(tmp_path, "mamba", num_hidden_layers=1))
+    drafter = drafters.DraftModel(model, drafter=drafters.Jacobi(block=2))
+    options = dict(sampling=specdec.Sampling(1), seed=0, max_new_tokens=40, eos_ids=())
+    for result in specdec.generate(model, [[5, 17, 40, 3] * 3, [7]], drafter=drafter, **options):
+        assert len(set(result.tokens)) > 10
+        assert result.stats.accepted == result.stats.drafted == 32
+
+
+def test_a_chunk_of_the_prompt_keeps_no_state_for_each_token():
+    sizes = dict(vocab_size=8, hidden_size=256, num_hidden_layers=1, state_size=64)
+    blueprint = read_blueprint({"model_type": "mamba"} | sizes)
+    placement = Placement.choose(None, None, None, None, False, False)
+    params = jax.tree.map(lambda r: placement.abstract(r.parameter, "float32"), blueprint.recipes())
+    model = Mamba(params, blueprint.config, placement.precision.native)
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 10**6, CHUNK), model)
+    nodes = text_nodes(np.zeros((1, CHUNK), np.int32))
+    memory = extend.lower(model, cache, nodes).compile().memory_analysis()
+    state = 4 * 2 * 256 * 64
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 32 * state
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "message"),
+    [
+        ("mamba", {"hidden_act": "relu"}, "silu"),
+        ("mamba", {"time_step_rank": "low"}, "time_step_rank"),
+        ("mamba", {"conv_kernel": 1}, "conv_size"),
+        ("mamba2", {}, "'mamba2' is not supported.*mamba, jamba"),
+        ("jamba", {"attn_layer_offset": 2}, "attn_layer_offset must be from 0 to 1"),
+        ("jamba", {"sliding_window": 8}, "sliding_window"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(family, fields, message):
+    with pytest.raises(SpecdecError, match=message):
+        read_blueprint({"model_type": family} | SETTINGS.get(family, {}) | fields)
