@@ -3,7 +3,8 @@
     make compile-for-tpu FLAGS="--target=llama-3-70b --topology=v5e:4x4"
 
 libtpu looks for a cloud metadata server, so this runs only where there is no network. It exits
-with an error if a round copies a cache, gathers weights or calls the host, or if memory runs out.
+with an error if a round copies a cache, gathers weights or calls the host, if a layer has more
+than two all-reduces, or if memory runs out.
 """
 
 import dataclasses
@@ -119,6 +120,10 @@ def main(argv: Sequence[str]) -> None:
     one_round = programs.instructions(hlo)
     faults = programs.faults(one_round, [*caches[0], *caches[1]], weights)
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    # Two for each layer, and one for the embedding.
+    all_reduces = programs.collectives(one_round).get("all-reduce", 0)
+    if not SHARD_DRAFT.value and all_reduces > 2 * target.config.layers + 1:
+        faults.append(f"has {all_reduces} all-reduces, more than two a layer")
     if total > MEMORY_BYTES:
         faults.append("needs more memory than a chip has")
 

@@ -1,5 +1,6 @@
 """Loads a checkpoint from the hub or a folder."""
 
+import dataclasses
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -84,7 +85,10 @@ def load(
     else:
         arrays = _convert(recipes, tensors, placement)
     params = jax.tree.unflatten(structure, arrays)
-    return cast(Transformer, blueprint.build(params, precision, info))
+    model = blueprint.build(params, precision, info)
+    if isinstance(model, Transformer):
+        model = dataclasses.replace(model, is_split=placement.shards > 1)
+    return cast(Transformer, model)
 
 
 def _is_paged(offload: object, mesh: object) -> bool:

@@ -36,6 +36,8 @@ def define(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     setup = Setup(**options.setup_fields(values))
+    if setup.coordinator is not None:
+        options.reserve_stdout()
     # The first prompt is read now, so that a bad file is refused before the models load.
     prompts = _prompts(values)
     first = list(itertools.islice(prompts, 1))

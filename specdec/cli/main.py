@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from absl import flags
 
 from specdec.compilation import cache_compilations
@@ -37,6 +38,12 @@ def main(argv: Sequence[str]) -> int:
     except (SpecdecError, flags.Error) as error:
         print(f"specdec: {for_terminal(str(error))}", file=sys.stderr)
         return 2
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # Collectives raise either.
+        if not jax.distributed.is_initialized():
+            raise
+        cause = for_terminal(f"{error!s:.500}")
+        print(f"specdec: This or another host has failed: {cause}", file=sys.stderr, flush=True)
+        return 1
     return 0
 
 

@@ -1,6 +1,7 @@
 """The flags that describe a `Setup`."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -45,6 +46,14 @@ def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
             raise SpecdecError(f"--length takes whole numbers, not {','.join(given['length'])!r}.")
         given["length"] = [int(size) for size in given["length"]]
     return {name: values[name].value for name in names} | config | given
+
+
+def reserve_stdout() -> None:
+    """Sends to standard error what native libraries print, as the CPU's collectives do."""
+    sys.stdout.flush()
+    ours = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = os.fdopen(ours, "w", encoding=sys.stdout.encoding, errors="backslashreplace")
 
 
 def note(message: str) -> None:

@@ -57,4 +57,6 @@ def random_transformer(
 
     params = jax.tree.map_with_path(draw, declare_parameters(config))
     info = ModelInfo(name=f"random-{seed}")
-    return Transformer(params, config, precision.native, precision.activations, info)
+    return Transformer(
+        params, config, precision.native, precision.activations, info, placement.shards > 1
+    )

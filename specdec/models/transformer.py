@@ -15,7 +15,7 @@ from specdec.contracts import Model, ModelInfo, Nodes, Scores
 from specdec.errors import check_integer
 from specdec.models.config import TransformerConfig
 from specdec.models.layers import Block, Embedding, Head, Hidden, empty_kv
-from specdec.models.sharding import fetch
+from specdec.models.sharding import fetch, whole
 from specdec.pytrees import pytree, static
 
 
@@ -42,6 +42,8 @@ class Transformer(Model):
     dtype: str = static(default="float32")
     """The type of hidden states and of the cache."""
     info: ModelInfo = static(default=ModelInfo())
+    is_split: bool = static(default=False)
+    """Whether the layers are split over a mesh's `model` axis."""
 
     @property
     def vocab_size(self) -> int:
@@ -61,6 +63,9 @@ class Transformer(Model):
             empty_kv(block, self.config.head_dim, batch, capacity + slots, self.dtype)
             for block in self.params["layers"]
         )
+        if not self.is_split:
+            # XLA merges equal zeros, and would split a draft's cache along with its target's.
+            layers = jax.tree.map(whole, layers)
         return KVCache(layers, jnp.zeros(batch, jnp.int32))
 
     def extend(

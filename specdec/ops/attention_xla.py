@@ -85,7 +85,6 @@ def xla_attention(
         live = layout.count > 0
         end = jnp.where(live, first + layout.count, 0).max()
         begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
-        # Plain constants: through one that is computed, a target's sharding can reach its draft.
         shapes, axes = jax.eval_shape(lambda: read(0, BLOCK)), varying_axes((qkv, kv, layout))
         empty = (
             vary(jnp.full(part.shape, value, jnp.float32), axes)
