@@ -39,12 +39,14 @@ class Lap:
 
 
 def warm_up(job: Job) -> float:
-    """Compiles the job's programs by running them with no budget. Returns the seconds taken."""
-    request = dataclasses.replace(job.request, budgets=0 * job.request.budgets)
-    idle = Job(job.decoder, request, [], [], ())
+    """Compiles the job's programs by running them with nothing to do. Returns the seconds."""
+    prompts = dataclasses.replace(job.request.prompts, length=0 * job.request.prompts.length + 1)
+    idle = Job(job.decoder, dataclasses.replace(job.request, prompts=prompts), [], [], ())
     began = time.perf_counter()
     idle.start()
-    idle.advance(1)
+    # Twice, since a drafter whose state changes type in the first slice compiles again.
+    idle.advance(0)
+    idle.advance(0)
     return time.perf_counter() - began
 
 

@@ -1,5 +1,6 @@
 import json
 
+import jax
 import pytest
 
 import specdec
@@ -106,3 +107,12 @@ def test_figures_follow_from_the_entries():
 def test_the_verdict_names_the_cause(report, phrases):
     text = " ".join(verdict(report))
     assert [phrase for phrase in phrases if phrase not in text] == []
+
+
+def test_nothing_compiles_after_the_warm_up(models):
+    costs = drafters.Costs([1.0] * 32, 0.05)
+    drafter = drafters.auto(models["big"], models["small"], costs=costs)
+    job = next(jobs.plan(models["big"], ["abc"], drafter=drafter, max_new_tokens=40))
+    timing.warm_up(job)
+    with jax.no_tracing(True):
+        assert timing.race({"auto": job}, single_rounds=True)["auto"].tokens == 40
