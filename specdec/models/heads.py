@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,14 @@ class Heads(abc.ABC):
     @abc.abstractmethod
     def declare(self) -> Any:
         """The tree of `params`, with a `Parameter` for each array."""
+
+    @property
+    def info(self) -> NoReturn:
+        """Reached only by code that was given heads in place of a model."""
+        raise SpecdecError(
+            f"These are {self.kind} heads for {self.trained_for.name}, not a model. Use that model "
+            "as the target, and pass them to a drafter or with --heads."
+        )
 
     @property
     def size(self) -> int:

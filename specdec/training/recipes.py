@@ -13,7 +13,7 @@ from specdec.errors import SpecdecError
 from specdec.loading import load
 from specdec.models import Transformer, TransformerConfig
 from specdec.training.examples import Example, encode_pairs, read_pairs
-from specdec.training.objective import Objective, check_choice
+from specdec.training.objective import Objective, check_choice, check_trainable
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
 from specdec.training.objectives.eagle import Eagle
@@ -146,7 +146,9 @@ class Recipe:
 def _load(name: str) -> Transformer:
     # On the host, since one accelerator may not hold a model that the trainer will split.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        return load(name, native=False, dtype="float32")
+        model = load(name, native=False, dtype="float32")
+    check_trainable(name, model)
+    return model
 
 
 def _check_keys(section: str, values: Mapping[str, Any], known: Sequence[str]) -> None:

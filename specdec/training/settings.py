@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from specdec.errors import SpecdecError, check_integer, set_integer, set_number
+from specdec.errors import check_integer, set_integer, set_number
+from specdec.training.objective import check_choice
 
 _CHOICES = {
     "optimizer": ("adamw", "muon"),
@@ -67,8 +68,7 @@ class Settings:
         set_number(self, "weight_decay", 0)
         set_number(self, "clip", 1e-12)
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise SpecdecError(f"{name} must be one of {choices}, not {value!r:.60}.")
+            check_choice(name, getattr(self, name), choices)
 
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share with the one that was stopped."""

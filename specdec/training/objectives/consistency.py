@@ -11,10 +11,10 @@ from specdec.decoding.reductions import first_argmax, pick
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch, Row
+from specdec.training.collapse import watch_for_collapse
 from specdec.training.examples import Example
 from specdec.training.losses import cross_entropy, forward_kl
 from specdec.training.objective import Metrics, Params, Tuning, check_choice
-from specdec.training.collapse import watch_for_collapse
 from specdec.training.trajectories import Trajectory
 
 

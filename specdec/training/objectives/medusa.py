@@ -40,10 +40,11 @@ class Medusa(HeadTraining):
         return {"answer": self.count}
 
     def lay_out(self, row: Row, example: Example, rng: np.random.Generator) -> None:
-        answer = example.answer
-        padded = [*answer, *[_NO_TOKEN] * self.count]
-        ahead = [padded[k + 1 : k + 1 + len(answer)] for k in range(self.count)]
-        row.mark("answer", row.add_answer(example.prompt, answer), *ahead)
+        text = [*example.prompt, *example.answer]
+        # The first round guesses from the prompt's last token but one.
+        first, padded = max(len(example.prompt) - 2, 0), text + [_NO_TOKEN] * self.count
+        ahead = [padded[first + 2 + k : len(text) + k] for k in range(self.count)]
+        row.mark("answer", row.add(text[:-2])[first:], *ahead)
 
     def heads(self, params: Params) -> MedusaHeads:
         return MedusaHeads(params, self.model.config, count=self.count)

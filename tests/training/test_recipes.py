@@ -1,0 +1,93 @@
+"""Data files, configs and `specdec train`."""
+
+import json
+
+import pytest
+
+import specdec
+from specdec import SpecdecError, training
+from specdec.cli.main import main
+from specdec.io.export import export
+from specdec.setups import read_config
+from specdec.training.recipes import Recipe
+from tests.checkpoints import edit_json, write_tokenizer
+from tests.training import tiny
+
+
+def test_templates_read_json_lines_and_csv(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"Db": "x", "question": "Sum {it}?", "answer": 0}\n')
+    (tmp_path / "a.csv").write_text("db;question;answer\nx;Sum {it}?;0\n")
+    for name in ("a.jsonl", "a.csv"):
+        pairs = training.read_pairs(tmp_path / name, prompt="{db}: {question}", group="{db}")
+        assert pairs == [training.Pair("x: Sum {it}?", "0", "x")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "holds no examples"),
+        ('{"prompt": "a", "answer": "b"}\n{"prompt": "a"', "line 2"),
+        ('{"prompt": "a", "answer": "b"}\n{"prompt": "a"}', "line 2: 'answer' is missing"),
+        ('{"prompt": "a", "answer": ["b"]}', "line 1: 'answer' is not text"),
+        ('"text"', "line 1"),
+    ],
+)
+def test_a_malformed_file_names_its_line(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(SpecdecError, match=message):
+        training.read_pairs(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"out": ""}, "No out"),
+        ({"objective": "magic"}, "objective must be one of"),
+        ({"objective": "distillation"}, "needs a target"),
+        ({"options": {"count": 3}}, "options has no key 'count'"),
+        ({"trainer": {"steps": 0}}, "steps must be from"),
+        ({"trainer": 5}, "trainer must be a dict"),
+        ({"text": "target"}, "does not fit"),
+        ({"collect": {"block": 4}}, "collect applies only"),
+    ],
+)
+def test_bad_configs_are_refused(keys, message):
+    with pytest.raises(SpecdecError, match=message):
+        Recipe(**{"model": "m", "data": "d", "out": "o"} | keys)
+
+
+def test_the_shipped_configs_are_valid(pytestconfig):
+    paths = list((pytestconfig.rootpath / "configs/training").glob("*.py"))
+    assert paths
+    for path in paths:
+        Recipe(**read_config(path, Recipe) | {"data": "d", "out": "o"})
+
+
+def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
+    (model := tmp_path / "model").mkdir()
+    export(tiny.model(vocab_size=101), model)
+    edit_json(write_tokenizer(model) / "config.json", eos_token_id=2)
+    (tmp_path / "data.csv").write_text("prompt,answer\nab,cd\nef,gh\n")
+    config = {
+        "model": str(model),
+        "data": str(tmp_path / "data.csv"),
+        "objective": "medusa",
+        "options": {"count": 2},
+        "text": "model",
+        "collect": {"max_new_tokens": 6, "temperature": 1.0},
+        "trainer": {"steps": 2, "length": 16, "dtype": "bfloat16"},
+    }
+    (tmp_path / "run.json").write_text(json.dumps(config))
+    command = ["train", f"--config={tmp_path / 'run.json'}", f"--out={tmp_path / 'heads'}"]
+    assert main(command) == 0
+    assert "Step 2 of 2, loss" in capsys.readouterr().err
+    setup = specdec.setups.Setup(str(model), method="medusa", heads=str(tmp_path / "heads"))
+    assert setup.options(setup.load_target(), [])["drafter"].depth == 2
+
+    assert main([*command, f"--export={tmp_path / 'x'}"]) == 2
+    assert "has no checkpoint" in capsys.readouterr().err
+    assert main(["generate", f"--target={tmp_path / 'heads'}", "--prompt=a"]) == 2
+    assert "not a model" in capsys.readouterr().err
+    edit_json(tmp_path / "heads/heads.json", kind="hydra")
+    with pytest.raises(SpecdecError, match="does not describe heads"):
+        specdec.load(tmp_path / "heads")
