@@ -108,7 +108,9 @@ class Decoder:
         cache, taps = prefill(self.target, state.cache, history, zeros, stop, self.drafter.taps)
         state = dataclasses.replace(state, cache=cache)
         context = dataclasses.replace(self._context(state), taps=taps)
-        return dataclasses.replace(state, drafter=self.drafter.init(context))
+        # A weakly typed leaf would firm up in the first slice, and the second would compile again.
+        guessing = jax.tree.map(_firmly_typed, self.drafter.init(context))
+        return dataclasses.replace(state, drafter=guessing)
 
     def round(self, state: LoopState) -> tuple[LoopState, Played]:
         """Proposes, scores, verifies and commits once."""
@@ -197,6 +199,10 @@ class Decoder:
             target=self.target,
             cache=state.cache,
         )
+
+
+def _firmly_typed(leaf: Array) -> Array:
+    return jnp.asarray(leaf, jax.typeof(leaf).dtype) if jax.typeof(leaf).weak_type else leaf
 
 
 def _logprobs(played: Played, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:

@@ -1,22 +1,24 @@
 """Choosing the drafter from measurements."""
 
+import jax.numpy as jnp
 import numpy as np
 
 from specdec import ops
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
-from specdec.drafters.costs import Costs, affordable
+from specdec.drafters.costs import Costs
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.lengths import CostAware
 from specdec.drafters.lookup import Lookup
-from specdec.drafters.merge import Fallback
+from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 from specdec.drafters.vocabulary import check_same_tokenizer
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15)
-_DRAFT_ACCEPTANCE = 0.75
+_DEAREST_GUESS = 0.5
+"""In plain steps, to draft and check one token. A dearer draft model hardly ever pays."""
 
 
 def auto(
@@ -24,8 +26,8 @@ def auto(
 ) -> Drafter:
     """The fastest exact combination for this device and batch size. `repr` shows the choice.
 
-    It times a few passes, unless given `costs`. The result merges lookup, recycling and the draft's
-    tree, and decides in every round how much of that is worth checking.
+    It times a few passes, unless given `costs`. The result merges lookup with the draft's tree,
+    or else with recycling, and decides in every round how much of that is worth checking.
     """
     check_plugin("target", target, Model, "specdec.load(name)")
     if draft is not None:
@@ -33,17 +35,23 @@ def auto(
         check_same_tokenizer(draft, target)
     if costs is None:
         costs = Costs.measure(target, draft, batch_size=batch_size)
-    widths = np.asarray(costs.widths)
+    check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
+    widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1)))
     if ops.native_available():
         # Dead slots are nearly free, so leave room for the rounds that can use them.
-        nodes = affordable(costs, 3.5, _SIZES) if widths[1] < 1.6 else 0
+        limit = 3.5 if widths[1] < 1.6 else 0
     else:
         # Every slot is paid for in every round, so take only those that a poor round can afford.
-        nodes = affordable(costs, 1.05 if draft is None else 1.2, _SIZES)
-        costs = Costs(np.full_like(widths, widths[nodes]), costs.draft_step)  # type: ignore[arg-type]
+        limit = 1.05 if draft is None else 1.2
+    nodes = max((size for size in _SIZES if widths[size] <= limit), default=0)
     if nodes == 0:
         return Plain()
-    members: list[Drafter] = [Lookup(length=nodes, matches=2), Recycling(nodes=nodes)]
-    if draft is not None and costs.draft_step + widths[1] - 1 < _DRAFT_ACCEPTANCE / 1.5:
-        members.append(DraftTree(draft, nodes=nodes, length=8, rule=CostAware(costs)))
-    return Fallback(members, nodes, costs, enough=5.0)
+    if not ops.native_available():
+        costs = Costs(jnp.full(nodes + 1, widths[nodes]), costs.draft_step)
+    lookup = Lookup(length=nodes, matches=2)
+    if draft is None or costs.draft_step + widths[1] - 1 > _DEAREST_GUESS:
+        return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
+    # Below this chance, a node's children would not earn their share of the pass.
+    floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
+    tree = DraftTree(draft, nodes=nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
+    return Fallback([lookup, tree], nodes, costs, enough=4.0)

@@ -1,9 +1,8 @@
 """What passes cost on this device, for drafters that weigh tokens against time."""
 
-import dataclasses
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from specdec.decoding.hosts import from_first_host
 from specdec.errors import SpecdecError, check_integer
 from specdec.pytrees import pytree
 
-_WIDTHS = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32)
+_WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 _CACHED_TOKENS = 64
 _PACE_MEMORY = 0.95
 
@@ -55,24 +54,25 @@ class Costs:
         check_integer("batch_size", batch_size, 1)
         check_integer("repeats", repeats, 1)
 
-        def best(timer: Callable[[int], float], width: int, tries: int) -> float:
-            seconds = np.array(min(timer(width) for _ in range(tries)))
-            return float(from_first_host(target, seconds))
+        def agreed(seconds: float) -> float:
+            return float(from_first_host(target, np.array(seconds)))
 
         timer = pass_timer(target, batch_size, _WIDTHS[-1])
-        seconds: list[float] = []
-        for width in _WIDTHS:
-            seconds.append(best(timer, width, repeats + (width == 1)))
-            if seconds[-1] > 3 * seconds[0]:
-                break
+        found: dict[int, float] = {}
+        # Whole sweeps, so that a slow spell does not spoil every reading of one width.
+        for _ in range(repeats):
+            for width in _WIDTHS:
+                found[width] = min(agreed(timer(width)), found.get(width, np.inf))
+                if found[width] > 3 * found[1]:
+                    break
         # A narrower pass cannot really be slower, so the faster reading is the better one.
-        seconds = list(np.minimum.accumulate(seconds[::-1])[::-1])
-        measured = _WIDTHS[: len(seconds)]
+        seconds = np.minimum.accumulate(list(found.values())[::-1])[::-1]
         every = np.arange(1, _WIDTHS[-1] + 1)
-        widths = np.interp(every, measured, seconds) * np.maximum(every / measured[-1], 1)
+        widths = np.interp(every, list(found), seconds) * np.maximum(every / max(found), 1)
         step = 0.0
         if draft is not None:
-            step = best(pass_timer(draft, batch_size, 1), 1, 2 * repeats)
+            timer = pass_timer(draft, batch_size, 1)
+            step = agreed(min(timer(1) for _ in range(2 * repeats)))
         return cls(widths / seconds[0], step / seconds[0])  # type: ignore[arg-type]
 
     def of_pass(self, guesses: Int[Array, "..."]) -> Float[Array, "..."]:
@@ -110,7 +110,7 @@ def _filled_cache(model: Model, batch: int, slots: int) -> Cache:
 def _one_pass(model: Model, cache: Cache, tokens: Array, live: int) -> tuple[Array, Cache]:
     rows = jnp.zeros(tokens.shape[0], jnp.int32)
     nodes = Nodes.chain(tokens, rows + _CACHED_TOKENS, rows + live)
-    scores, cache = model.extend(cache, dataclasses.replace(nodes, is_chain=True))
+    scores, cache = model.extend(cache, nodes)
     return scores.logits.max(), cache
 
 
@@ -135,8 +135,3 @@ def pass_timer(model: Model, batch: int, widest: int) -> Callable[[int], float]:
         return run(slots, width)
 
     return seconds
-
-
-def affordable(costs: Costs, limit: float, choices: Sequence[int]) -> int:
-    """The most guesses among `choices` whose pass costs no more than `limit`, or 0."""
-    return max((n for n in choices if np.asarray(costs.widths)[n] <= limit), default=0)

@@ -154,7 +154,7 @@ class DraftModel(ModelBased):
             adds = chain.going & (index <= accepted)
             count, chance = adds.astype(jnp.int32), chain.chance * jnp.where(adds, confidence, 1)
             length = chain.length + count
-            more = self.rule.go_on(state.rule, Progress(length, confidence, chance))
+            more = self.rule.go_on(state.rule, Progress(length, confidence, chance, length))
             log_probs = chain.log_probs
             if log_probs is not None:
                 log_probs = write_rows(

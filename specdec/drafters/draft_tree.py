@@ -16,7 +16,7 @@ from specdec.drafters.growth import Children, Frontier, grow
 from specdec.drafters.lengths import Progress
 from specdec.drafters.model_based import DraftState, ModelBased
 from specdec.drafters.vocabulary import fitted
-from specdec.errors import set_integer
+from specdec.errors import set_integer, set_number
 from specdec.pytrees import pytree, static
 
 _SHORTLIST = 64
@@ -37,6 +37,7 @@ class DraftTree(ModelBased):
         length: The greatest depth, which is the most passes of the draft.
         branching: Children a node.
         beam: Nodes that each pass expands.
+        floor: Nodes with no more than this chance are not expanded.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -45,6 +46,7 @@ class DraftTree(ModelBased):
     length: int = static(default=5)
     branching: int = static(default=3)
     beam: int = static(default=3)
+    floor: float = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +54,7 @@ class DraftTree(ModelBased):
         set_integer(self, "length", 1, 64)
         set_integer(self, "branching", 1, min(_SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
+        set_number(self, "floor", 0, 1)
 
     @property
     def slots(self) -> int:
@@ -91,9 +94,10 @@ class DraftTree(ModelBased):
             return children, (follower, slots, paths)
 
         def go_on(frontier: Frontier) -> Array:
-            # A sum would let a node's own descendants decide its fate, which biases rejection.
-            chance = frontier.chances.sum(1) if context.noise.shared else frontier.chances[:, 0]
-            progress = Progress(0 * limit + frontier.depth, frontier.steps[:, 0], chance)
+            # Only the best node counts. A sum would let a node's own descendants decide its
+            # place in the tree, which would bias the rejection rules.
+            best = frontier.steps[:, 0], frontier.chances[:, 0]
+            progress = Progress(0 * limit + frontier.depth, *best, frontier.ahead)
             return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
 
         roots = jnp.broadcast_to(follower.used[:, None] - 1, paths.shape[:2])
@@ -105,6 +109,7 @@ class DraftTree(ModelBased):
             slots=self.nodes,
             depth=self.depth,
             beam=self.beam,
+            floor=self.floor,
         )
         if notes is not None:
             blank = jnp.full(model.vocab_size, -jnp.inf)

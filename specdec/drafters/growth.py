@@ -36,6 +36,8 @@ class Frontier:
     """Their chances given the parent."""
     origins: Int[Array, "B W"]
     """Each parent's place in the previous frontier."""
+    ahead: Int[Array, " B"]
+    """How many nodes of the tree are at least as likely as the first of these."""
     count: Int[Array, " B"]
     depth: Int[Array, ""]
 
@@ -63,10 +65,11 @@ def grow(
     slots: int,
     depth: int,
     beam: int,
+    floor: float = 0.0,
 ) -> tuple[Proposal, Any, _Carry]:
-    """Expands the `beam` likeliest nodes of each level. `first` holds the root's children.
+    """Expands the `beam` likeliest nodes of each level, if their chance is above `floor`.
 
-    Returns the best `slots` nodes, their notes, and the carry.
+    `first` holds the root's children. Returns the best `slots` nodes, their notes, and the carry.
     """
     batch, _, branching = first.tokens.shape
     width = beam * branching
@@ -83,9 +86,10 @@ def grow(
         best, index = lax.top_k(lax.dynamic_slice_in_dim(chances, level * width, width, 1), beam)
         # Below the last place in the budget, a node's children cannot make it either.
         cutoff = lax.top_k(chances, slots)[0].min(1, keepdims=True)
-        best = jnp.where(best > cutoff, best, 0)
+        best = jnp.where(best > jnp.maximum(cutoff, floor), best, 0)
         nodes, count = level * width + index, (best > 0).sum(1, dtype=jnp.int32)
-        parts = pick(tokens, nodes), best, pick(steps, nodes), index // branching
+        ahead = (chances >= best[:, :1]).sum(1, dtype=jnp.int32)
+        parts = pick(tokens, nodes), best, pick(steps, nodes), index // branching, ahead
         wanted = alive & (level + 1 < depth) & go_on(Frontier(*parts, count, level + 1))
         return Frontier(*parts, count * wanted, level + 1), nodes
 

@@ -13,6 +13,8 @@ from specdec.drafters.costs import Costs, Pace
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.pytrees import pytree
 
+_BEST_GUESS = 0.85
+
 
 @pytree
 class Progress:
@@ -23,6 +25,8 @@ class Progress:
     """The estimated chance of its last step. 1 before the first."""
     chance: Float[Array, " B"]
     """The estimated chance that all of it is accepted."""
+    nodes: Int[Array, " B"]
+    """The guesses that rank above those of the next step. In a chain, all of them."""
 
 
 @pytree
@@ -101,10 +105,12 @@ class CostAware(Fixed):
     def go_on(self, state: State, progress: Progress) -> Bool[Array, " B"]:
         trust, pace = state
         chance = progress.chance * jnp.minimum(trust.factor, 1) ** progress.length
-        wider = self.costs.of_pass(progress.length + 1) - self.costs.of_pass(progress.length)
+        wider = self.costs.of_pass(progress.nodes + 1) - self.costs.of_pass(progress.nodes)
         # The first step competes with plain decoding, later ones with starting a new round.
         rate = jnp.where(progress.length == 0, 1, pace.rate)
-        return chance * trust.acceptance > rate * (self.costs.draft_step + wider)
+        # A tree's acceptance counts all siblings, but the next node is only one of them.
+        acceptance = jnp.minimum(trust.acceptance, _BEST_GUESS)
+        return chance * acceptance > rate * (self.costs.draft_step + wider)
 
     def proposed(self, state: State, proposal: Proposal) -> State:
         return state[0].expect(proposal), state[1]

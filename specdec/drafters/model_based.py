@@ -52,5 +52,5 @@ class ModelBased(Drafter):
         # The target adds a token of its own, so the last place needs no guess.
         limit = jnp.minimum(self.depth, context.room - 1)
         sure = jnp.ones(limit.shape, jnp.float32)
-        wanted = self.rule.go_on(state.rule, Progress(0 * limit, sure, sure))
+        wanted = self.rule.go_on(state.rule, Progress(0 * limit, sure, sure, 0 * limit))
         return limit, within_context(self.model, context) & (limit > 0) & wanted

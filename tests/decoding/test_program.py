@@ -73,6 +73,13 @@ def test_new_values_compile_nothing(target, draft):
     assert loop.run._cache_size() == programs + 1
 
 
+def test_all_slices_of_a_stream_share_one_program():
+    programs, drafter = loop.advance._cache_size(), drafters.Merge([drafters.Lookup(1)])
+    pieces = specdec.stream(specdec.testing.TableModel.repetitive(), [0], drafter=drafter)
+    assert len(list(pieces)) == 256
+    assert loop.advance._cache_size() == programs + 1
+
+
 def test_decode_runs_inside_the_callers_jit(target):
     @jax.jit
     def continued(model, tokens, temperature, budget):
