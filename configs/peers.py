@@ -53,7 +53,8 @@ def get_config() -> ConfigDict:
             "prefill_repeats": 2,
             "prefill": [
                 ("specdec/16/prefill", {"method": "plain"}),
-                ("llama.cpp/16/prefill", {"weights": "BF16", "options": {"flash_attn": True}}),
+                ("llama.cpp/16/prefill", {"weights": "F16", "options": {"flash_attn": True}}),
+                ("llama.cpp/bf16/prefill", {"weights": "BF16", "options": {"flash_attn": True}}),
             ],
             # The fastest that matches the first pattern, against the fastest of the others.
             "ratios": [

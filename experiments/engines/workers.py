@@ -6,7 +6,6 @@ import multiprocessing
 import signal
 import sys
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -44,9 +43,6 @@ class Worker:
 def _serve(pipe: Connection, name: str, arguments: tuple) -> None:
     if sys.platform == "linux":  # Or a killed run would leave its frozen engines behind.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    # transformers would take experiments/kernels.py for an optional package of that name.
-    here = Path(__file__).resolve().parent.parent
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     engine = importlib.import_module(f"engines.{MODULES[name]}").Engine(*arguments)
     while True:
         settings, prompt, limit, eos_ids = pipe.recv()

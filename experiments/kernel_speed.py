@@ -1,7 +1,7 @@
 """Times the kernels on random weights in the shapes of SmolLM2.
 
-    python experiments/kernels.py --model=1.7B --formats=bfloat16,int8 --rows=1,6,16,128
-    python experiments/kernels.py --model=1.7B --formats= --entries=4000 --rows=1,6
+    python experiments/kernel_speed.py --model=1.7B --formats=bfloat16,int8 --rows=1,6,16,128
+    python experiments/kernel_speed.py --model=1.7B --formats= --entries=4000 --rows=1,6
 
 A pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
 """
