@@ -1,0 +1,33 @@
+"""Whole decodes of every family on a mesh."""
+
+import jax
+import pytest
+
+import specdec
+from specdec import drafters, jobs
+from specdec.decoding import parallel
+from tests.checkpoints import SETTINGS, write_checkpoint
+
+pytestmark = pytest.mark.matrix
+MESH = "data=2,model=4"
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_it_exports_for_tpu_and_cuda_as_target_and_draft(tmp_path, family):
+    model = specdec.load(write_checkpoint(tmp_path, family), dtype="bfloat16", mesh=MESH)
+    job = next(jobs.plan(model, [[1]], drafter=drafters.DraftTree(model)))
+    exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.request)
+    assert exported.nr_devices == 8
+    assert "stablehlo.while" in exported.mlir_module()
+
+
+@pytest.mark.parametrize("family", ["mamba", "jamba"])
+def test_a_sharded_state_rolls_back(tmp_path, family):
+    folder, prompts = write_checkpoint(tmp_path, family), [[5, 17, 40, 3], [7], [9, 9]]
+    options = dict(sampling=specdec.Sampling(0.7), seed=0, max_new_tokens=24, eos_ids=())
+    plain = specdec.generate(specdec.load(folder), prompts, **options)
+    draft = specdec.load(folder, quantize="int4", native=False, mesh=MESH, replicate=True)
+    target = specdec.load(folder, mesh=MESH)
+    fast = specdec.generate(target, prompts, drafter=drafters.DraftTree(draft), **options)
+    assert [result.tokens for result in fast] == [result.tokens for result in plain]
+    assert all(0 < result.stats.accepted < result.stats.drafted for result in fast)
