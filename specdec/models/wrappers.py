@@ -123,7 +123,8 @@ def _split(module: Any, variables: Mapping[str, Any] | None) -> tuple[Callable[.
         )
     if variables is not None:
         raise SpecdecError("An NNX module holds its own variables. Leave `variables` out.")
-    graph, cache, params = nnx.split(nnx.clone(module), nnx.Cache, ...)
+    parts: Any = nnx.split(nnx.clone(module), nnx.Cache, ...)
+    graph, cache, params = parts
     return _NnxCall(graph), params, cache
 
 

@@ -149,8 +149,8 @@ class _Trial:
                 if to_come:
                     count = self.rng.integers((needed - to_come * width).clip(0), width + 1)
                 own = (np.arange(_ROWS)[:, None], start[:, None] + np.arange(width))
-                arrays: Any = (tokens[own], positions[own], parents, start, count)
-                cache = self._score(cache, Nodes(*arrays, not branches), is_right[own], fault)
+                arrays: Any = (tokens[own], positions[own], parents, start, count, not branches)
+                cache = self._score(cache, Nodes(*arrays), is_right[own], fault)
                 cache = _commit(self.model, cache, 0 * kept if to_come else kept, path)
                 start = start + count
             done = done + kept
