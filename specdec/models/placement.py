@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from specdec import ops
 from specdec.errors import SpecdecError
@@ -121,7 +121,10 @@ class Placement:
         return _HOST if self.on_host and parameter.kind == "matrix" else None
 
     def _on(self, device: jax.Device, parameter: Parameter) -> Sharding:
-        return SingleDeviceSharding(device, memory_kind=self._memory(parameter))
+        # JAX 0.12 deprecates the class in favour of the function.
+        make = getattr(jax.sharding, "make_single_device_sharding", None)
+        make = make or jax.sharding.SingleDeviceSharding
+        return make(device, memory_kind=self._memory(parameter))
 
 
 def device_bytes(tree: Any) -> int:
