@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec import inputs, jobs, ops
+from specdec import inputs, jobs
 from specdec.analysis import timing
 from specdec.analysis.journal import Journal, environment
 from specdec.analysis.report import PLAIN, Report
@@ -26,6 +26,8 @@ from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer
 from specdec.methods import describe
 from specdec.results import Result
+
+_PROBES = 7
 
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, and how many steps of how many are finished."""
@@ -130,14 +132,11 @@ class _Run:
     def finish(self, workload: Workload, seed: int) -> None:
         size = self.options["batch_size"]
         done = np.zeros(math.ceil(len(workload) / size), bool)
-        probed = False
+        probes = 0
         for entry in self.journal:
-            probed |= "probe" in entry
+            probes += "probe" in entry
             if "batch" in entry:
                 done[entry["batch"]] = True
-        if not probed:
-            self.progress("Timing single passes", 0, len(done))
-            self.journal.append({"probe": self._probe()})
         if done.any():
             warnings.warn(
                 f"{done.sum()} of {len(done)} batches are already in {self.journal.path}, and "
@@ -146,13 +145,18 @@ class _Run:
             )
         for index, questions in enumerate(workload.batches(size)):
             if not done[index]:
+                # Spread over the run, so that one slow spell cannot set every pass's price.
+                if probes < _PROBES:
+                    self.progress("Timing single passes", int(done.sum()), len(done))
+                    self.journal.append({"probe": self._probe(max(1, 4 // len(done)))})
+                    probes += 1
                 self.progress("Decoding", int(done.sum()), len(done))
                 seeds = inputs.seeds_for(seed, len(questions), index * size)
                 self.journal.append(self._converse(index, questions, seeds))
                 done[index] = True
         self.progress("Finished", len(done), len(done))
 
-    def _probe(self) -> dict[str, Any]:
+    def _probe(self, repeats: int) -> dict[str, Any]:
         """What is known of each method before it runs, with the costs of its passes."""
         baseline = self.decoders[PLAIN].target
         widest = min(32, max(8, *(each.drafter.slots + 1 for each in self.decoders.values())))
@@ -163,7 +167,7 @@ class _Run:
         }
         models = {id(model): (model, 1) for model in drafts.values()}
         models |= {id(each.target): (each.target, widest) for each in self.decoders.values()}
-        curves = timing.pass_seconds(list(models.values()), self.options["batch_size"])
+        curves = timing.pass_seconds(list(models.values()), self.options["batch_size"], repeats)
         seconds = dict(zip(models, curves, strict=True))
         return {
             name: {
@@ -174,7 +178,7 @@ class _Run:
                 "pass_seconds": seconds[id(each.target)],
                 "draft_seconds": seconds[id(drafts[name])][0] if name in drafts else None,
                 # Only the native kernels skip a proposal's empty slots.
-                "paid_slots": None if ops.native_available() else each.drafter.slots,
+                "paid_slots": None if each.target.skips_dead_tokens else each.drafter.slots,
             }
             for name, each in self.decoders.items()
         }

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from specdec.analysis import theory
 from specdec.analysis.intervals import Interval, of_totals
 
@@ -84,9 +86,10 @@ class Report:
     @classmethod
     def from_entries(cls, config: Mapping[str, Any], entries: Iterable[dict]) -> "Report":
         tallies: dict[str | None, dict[str, _Tally]] = {}
+        probes = []
         for entry in entries:
             if "probe" in entry:
-                probe = entry["probe"]
+                probes.append(entry["probe"])
                 continue
             for category in (None, entry["category"]):
                 group = tallies.setdefault(category, collections.defaultdict(_Tally))
@@ -94,7 +97,7 @@ class Report:
                     group[name].add([turn[name] for turn in entry["turns"]])
         figures = {
             category: {
-                name: tally.figures(group[PLAIN], probe[name], probe[PLAIN]["pass_seconds"][0])
+                name: tally.figures(group[PLAIN], probes[0][name], *_prices(probes, name))
                 for name, tally in group.items()
             }
             for category, group in tallies.items()
@@ -136,13 +139,13 @@ class _Tally:
     def speed_with_prefill(self) -> float:
         return self.sums["tokens"] / (self.sums["decode_seconds"] + self.sums["prefill_seconds"])
 
-    def figures(self, plain: "_Tally", probe: dict[str, Any], step: float) -> Figures:
+    def figures(
+        self, plain: "_Tally", probe: dict[str, Any], widths: list[float], draft_step: float | None
+    ) -> Figures:
         sums = self.sums
         offered, accepted = self.depths["offered_by_depth"], self.depths["accepted_by_depth"]
         pairs = [(*own, *base) for own, base in zip(self.batches, plain.batches, strict=True)]
         speedup = of_totals(pairs, _speedup)
-        widths = [seconds / step for seconds in probe["pass_seconds"]]
-        draft_step = probe["draft_seconds"] and probe["draft_seconds"] / step
         guesses = sums["drafted"] / sums["rounds"]
         split = Split(
             guesses=guesses,
@@ -173,6 +176,16 @@ class _Tally:
             cache_bytes=self.cache_bytes,
             logprob=sums["logprob"] / sums["tokens"],
         )
+
+
+def _prices(probes: list[dict[str, Any]], name: str) -> tuple[list[float], float | None]:
+    """The target's passes and the draft's step, as medians in units of each probe's plain step."""
+
+    def median(key: str) -> Any:
+        steps = [np.divide(probe[name][key], probe[PLAIN]["pass_seconds"][0]) for probe in probes]
+        return np.median(steps, axis=0).tolist()
+
+    return median("pass_seconds"), probes[0][name]["draft_seconds"] and median("draft_seconds")
 
 
 def _speedup(tokens: Any, seconds: Any, plain_tokens: Any, plain_seconds: Any) -> Any:
