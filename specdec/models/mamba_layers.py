@@ -96,18 +96,21 @@ class MambaBlock(Block):
         _, best = lax.top_k(scores, self.config.experts_per_token)
         live = jnp.arange(hidden.shape[1]) < count[:, None]
 
-        def consult(expert: Any, chosen: Array) -> Hidden:
+        def answers(expert: Any, chosen: Array) -> Hidden:
             if not self.native:
-                run = functools.partial(self.mlp, expert, count=count)
-                return lax.cond(chosen.any(), run, jnp.zeros_like, hidden)
+                return self.mlp(expert, hidden, count=count)
             # The kernels compute only a row's first tokens, so the chosen ones move there.
-            answers = self.mlp(expert, take(hidden, marked_first(chosen)), chosen.sum(1))
-            return take(answers, jnp.cumsum(chosen, 1) - 1)
+            moved = self.mlp(expert, take(hidden, marked_first(chosen)), chosen.sum(1))
+            return take(moved, jnp.cumsum(chosen, 1) - 1)
+
+        def add(index: int, expert: Any, chosen: Array, total: Hidden) -> Hidden:
+            return select(chosen, total + shares[..., index, None] * answers(expert, chosen), total)
 
         total = jnp.zeros_like(hidden)
         for index, expert in enumerate(self.arrays("experts")):
             chosen = live & (best == index).any(-1)
-            total = select(
-                chosen, total + shares[..., index, None] * consult(expert, chosen), total
-            )
+            step = functools.partial(add, index, expert, chosen)
+            # The sum passes through each branch, so that all devices of a mesh reach the experts'
+            # all-reduces in one order.
+            total = step(total) if self.native else lax.cond(chosen.any(), step, lambda t: t, total)
         return total
