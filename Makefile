@@ -4,13 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core test-devices compile-for-tpu lint format clean
+.PHONY: demo test test-core test-install test-devices compile-for-tpu lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
 
+# Compiling takes most of the time, so it skips the optimisation of machine code. test-core keeps it.
 test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
 
 # The tests that need neither PyTorch nor a download.
 test-core: $(VENV)/.installed-test-core
@@ -26,6 +27,10 @@ compile-for-tpu: $(VENV)/.installed-libtpu
 	unshare --map-root-user --net $(BIN)/python experiments/compile_for_tpu.py \
 		--libtpu=$(VENV)-tpu/libtpu/libtpu.so $(FLAGS)
 
+# Installs from a wheel built from the sdist, and from a git URL, and runs each outside the checkout.
+test-install: $(VENV)/.installed-test
+	$(BIN)/python -m pytest tests/installing.py $(FLAGS)
+
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -38,11 +43,11 @@ format: $(VENV)/.installed-lint
 clean:
 	rm -rf $(VENV) $(VENV)-tpu build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache
 
-$(BIN)/python:
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specdec needs Python 3.11 or newer: pass PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: $(SOURCES) | $(BIN)/python
+$(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable .
 	@touch $@
 
@@ -51,6 +56,6 @@ $(VENV)/.installed-libtpu: $(VENV)/.installed
 		'from importlib.metadata import requires; print(next(r.split(";")[0] for r in requires("jax") if r.startswith("libtpu")))')"
 	@touch $@
 
-$(VENV)/.installed-%: $(SOURCES) | $(BIN)/python
+$(VENV)/.installed-%: $(SOURCES) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[$*]"
 	@touch $@ $(VENV)/.installed
