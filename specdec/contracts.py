@@ -131,6 +131,11 @@ class Model(abc.ABC):
         """False if the logits only approximate those of the loaded weights."""
         return True
 
+    @property
+    def skips_dead_tokens(self) -> bool:
+        """Whether a pass costs what its live tokens cost, and not what its shape does."""
+        return False
+
     @abc.abstractmethod
     def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
         """An empty cache for `capacity` committed tokens and `slots` tentative ones a row."""

@@ -14,6 +14,7 @@ from specdec.errors import SpecdecError, check_integer
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _KINDS = "a string, a list of token ids or a list of chat messages"
+_MOST_CHARACTERS = 2**23
 _SMALLEST_BUCKET = 256
 _LARGEST_STEP = 512
 _SEED_STRIDE = 0x9E3779B9  # Odd, so that 2**32 prompts get different seeds.
@@ -75,6 +76,11 @@ def _encode_text(model: Model, prompt: Any, chat: bool, label: str) -> list[int]
     characters = sum(len(message["content"]) for message in messages)
     if characters > model.max_context * tokenizer.longest_token:
         raise _too_long(model, label, f"{characters:,} characters")
+    if characters > _MOST_CHARACTERS:
+        raise SpecdecError(
+            f"{label} has {characters:,} characters, and the limit for text is "
+            f"{_MOST_CHARACTERS:,}. Shorten it, or pass token ids."
+        )
     if isinstance(prompt, str) and not (chat and tokenizer.has_chat_template):
         return tokenizer.encode(prompt)
     return tokenizer.encode_chat(messages)
@@ -113,6 +119,16 @@ def stop_strings(model: Model, stop: Any) -> tuple[str, ...]:
         raise SpecdecError(
             f"Stop strings need a tokenizer, which {model.info.name} lacks. Use eos_ids."
         )
+    for each in stops:
+        tokenizer = model.info.tokenizer
+        if tokenizer and each.strip() and each in tokenizer.vocabulary:
+            token = tokenizer.vocabulary[each]
+            is_silent = not tokenizer.decode([token, token])
+            if is_silent and token not in model.info.eos_ids:
+                raise SpecdecError(
+                    f"{each!r} is a special token, which never appears in the text. To end at it, "
+                    f"pass eos_ids={[*model.info.eos_ids, token]} to generate."
+                )
     return tuple(stops)
 
 

@@ -157,7 +157,7 @@ def plan(
     ]
     capacity = inputs.bucket(target, max(map(len, encoded)) + max_new_tokens)
     batch += -batch % shards
-    _check_memory(target, batch, capacity, mesh)
+    check_memory(target, batch, capacity, decoder.drafter.slots)
     if mesh is not None:
         scalars = [leaf for leaf in jax.tree.leaves(decoder) if isinstance(leaf, int | float)]
         hosts.check_same_on_hosts(decoder, (encoded, max_new_tokens, batch, stops, scalars))
@@ -171,9 +171,11 @@ def plan(
     return (job(slice(first, first + batch)) for first in range(0, len(encoded), batch))
 
 
-def _check_memory(target: Model, batch: int, capacity: int, mesh: Mesh | None) -> None:
-    cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, CHUNK))
-    loop_bytes = 32 * batch * capacity
+def check_memory(target: Model, batch: int, capacity: int, slots: int = 0) -> None:
+    """Refuses a batch whose target's cache and logits alone would not fit."""
+    mesh = cast(Mesh | None, mesh_of(target))
+    cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, max(CHUNK, slots + 1)))
+    loop_bytes = batch * (32 * capacity + 4 * (slots + 1) * target.vocab_size)
     needed = loop_bytes + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
     if mesh is not None and jax.default_backend() != "cpu":
         leaves = [leaf for leaf in jax.tree.leaves(target) if isinstance(leaf, jax.Array)]

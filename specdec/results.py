@@ -69,7 +69,8 @@ class Transcript:
         self._tokenizer, self._stops = tokenizer, stops
         # Decoding after the prompt's end keeps the space that some tokenizers drop at a start.
         size = _CONTEXT_TOKENS
-        while size < len(prompt) and self._decode(prompt[-size:])[:1] in ("", _BROKEN):
+        longest = min(len(prompt), _CONTEXT_TOKENS**2)
+        while size < longest and self._decode(prompt[-size:])[:1] in ("", _BROKEN):
             size += 1
         self._context = list(prompt[-size:])
         self._before = self._decode(self._context)
@@ -88,10 +89,10 @@ class Transcript:
 
     def stop_length(self, tokens: Sequence[int]) -> int | None:
         """The fewest tokens that contain a stop string, if any do. `tokens` may only grow."""
-        if not self._stops or not self._has_stop(tokens):
-            self._searched = len(tokens)
-            return None
-        return next(n for n in range(self._searched, len(tokens) + 1) if self._has_stop(tokens[:n]))
+        # Every prefix is tried, since a later, unfinished character can hide an earlier one.
+        lengths = range(self._searched + 1, len(tokens) + 1) if self._stops else ()
+        self._searched = len(tokens)
+        return next((n for n in lengths if self._has_stop(tokens[:n])), None)
 
     def _has_stop(self, tokens: Sequence[int]) -> bool:
         text = self._whole(tokens)

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from specdec import drafters, inputs, jobs, methods, ops
+from specdec import drafters, inputs, jobs, methods, ops, verifiers
 from specdec.contracts import MOST_SLOTS, Model, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
@@ -133,6 +133,8 @@ class Setup:
 
     def options(self, target: Model, drafts: list[Model]) -> dict[str, Any]:
         """The keyword arguments of `generate`."""
+        # Some methods time the target as they are built, which allocates a cache.
+        jobs.check_memory(target, self.batch_size, jobs.DEFAULT_TOKENS)
         if self.translate:
             drafts = [drafters.translate(draft, target) for draft in drafts]
         parts = methods.Parts(target, drafts, self.batch_size, self._method_options())
@@ -166,6 +168,13 @@ class Setup:
             check_integer("length and nodes", size, 1, MOST_SLOTS)
         if len(self.length) not in (0, 1, len(self.draft)):
             raise SpecdecError("length takes one value, or one for each model of a chain.")
+        is_timed = self.method == "auto" or self.rule == "cost"
+        if is_timed and not isinstance(self.make_verifier(), verifiers.Match):
+            raise SpecdecError(
+                f"With verifier={self.verifier} the tokens depend on the guesses, and method=auto "
+                "and rule=cost choose those by timing, so a seed would not repeat. Name a method "
+                "with a fixed rule, such as --method=draft."
+            )
         methods.look_up("rule", methods.RULES, self.rule or "fixed")
         if self.confidence is not None:
             check_number("confidence", self.confidence, 0, 1)

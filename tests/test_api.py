@@ -15,6 +15,7 @@ from specdec.contracts import ModelInfo
 from specdec.decoding import loop
 from specdec.io.tokenizer import Tokenizer
 from specdec.testing import TableModel
+from tests.checkpoints import write_tokenizer
 from tests.scripts import run
 
 SENTENCE = " one café, two teas; END of it all. More"
@@ -63,6 +64,18 @@ def test_a_stop_string_cuts_text_ids_and_logprobs(method, stop, ends_with):
     pieces = list(specdec.stream(MODEL, "Hi", batch_size=4, seed=0, **options))
     assert "".join(piece.text for piece in pieces) == text
     assert pieces[-1].result == result
+
+
+def test_a_stop_string_is_found_though_an_unfinished_character_follows_it():
+    model = reciter("é€x".encode())
+    result = run(model, "Hi", drafter=drafters.DraftModel(model, 8), stop="é", max_new_tokens=3)
+    assert (result.text, len(result.tokens), result.finish_reason) == ("", 2, "stop")
+
+
+def test_a_special_token_is_no_stop_string(tmp_path):
+    model = reciter([5], Tokenizer.from_folder(write_tokenizer(tmp_path)))
+    with pytest.raises(SpecdecError, match=r"special token.*eos_ids=\[2\]"):
+        run(model, "Hi", stop="</s>")
 
 
 def test_rows_stop_on_their_own_and_the_prompt_stops_nothing():

@@ -19,7 +19,7 @@ from specdec import inputs, jobs
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods import METHODS, describe
+from specdec.methods import METHODS, describe, look_up
 from specdec.setups import Setup
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -64,7 +64,7 @@ def define(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     fields: dict[str, Any] = options.setup_fields(values) | {"batch_size": 1}
-    takes_draft = fields["method"] in METHODS and 1 in METHODS[fields["method"]].drafts
+    takes_draft = 1 in look_up("method", METHODS, fields["method"]).drafts
     if fields["target"] == _TARGET and fields["draft"] is None and takes_draft:
         fields["draft"] = [_DRAFT]
     setup, prompt = Setup(**fields), str(values["prompt"].value)

@@ -109,5 +109,8 @@ def decode(
         jnp.pad(prompts, ((0, 0), (0, capacity - width))),
         jnp.clip(per_row("lengths", width if lengths is None else lengths, jnp.int32), 0, width),
     )
+    if isinstance(seeds, int | list | tuple | np.ndarray):
+        for extreme in (np.min(seeds), np.max(seeds)):
+            check_integer("A seed of decode", extreme, 0, 2**32 - 1)
     seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
     return run_anywhere(decoder, Request(history, budgets, seeds))

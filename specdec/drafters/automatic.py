@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 
-from specdec import ops
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
@@ -14,6 +13,7 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 from specdec.drafters.vocabulary import check_same_tokenizer
+from specdec.errors import check_integer
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15)
@@ -30,14 +30,15 @@ def auto(
     or else with recycling, and decides in every round how much of that is worth checking.
     """
     check_plugin("target", target, Model, "specdec.load(name)")
+    check_integer("batch_size", batch_size, 1)
     if draft is not None:
         check_plugin("draft", draft, Model, "specdec.load(name)")
         check_same_tokenizer(draft, target)
     if costs is None:
         costs = Costs.measure(target, draft, batch_size=batch_size)
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
-    widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1)))
-    if ops.native_available():
+    widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1), batch_size))
+    if target.skips_dead_tokens:
         # Dead slots are nearly free, so leave room for the rounds that can use them.
         limit = 3.5 if widths[1] < 1.6 else 0
     else:
@@ -46,7 +47,7 @@ def auto(
     nodes = max((size for size in _SIZES if widths[size] <= limit), default=0)
     if nodes == 0:
         return Plain()
-    if not ops.native_available():
+    if not target.skips_dead_tokens:
         costs = Costs(jnp.full(nodes + 1, widths[nodes]), costs.draft_step)
     lookup = Lookup(length=nodes, matches=2)
     if draft is None or costs.draft_step + widths[1] - 1 > _DEAREST_GUESS:

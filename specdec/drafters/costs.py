@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specdec import ops
 from specdec.contracts import Cache, Model, Nodes
 from specdec.decoding.hosts import from_first_host
 from specdec.errors import SpecdecError, check_integer
-from specdec.pytrees import pytree
+from specdec.pytrees import pytree, static
 
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 _CACHED_TOKENS = 64
@@ -28,10 +27,13 @@ class Costs:
         widths: The target's pass over the root and 0, 1, 2, ... guesses a row. Wider passes are
             extrapolated in proportion.
         draft_step: One pass of the draft model.
+        batch_size: The rows that they were measured with. For another batch they are rescaled, as
+            if only a pass's total of tokens mattered. None takes them as they are.
     """
 
     widths: Float[Array, " W"]
     draft_step: float = 0.0
+    batch_size: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
@@ -73,12 +75,17 @@ class Costs:
         if draft is not None:
             timer = pass_timer(draft, batch_size, 1)
             step = agreed(min(timer(1) for _ in range(2 * repeats)))
-        return cls(widths / seconds[0], step / seconds[0])  # type: ignore[arg-type]
+        return cls(widths / seconds[0], step / seconds[0], batch_size)  # type: ignore[arg-type]
 
-    def of_pass(self, guesses: Int[Array, "..."]) -> Float[Array, "..."]:
-        last = self.widths.shape[0] - 1
-        known = jnp.asarray(self.widths)[jnp.minimum(guesses, last)]
-        return known * jnp.maximum((guesses + 1) / (last + 1), 1)
+    def of_pass(self, guesses: Int[Array, "..."], batch: int) -> Float[Array, "..."]:
+        """The cost of checking that many guesses in each of `batch` rows."""
+        widths, scale = jnp.asarray(self.widths), batch / (self.batch_size or batch)
+
+        def at(tokens: Array | float) -> Array:
+            index = jnp.minimum(jnp.ceil(tokens).astype(jnp.int32), len(widths)) - 1
+            return widths[index] * jnp.maximum(tokens / len(widths), 1)
+
+        return at((guesses + 1) * scale) * widths[0] / at(scale)
 
 
 @pytree
@@ -128,7 +135,7 @@ def pass_timer(model: Model, batch: int, widest: int) -> Callable[[int], float]:
 
     def seconds(width: int) -> float:
         # The native kernels skip dead slots, so one compilation serves many widths.
-        slots = min(widest, max(width, widest // batch)) if ops.native_available() else width
+        slots = min(widest, max(width, widest // batch)) if model.skips_dead_tokens else width
         if slots not in warm:
             warm.add(slots)
             run(slots, 0)

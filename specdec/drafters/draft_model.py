@@ -27,7 +27,7 @@ from specdec.drafters.follower import Follower
 from specdec.drafters.lengths import Progress
 from specdec.drafters.model_based import DraftState, ModelBased
 from specdec.drafters.vocabulary import fitted
-from specdec.errors import SpecdecError, set_integer
+from specdec.errors import SpecdecError, check_integer, set_integer
 from specdec.pytrees import pytree, static
 
 
@@ -64,6 +64,8 @@ class DraftModel(ModelBased):
         super().__post_init__()
         set_integer(self, "length", 1, MOST_SLOTS)
         check_plugin("drafter", self._inner, Drafter, "specdec.drafters.Lookup()")
+        nodes = self.length * (self._inner.slots + 1)
+        check_integer("length * (the inner drafter's slots + 1)", nodes, 1, MOST_SLOTS)
         if self._inner.taps:
             raise SpecdecError(
                 f"{type(self._inner).__name__} reads hidden states, which only the outermost "

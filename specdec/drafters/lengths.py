@@ -105,7 +105,8 @@ class CostAware(Fixed):
     def go_on(self, state: State, progress: Progress) -> Bool[Array, " B"]:
         trust, pace = state
         chance = progress.chance * jnp.minimum(trust.factor, 1) ** progress.length
-        wider = self.costs.of_pass(progress.nodes + 1) - self.costs.of_pass(progress.nodes)
+        nodes, batch = progress.nodes, len(chance)
+        wider = self.costs.of_pass(nodes + 1, batch) - self.costs.of_pass(nodes, batch)
         # The first step competes with plain decoding, later ones with starting a new round.
         rate = jnp.where(progress.length == 0, 1, pace.rate)
         # A tree's acceptance counts all siblings, but the next node is only one of them.
@@ -118,7 +119,7 @@ class CostAware(Fixed):
     def observe(self, state: State, context: Context, review: Review) -> State:
         trust, pace = state
         drafting = _deepest(trust.pending) * self.costs.draft_step
-        cost = drafting + self.costs.of_pass(review.proposal.count)
+        cost = drafting + self.costs.of_pass(review.proposal.count, len(drafting))
         return trust.observe(context, review), pace.after(review.accepted + 1, cost)
 
 

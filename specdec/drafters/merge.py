@@ -132,7 +132,8 @@ class Merge(Drafter):
         trusts = tuple(trust.observe(context, review) for trust in state.trusts)
         pace = state.pace
         if self.costs is not None:
-            pace = pace.after(review.accepted + 1, self.costs.of_pass(review.proposal.count))
+            cost = self.costs.of_pass(review.proposal.count, len(context.room))
+            pace = pace.after(review.accepted + 1, cost)
         return _Merging(tuple(states), trusts, pace, state.slots)
 
     def report(self, state: _Merging) -> dict[str, Array]:
@@ -154,7 +155,7 @@ class Merge(Drafter):
         if self.costs is None or proposal.chances is None:
             return proposal.count
         gains = with_root(jnp.cumsum(proposal.chances, 1), 0)
-        losses = pace.rate[:, None] * self.costs.of_pass(jnp.arange(self.slots + 1))
+        losses = pace.rate[:, None] * self.costs.of_pass(jnp.arange(self.slots + 1), len(gains))
         return jnp.minimum((gains - losses).argmax(1), proposal.count)
 
 

@@ -48,6 +48,10 @@ class Mamba(Model):
         return self.config.vocab_size
 
     @property
+    def skips_dead_tokens(self) -> bool:
+        return self.native
+
+    @property
     def max_context(self) -> int:
         return self.config.max_context
 

@@ -7,16 +7,17 @@ import jax
 import numpy as np
 
 from specdec import jobs
-from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State
+from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State, Verifier
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.reductions import at_token
 from specdec.decoding.rounds import check_shapes
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.statistics import Stats
-from specdec.inputs import Prompt
+from specdec.inputs import Prompt, as_list
 from specdec.pytrees import pytree
 from specdec.results import Result
 from specdec.testing.toys import TableModel
+from specdec.verifiers import Rejection
 
 _FAULTS = {
     "count": "a count outside 0..slots",
@@ -29,7 +30,7 @@ _FAULTS = {
 def check_drafter(
     drafter: Drafter | Callable[[Model], Drafter],
     target: Model | None = None,
-    prompts: Sequence[Prompt] | None = None,
+    prompts: Prompt | Sequence[Prompt] | None = None,
     *,
     min_acceptance: float = 0.5,
     max_new_tokens: int = 48,
@@ -53,32 +54,43 @@ def check_drafter(
     target = TableModel.repetitive() if target is None else target
     if prompts is None:
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
+    listed = as_list(prompts)[0]
     guesser = drafter if isinstance(drafter, Drafter) else drafter(target)
-    seeds = list(range(len(prompts)))
+    seeds = list(range(len(listed)))
 
-    def run(drafter: Drafter | None, sampling: Sampling, order: int = 1) -> list[Result]:
+    def run(
+        drafter: Drafter | None,
+        sampling: Sampling,
+        order: int = 1,
+        verifier: Verifier | None = None,
+    ) -> list[Result]:
         batches = jobs.plan(
             target,
-            prompts[::order],
+            listed[::order],
             drafter=drafter,
+            verifier=verifier,
             sampling=sampling,
             max_new_tokens=max_new_tokens,
             seed=seeds[::order],
             eos_ids=(),
         )
-        return [result for job in batches for result in job.run()][::order]
+        results = [result for job in batches for result in job.run()][::order]
+        for name, fault in _FAULTS.items():
+            _require(not any(r.stats.drafter.get(name) for r in results), f"It proposed {fault}.")
+        return results
 
     audited = _Audited(guesser)
     for sampling in (Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1), Sampling()):
         results = run(audited, sampling)
         for own, plain in zip(results, run(None, sampling), strict=True):
-            for name, fault in _FAULTS.items():
-                _require(not own.stats.drafter[name], f"It proposed {fault}.")
             _require(own.tokens == plain.tokens, f"The output is not plain's under {sampling}.")
         _require(
             [r.stats for r in run(audited, sampling, -1)] == [r.stats for r in results],
             "A row's guesses depend on its place in the batch.",
         )
+
+    # Only a rejection rule asks a drafter for its distributions.
+    run(audited, Sampling(temperature=0.8), verifier=Rejection())
 
     stats = Stats.pooled([result.stats for result in results])
     _require(stats.drafted > 0, "It never proposed anything.")

@@ -46,9 +46,17 @@ def test_a_draft_prints_plain_decodings_text_and_says_what_ran(command):
     assert (status, out) == (0, json.loads(plain)["text"] + "\n")
     assert "Method draft: DraftModel(" in err and "guesses accepted" in err
 
+    flags.remove("--method=draft")
     status, out, _ = command(*flags, name="demo")
     assert status == 0
-    for shown in ("Plain", "Speculative", "tokens/s", "Speed-up", "The tokens are the same."):
+    for shown in (
+        "Method auto",
+        "Plain",
+        "Speculative",
+        "tokens/s",
+        "Speed-up",
+        "The tokens are the same.",
+    ):
         assert shown in " ".join(out.split())
 
 
@@ -83,6 +91,8 @@ def test_an_index_feeds_the_corpus_method(command, tmp_path):
         ("--prompt=a --method=lookup --length=x", "whole numbers"),
         ("--prompt=a --method=lookup --length=0", "from 1 to"),
         ("--prompt=a --method=corpus", "needs --index"),
+        ("--prompt=a --verifier=rejection", "would not repeat"),
+        ("--prompt=a --batch_size=2000000000", "GB is available"),
         ("--prompt=a --lenience=0.5", "verifier=lenient"),
         ("--prompt=a --draft_quantize=int8", "needs --draft"),
         ("--prompt=a --method=recycling --verifier=block", "one chain"),
@@ -113,7 +123,8 @@ def test_each_option_of_a_method_changes_its_drafter(name, target):
     if "rule" in method.options:
         base["rule"] = "confidence"
     changes = dict(length=6, nodes=11, rule="heuristic", confidence=0.25, lookup=True)
-    setups = [Setup(**base)] + [Setup(**base | {key: changes[key]}) for key in method.options]
+    options = [key for key in method.options if key != "translate"]  # It needs two tokenizers.
+    setups = [Setup(**base)] + [Setup(**base | {key: changes[key]}) for key in options]
     shown = {describe(s.options(target, [target] * len(s.draft))["drafter"]) for s in setups}
     assert len(shown) == len(setups)
 

@@ -87,6 +87,7 @@ def test_a_proposal_of_the_wrong_size_is_named():
     [
         lambda model: drafters.DraftModel(model, length=0),
         lambda model: drafters.DraftModel(model, length=10**6),
+        lambda model: drafters.DraftModel(model, 1000, drafters.DraftModel(model, 1000)),
         lambda model: drafters.DraftModel("gpt2"),
         lambda model: drafters.DraftModel(model, drafter=model),
         lambda model: drafters.DraftModel(model, rule="confidence"),

@@ -8,6 +8,7 @@ import specdec
 from specdec import Proposal, Sampling, drafters, pytree
 from specdec.contracts import History
 from specdec.drafters.lookup import match_lengths
+from specdec.models import random_transformer
 from specdec.testing import TableModel
 from tests.drafters.table import COSTS
 from tests.scripts import run
@@ -147,6 +148,20 @@ def test_auto_follows_the_costs(target, draft):
     assert drafters.DraftTree not in members(drafters.Costs(COSTS.widths, draft_step=0.9))
     linear = drafters.Costs(np.arange(1, 33))
     assert drafters.auto(target, draft, costs=linear) == drafters.Plain()
+
+
+def test_costs_are_rescaled_for_another_batch():
+    costs = drafters.Costs([1, 1, 1, 1, 1.25, 1.5], batch_size=1)
+    assert costs.of_pass(jnp.arange(3), 1).tolist() == [1, 1, 1]
+    assert costs.of_pass(jnp.arange(3), 2).tolist() == [1, 1, 1.5]
+    assert costs.of_pass(jnp.arange(3), 12).tolist() == pytest.approx([1, 2, 3])
+
+
+def test_auto_takes_fewer_slots_where_dead_ones_cost_too(target):
+    padded = random_transformer(target.config, native=False)
+    costs = drafters.Costs(np.maximum(1, np.arange(1, 17) / 8))
+    assert drafters.auto(padded, costs=costs).slots == 7
+    assert drafters.auto(target, costs=costs).slots == (15 if target.native else 7)
 
 
 def test_measured_costs_are_relative_and_never_fall(target, draft):
