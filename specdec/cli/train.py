@@ -5,6 +5,7 @@ Fine-tunes a model, or trains a drafter for it. The same command resumes a run t
 
 import datetime
 import time
+from typing import Any
 
 from absl import flags
 
@@ -37,10 +38,11 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if values["config"].value is None:
         raise SpecdecError("Usage: specdec train --config=FILE. See docs/training.md for its keys.")
-    given = {name: values[name].value for name in _OVERRIDES if values[name].present}
+    flag: dict[str, Any] = values.flag_values_dict()
+    given = {name: flag[name] for name in _OVERRIDES if values[name].present}
     recipe = Recipe(**read_config(values["config"].value, Recipe) | given)
     if values["coordinator"].value is not None:
-        join_hosts(*(values[name].value for name in ("coordinator", "processes", "process_id")))
+        join_hosts(flag["coordinator"], flag["processes"], flag["process_id"])
     objective, examples = recipe.prepare(ProgressLines("Answering prompt"))
     arguments_of_run = objective, examples, recipe.out, recipe.settings()
     if values["export"].value is None:

@@ -111,7 +111,7 @@ class Recipe:
         examples = encode_pairs(objective.model, pairs, chat=self.chat)
         if self._writer == "data":
             return objective, examples
-        options = {} if self.objective == "consistency" else {"block": 1}
+        options: dict[str, Any] = {} if self.objective == "consistency" else {"block": 1}
         options |= {key: value for key, value in self.collect.items() if key not in _SAMPLING}
         sampling = Sampling(**{k: value for k, value in self.collect.items() if k in _SAMPLING})
         folder = f"{os.path.abspath(Path(self.out).expanduser())}.collected"

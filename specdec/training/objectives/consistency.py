@@ -60,10 +60,10 @@ class Consistency(Tuning):
             raise SpecdecError("Consistency trains on trajectories. Make them with collect.")
         prompt = example.prompt
         labels = example.answer if self.labels == "own" else example.reference
-        row.mark("answer", row.add_answer(prompt, labels), labels)
-        fixed_point = row.add_answer(prompt, example.answer)
+        labelled, fixed_point = (row.add_answer(prompt, text) for text in (labels, example.answer))
+        row.mark("answer", labelled, labels)
         # What an empty row would have left, so that the draw does not depend on the neighbours.
-        used = len(prompt) + len(example.answer) + len(labels) * (self.labels != "own")
+        used = len(prompt) + len({*fixed_point, *labelled})
         room = min(row.scored, (row.length - used) // (2 if self.teacher == "local" else 1))
         for index in self._draw(example, rng):
             first, text = example.wrong(index)[0], example.text(index)[:-1]
