@@ -53,7 +53,9 @@ def batch(target: Any, draft: Any, config: Any) -> Race:
     """So many rows that a pass has no arithmetic to spare."""
     size = config.batch_size
     methods = {"auto": drafters.auto(target, draft, batch_size=size)}
-    return methods, _sample(size), {"batch_size": size, "max_new_tokens": config.short_tokens}
+    # The shorter prompts, since both methods' caches must fit in memory at once.
+    prompts = sorted((question.prompt for question in _sample(2 * size)), key=len)[:size]
+    return methods, prompts, {"batch_size": size, "max_new_tokens": config.short_tokens}
 
 
 def tour(target: Any, draft: Any, config: Any) -> Race:
