@@ -1,6 +1,6 @@
 """These tests need eight devices, which would slow the others, so they get a process of their own.
 
-`make test-devices` runs them all. `tests/test_devices.py` runs those that are not marked `matrix`.
+`make test-devices` runs them all. `FLAGS="-m 'not matrix'"` leaves out the long ones.
 """
 
 import os
