@@ -78,16 +78,15 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     with console.status("Measuring and compiling"):
         settings = setup.options(target, drafts)
         settings["seed"] = inputs.seeds_for(setup.seed, 1)
+        chosen = settings.pop("drafter")
         plain, fast = sides = [
-            _Side(title, next(jobs.plan(target, [tokens], **dict(settings, drafter=drafter))))
-            for title, drafter in (("Plain", None), ("Speculative", settings["drafter"]))
+            _Side(title, next(jobs.plan(target, [tokens], drafter=drafter, **settings)))
+            for title, drafter in (("Plain", None), ("Speculative", chosen))
         ]
         for side in sides:
             side.job.start()
             side.job.advance(0)
-    console.print(
-        Text(for_terminal(f"Method {setup.method}: {describe(settings['drafter'])}"), "dim")
-    )
+    console.print(Text(for_terminal(f"Method {setup.method}: {describe(chosen)}"), "dim"))
     console.print(Text.assemble(("Prompt: ", "bold"), for_terminal(prompt)))
 
     with Live(console=console, auto_refresh=False) as live:

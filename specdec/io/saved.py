@@ -73,7 +73,7 @@ def save_heads(heads: Heads, target: Transformer, folder: Path) -> None:
 
 def load_heads(name: str, precision: Precision) -> Heads:
     folder = Path(os.path.expanduser(name))
-    entries, kinds = read_json(folder / _HEADS), _kinds(Heads)
+    entries, kinds = read_json(folder / _HEADS), _kinds(Heads)  # type: ignore[type-abstract]
     try:
         signature = entries["trained_for"]
         empty = kinds[entries["kind"]](
