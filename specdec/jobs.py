@@ -19,6 +19,7 @@ from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_integer
 from specdec.io import memory
 from specdec.models.sharding import DATA, MODEL, mesh_of
+from specdec.pytrees import tree_bytes
 from specdec.results import Result, Transcript
 
 DEFAULT_BATCH = 8
@@ -176,7 +177,7 @@ def check_memory(target: Model, batch: int, capacity: int, slots: int = 0) -> No
     mesh = cast(Mesh | None, mesh_of(target))
     cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, max(CHUNK, slots + 1)))
     loop_bytes = batch * (32 * capacity + 4 * (slots + 1) * target.vocab_size)
-    needed = loop_bytes + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
+    needed = loop_bytes + tree_bytes(cache)
     if mesh is not None and jax.default_backend() != "cpu":
         leaves = [leaf for leaf in jax.tree.leaves(target) if isinstance(leaf, jax.Array)]
         is_split = any(not leaf.is_fully_replicated for leaf in leaves)

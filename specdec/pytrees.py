@@ -40,3 +40,8 @@ def pytree(cls: type[_T]) -> type[_T]:
 
     jax.tree_util.register_pytree_with_keys(record, flatten_with_keys, unflatten, flatten)
     return record
+
+
+def tree_bytes(tree: Any) -> int:
+    """The size of a pytree's arrays, which may be shapes alone."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

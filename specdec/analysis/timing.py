@@ -14,6 +14,7 @@ from specdec.drafters.costs import pass_timer
 from specdec.errors import SpecdecError
 from specdec.io import memory
 from specdec.jobs import Job
+from specdec.pytrees import tree_bytes
 from specdec.results import Result
 
 _SLICE_SECONDS = 0.3
@@ -103,13 +104,13 @@ def pass_seconds(
 def weight_bytes(*parts: Any) -> int:
     """The size of the arrays in `parts`. A shared one counts once."""
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(parts) if hasattr(leaf, "dtype")}
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in arrays.values())
+    return tree_bytes(list(arrays.values()))
 
 
 def state_bytes(job: Job) -> int:
     """The size of all that the job's loop carries, which is mostly caches."""
     state = loop.start.eval_shape(job.decoder, job.request)
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    return tree_bytes(state)
 
 
 def check_room(needed: int) -> None:

@@ -15,7 +15,7 @@ from specdec.errors import SpecdecError
 from specdec.models.config import Parameter, TransformerConfig, declare_parameters
 from specdec.models.layers import Hidden
 from specdec.models.transformer import Transformer
-from specdec.pytrees import pytree, static
+from specdec.pytrees import pytree, static, tree_bytes
 
 _SAMPLED = 16
 _ROUNDING = 2**-7
@@ -82,7 +82,7 @@ class Heads(abc.ABC):
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.params))
+        return tree_bytes(self.params)
 
     def check(self, target: Model) -> None:
         """Refuses a target that these heads were not trained for."""

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -17,7 +16,7 @@ from specdec.models.mamba_layers import MambaBlock
 from specdec.models.recurrence import Recurrence, Route
 from specdec.models.sharding import fetch, whole
 from specdec.models.transformer import apply_module
-from specdec.pytrees import pytree, static
+from specdec.pytrees import pytree, static, tree_bytes
 
 
 @pytree
@@ -58,7 +57,7 @@ class Mamba(Model):
     @property
     def nbytes(self) -> int:
         """The memory that the weights take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.params))
+        return tree_bytes(self.params)
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> MambaCache:
         config, zeros = self.config, jnp.zeros(batch, jnp.int32)

@@ -16,7 +16,7 @@ from specdec.errors import check_integer
 from specdec.models.config import TransformerConfig
 from specdec.models.layers import Block, Embedding, Head, Hidden, empty_kv
 from specdec.models.sharding import fetch, whole
-from specdec.pytrees import pytree, static
+from specdec.pytrees import pytree, static, tree_bytes
 
 
 @pytree
@@ -60,7 +60,7 @@ class Transformer(Model):
     @property
     def nbytes(self) -> int:
         """The memory that the weights take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.params))
+        return tree_bytes(self.params)
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
         layers = tuple(
