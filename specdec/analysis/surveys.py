@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec import inputs, jobs, ops
+from specdec import inputs, jobs
 from specdec.analysis import theory, timing, traces
 from specdec.analysis.benchmarking import Progress
 from specdec.analysis.simulation import Prices, Simulator
@@ -99,16 +99,19 @@ def survey(
     widths, *others = (np.array(curve) / seconds[0][0] for curve in seconds)
     curves = dict(zip(drafts, others, strict=True))
     step = float(np.median([lap["plain"].decode_seconds / lap["plain"].rounds for lap in laps]))
-    extra = _overhead(laps, widths.tolist(), curves[smallest][0]) if drafts else 0.0
+    skips = target.skips_dead_tokens
+    extra = _overhead(laps, widths.tolist(), curves[smallest][0], skips) if drafts else 0.0
     prices = Prices(
         widths.tolist(),
         {key: (curve + extra).tolist() for key, curve in curves.items()},
-        ops.native_available(),
+        skips,
     )
     return Survey(Simulator(batches, prices), step, cache_bytes)
 
 
-def _overhead(laps: list[dict[str, timing.Lap]], widths: list[float], draft_step: float) -> float:
+def _overhead(
+    laps: list[dict[str, timing.Lap]], widths: list[float], draft_step: float, skips_dead: bool
+) -> float:
     """What the pilot paid for a guess, beyond the passes. The median ignores a disturbed batch."""
     extras, weights = [], []
     for lap in laps:
@@ -116,7 +119,7 @@ def _overhead(laps: list[dict[str, timing.Lap]], widths: list[float], draft_step
         longest = max((result.stats for result in pilot.results), key=lambda stats: stats.rounds)
         if guesses := longest.drafted / longest.rounds:
             cost = pilot.decode_seconds / pilot.rounds / (plain.decode_seconds / plain.rounds)
-            checked = guesses if ops.native_available() else _PILOT_LENGTH
+            checked = guesses if skips_dead else _PILOT_LENGTH
             extras.append((cost - theory.pass_cost(widths, checked)) / guesses - draft_step)
             weights.append(pilot.rounds)
     # Noise must not make drafting look free.

@@ -10,7 +10,7 @@ import numpy as np
 
 from specdec.contracts import Model
 from specdec.decoding import loop
-from specdec.drafters.costs import pass_timer
+from specdec.drafters import pass_times
 from specdec.errors import SpecdecError
 from specdec.io import memory
 from specdec.jobs import Job
@@ -86,19 +86,9 @@ def pass_seconds(
     models: Sequence[tuple[Model, int]], batch: int, repeats: int = 5
 ) -> list[list[float]]:
     """For each model and its widest pass, the seconds of a pass over 1, 2, ... tokens a row."""
-    plans = []
-    for model, widest in models:
-        widths = [width for width in _WIDTHS if width < widest] + [widest]
-        plans.append((pass_timer(model, batch, widest), widths))
-    readings = [
-        [[timer(width) for width in widths] for timer, widths in plans] for _ in range(repeats)
-    ]
-    curves = []
-    for (_, widths), seconds in zip(plans, zip(*readings, strict=True), strict=True):
-        # Disturbances only add time, and a narrower pass cannot really be slower.
-        rising = np.minimum.accumulate(np.quantile(seconds, 0.25, axis=0)[::-1])[::-1]
-        curves.append(np.interp(np.arange(1, widths[-1] + 1), widths, rising).tolist())
-    return curves
+    plans = [(model, [*(w for w in _WIDTHS if w < widest), widest]) for model, widest in models]
+    found = pass_times.pass_seconds(plans, batch, repeats)
+    return [pass_times.rising_curve(seconds, max(seconds)).tolist() for seconds in found]
 
 
 def weight_bytes(*parts: Any) -> int:

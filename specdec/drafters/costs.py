@@ -1,21 +1,16 @@
 """What passes cost on this device, for drafters that weigh tokens against time."""
 
-import functools
-import time
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import Cache, Model, Nodes
-from specdec.decoding.hosts import from_first_host
+from specdec.contracts import Model
+from specdec.drafters.pass_times import pass_seconds, rising_curve, roofline_curve
 from specdec.errors import SpecdecError, check_integer
 from specdec.pytrees import pytree, static
 
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
-_CACHED_TOKENS = 64
 _PACE_MEMORY = 0.95
 
 
@@ -55,27 +50,13 @@ class Costs:
         """Times real passes, up to the width at which one costs three plain steps."""
         check_integer("batch_size", batch_size, 1)
         check_integer("repeats", repeats, 1)
-
-        def agreed(seconds: float) -> float:
-            return float(from_first_host(target, np.array(seconds)))
-
-        timer = pass_timer(target, batch_size, _WIDTHS[-1])
-        found: dict[int, float] = {}
-        # Whole sweeps, so that a slow spell does not spoil every reading of one width.
-        for _ in range(repeats):
-            for width in _WIDTHS:
-                found[width] = min(agreed(timer(width)), found.get(width, np.inf))
-                if found[width] > 3 * found[1]:
-                    break
-        # A narrower pass cannot really be slower, so the faster reading is the better one.
-        seconds = np.minimum.accumulate(list(found.values())[::-1])[::-1]
-        every = np.arange(1, _WIDTHS[-1] + 1)
-        widths = np.interp(every, list(found), seconds) * np.maximum(every / max(found), 1)
-        step = 0.0
-        if draft is not None:
-            timer = pass_timer(draft, batch_size, 1)
-            step = agreed(min(timer(1) for _ in range(2 * repeats)))
-        return cls(widths / seconds[0], step / seconds[0], batch_size)  # type: ignore[arg-type]
+        plans = [(target, _WIDTHS)] + ([] if draft is None else [(draft, (1,))])
+        checks, *steps = pass_seconds(plans, batch_size, repeats, limit=3)
+        # XLA changes its way of multiplying with the width, so its times follow no simple law.
+        curve = roofline_curve if target.skips_dead_tokens else rising_curve
+        widths = curve(checks, _WIDTHS[-1])
+        step = steps[0][1] if steps else 0.0
+        return cls(widths / widths[0], step / widths[0], batch_size)
 
     def of_pass(self, guesses: Int[Array, "..."], batch: int) -> Float[Array, "..."]:
         """The cost of checking that many guesses in each of `batch` rows."""
@@ -105,40 +86,3 @@ class Pace:
 
     def after(self, tokens: Array, cost: Array) -> "Pace":
         return Pace(_PACE_MEMORY * self.tokens + tokens, _PACE_MEMORY * self.cost + cost)
-
-
-@functools.partial(jax.jit, static_argnames=("batch", "slots"))
-def _filled_cache(model: Model, batch: int, slots: int) -> Cache:
-    cache = model.init_cache(batch, _CACHED_TOKENS, max(slots, _CACHED_TOKENS))
-    return model.commit(cache, jnp.full(batch, _CACHED_TOKENS))
-
-
-@functools.partial(jax.jit, donate_argnames="cache")
-def _one_pass(model: Model, cache: Cache, tokens: Array, live: int) -> tuple[Array, Cache]:
-    rows = jnp.zeros(tokens.shape[0], jnp.int32)
-    nodes = Nodes.chain(tokens, rows + _CACHED_TOKENS, rows + live)
-    scores, cache = model.extend(cache, nodes)
-    return scores.logits.max(), cache
-
-
-def pass_timer(model: Model, batch: int, widest: int) -> Callable[[int], float]:
-    """A function that gives the seconds of one pass over that many tokens a row."""
-    cache = _filled_cache(model, batch, widest)
-    warm: set[int] = set()
-
-    def run(slots: int, live: int) -> float:
-        nonlocal cache
-        tokens = np.arange(batch * slots, dtype=np.int32).reshape(batch, slots) % model.vocab_size
-        began = time.perf_counter()
-        _, cache = jax.block_until_ready(_one_pass(model, cache, tokens, live))
-        return time.perf_counter() - began
-
-    def seconds(width: int) -> float:
-        # The native kernels skip dead slots, so one compilation serves many widths.
-        slots = min(widest, max(width, widest // batch)) if model.skips_dead_tokens else width
-        if slots not in warm:
-            warm.add(slots)
-            run(slots, 0)
-        return run(slots, width)
-
-    return seconds

@@ -8,6 +8,7 @@ import specdec
 from specdec import Proposal, Sampling, drafters, pytree
 from specdec.contracts import History
 from specdec.drafters.lookup import match_lengths
+from specdec.drafters.pass_times import roofline_curve
 from specdec.models import random_transformer
 from specdec.testing import TableModel
 from tests.drafters.table import COSTS
@@ -167,6 +168,13 @@ def test_auto_takes_fewer_slots_where_dead_ones_cost_too(target):
 def test_measured_costs_are_relative_and_never_fall(target, draft):
     costs = drafters.Costs.measure(target, draft)
     assert costs.widths[0] == 1 and (np.diff(costs.widths) >= 0).all() and costs.draft_step > 0
+
+
+def test_one_lucky_reading_barely_moves_the_fitted_costs():
+    readings = {width: max(90.0, 11.0 * width) for width in (1, 2, 4, 6, 8, 12, 16)}
+    steady, lucky = (roofline_curve(each, 16) for each in (readings, readings | {1: 58.0}))
+    assert steady[[0, 15]] == pytest.approx([90, 176], rel=0.06)
+    assert lucky[5] / lucky[0] < 1.15 < readings[6] / 58
 
 
 def test_eager_rounds_show_a_drafter_real_values():

@@ -1,0 +1,113 @@
+"""Timing single passes of a model, by the number of tokens in them."""
+
+import functools
+import time
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from specdec.contracts import Cache, Model, Nodes
+from specdec.decoding.hosts import from_first_host
+
+_CACHED_TOKENS = 64
+_READING_SECONDS, _MOST_PASSES = 0.03, 16
+
+
+class PassTimer:
+    """Gives the seconds of one pass as it costs inside the loop, without a call from Python."""
+
+    def __init__(self, model: Model, batch: int, widest: int) -> None:
+        self._model, self._batch, self._widest = model, batch, widest
+        self._cache = _filled_cache(model, batch, widest)
+        self._passes: dict[int, int] = {}
+
+    def __call__(self, width: int) -> float:
+        slots = width
+        if self._model.skips_dead_tokens:
+            # Dead slots are free, so one compilation serves many widths.
+            slots = min(self._widest, max(width, self._widest // self._batch))
+        if slots not in self._passes:
+            self._run(slots, width, 0)
+            seconds = self._run(slots, width, 1)
+            self._passes[slots] = min(int(np.ceil(_READING_SECONDS / seconds)), _MOST_PASSES)
+            if self._passes[slots] == 1:
+                return seconds
+        return self._run(slots, width, self._passes[slots]) / self._passes[slots]
+
+    def _run(self, slots: int, live: int, passes: int) -> float:
+        ids = np.arange(self._batch * slots, dtype=np.int32) % self._model.vocab_size
+        tokens = ids.reshape(self._batch, slots)
+        began = time.perf_counter()
+        _, self._cache = jax.block_until_ready(
+            _passes(self._model, self._cache, tokens, live, passes)
+        )
+        # What is run next depends on this reading, and all hosts must run the same.
+        return float(from_first_host(self._model, np.array(time.perf_counter() - began)))
+
+
+def pass_seconds(
+    plans: Sequence[tuple[Model, Sequence[int]]], batch: int, repeats: int, limit: float = np.inf
+) -> list[dict[int, float]]:
+    """For each model and its rising widths, the typical seconds of a pass at each.
+
+    Widths after one that costs `limit` times the first are left out. The median is taken, since a
+    minimum would catch a moment of free memory bandwidth, which speeds up only narrow passes.
+    """
+    timers = [PassTimer(model, batch, widths[-1]) for model, widths in plans]
+    readings: list[dict[int, list[float]]] = [{} for _ in plans]
+    # Whole sweeps, so that a slow spell does not spoil every reading of one width.
+    for _ in range(repeats):
+        for timer, (_, widths), found in zip(timers, plans, readings, strict=True):
+            for width in widths:
+                found.setdefault(width, []).append(timer(width))
+                if min(found[width]) > limit * np.median(found[widths[0]]):
+                    break
+    return [{width: float(np.median(each)) for width, each in found.items()} for found in readings]
+
+
+def rising_curve(seconds: dict[int, float], widest: int) -> np.ndarray:
+    """The seconds at every width from 1 on. Beyond the readings they grow in proportion."""
+    # A narrower pass cannot really be slower, so the faster reading is the better one.
+    rising = np.minimum.accumulate(list(seconds.values())[::-1])[::-1]
+    every = np.arange(1, widest + 1)
+    return np.interp(every, list(seconds), rising) * np.maximum(every / max(seconds), 1)
+
+
+def roofline_curve(seconds: dict[int, float], widest: int) -> np.ndarray:
+    """The same from a fit: flat while memory is the limit, then in proportion to the width.
+
+    With only a level and a knee to find, one disturbed reading moves it little.
+    """
+    knees = np.geomspace(0.25, 64, 256)[:, None]
+
+    def shapes(widths: np.ndarray) -> np.ndarray:
+        return np.log1p((widths / knees) ** 4) / 4
+
+    levels = np.log(list(seconds.values())) - shapes(np.array(list(seconds)))
+    best = levels.var(1).argmin()
+    return np.exp(levels[best].mean() + shapes(np.arange(1, widest + 1))[best])
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "slots"))
+def _filled_cache(model: Model, batch: int, slots: int) -> Cache:
+    cache = model.init_cache(batch, _CACHED_TOKENS, max(slots, _CACHED_TOKENS))
+    return model.commit(cache, jnp.full(batch, _CACHED_TOKENS))
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _passes(
+    model: Model, cache: Cache, tokens: Array, live: int, passes: int
+) -> tuple[Array, Cache]:
+    rows = jnp.zeros(tokens.shape[0], jnp.int32)
+
+    def one(_: Array, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
+        tokens, cache = carry
+        scores, cache = model.extend(cache, Nodes.chain(tokens, rows + _CACHED_TOKENS, rows + live))
+        # Each pass feeds the next, so that XLA can drop none.
+        return tokens * (scores.logits.max() > -jnp.inf), cache
+
+    return lax.fori_loop(0, passes, one, (tokens, cache))
