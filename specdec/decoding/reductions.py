@@ -1,8 +1,11 @@
 """Reductions over the vocabulary that give a row the same bits alone and in a block."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
+
+_RUN = 32
 
 
 def ordered_sum(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
@@ -32,6 +35,25 @@ def first_argmax(values: Float[Array, "*batch V"]) -> Int[Array, "*batch"]:
     return jnp.where(is_top, jnp.arange(size), size - 1).min(-1)
 
 
+def top_k(values: Float[Array, "B V"], k: int) -> tuple[Float[Array, "B k"], Int[Array, "B k"]]:
+    """`lax.top_k`, but on the CPU it searches only the `k` runs with the highest peaks."""
+    if values.shape[1] < 4 * k * _RUN:
+        return lax.top_k(values, k)
+    return lax.platform_dependent(
+        values, cpu=lambda x: _top_k_by_runs(x, k), default=lambda x: tuple(lax.top_k(x, k))
+    )
+
+
+def _top_k_by_runs(values: Float[Array, "B V"], k: int) -> tuple[Array, Array]:
+    batch, size = values.shape
+    runs = jnp.pad(values, ((0, 0), (0, -size % _RUN)), constant_values=-jnp.inf)
+    runs = runs.reshape(batch, -1, _RUN)
+    # In the vocabulary's order, so that ties still go to the lowest id.
+    best = jnp.sort(lax.top_k(runs.max(-1), k)[1])
+    top, places = lax.top_k(pick(runs, best).reshape(batch, -1), k)
+    return top, jnp.minimum(pick(best, places // _RUN) * _RUN + places % _RUN, size - 1)
+
+
 def smallest_cover(
     gaps: Float[Array, "*batch V"], weights: Int[Array, "*batch V"], needed: Int[Array, "..."]
 ) -> Float[Array, "*batch"]:
@@ -53,8 +75,10 @@ def smallest_cover(
 
 def pick(values: Array, index: Array) -> Array:
     """`values[b, index[b]]` for each row, with indices clipped into range."""
-    rows = jnp.arange(values.shape[0]).reshape((-1,) + (1,) * (index.ndim - 1))
-    return values.at[rows, jnp.clip(index, 0, values.shape[1] - 1)].get(mode="promise_in_bounds")
+    index = jnp.clip(index, 0, values.shape[1] - 1)
+    index = jnp.broadcast_to(index, (len(values), *index.shape[1:]))
+    # With the rows as a batch axis, and not as an index, they stay on their devices of a mesh.
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(values, index)
 
 
 def at_token(values: Float[Array, "*batch V"], token: Int[Array, "*batch"]) -> Array:

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Proposal
-from specdec.decoding.reductions import log_normalizer, pick
+from specdec.decoding.reductions import log_normalizer, pick, top_k
 from specdec.decoding.trees import Shape
 from specdec.drafters.chances import agreement
 from specdec.drafters.follower import Follower
@@ -127,7 +127,7 @@ class DraftTree(ModelBased):
         sampling, history, noise = self._sampling(context), context.history, context.noise
         batch, beam, size = logits.shape
         logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(jnp.float32(logits), history, paths)
-        top, ids = lax.top_k(logits.reshape(batch * beam, size), min(_SHORTLIST, size))
+        top, ids = top_k(logits.reshape(batch * beam, size), min(_SHORTLIST, size))
 
         def shaped(children: Children) -> Children:
             return jax.tree.map(lambda x: x.reshape(batch, beam, *x.shape[1:]), children)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, Review
-from specdec.decoding.reductions import pick
+from specdec.decoding.reductions import pick, top_k
 from specdec.decoding.trees import with_root
 from specdec.drafters.growth import Children, Frontier, grow
 from specdec.errors import SpecdecError, set_integer
@@ -107,4 +107,4 @@ class Recycling(Drafter):
 
 def _best_tokens(logits: Float[Array, "B V"]) -> Int[Array, "B kept"]:
     kept = min(_KEPT, logits.shape[-1])
-    return jnp.pad(lax.top_k(logits, kept)[1], ((0, 0), (0, _KEPT - kept)), constant_values=-1)
+    return jnp.pad(top_k(logits, kept)[1], ((0, 0), (0, _KEPT - kept)), constant_values=-1)

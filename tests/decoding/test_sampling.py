@@ -9,7 +9,7 @@ import specdec
 from specdec import Sampling, SpecdecError
 from specdec.contracts import History
 from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import first_argmax, log_normalizer
+from specdec.decoding.reductions import first_argmax, log_normalizer, top_k
 from specdec.testing import TableModel
 
 
@@ -121,3 +121,12 @@ def test_bfloat16_logits_are_sampled_in_float32():
 def test_bad_settings_are_refused_by_name(settings):
     with pytest.raises(SpecdecError, match=next(iter(settings))):
         Sampling(**settings)
+
+
+def test_the_cpu_top_k_equals_the_general_one_with_ties_and_a_ragged_end():
+    values = np.random.default_rng(0).integers(0, 300, (3, 1100)).astype(np.float32)
+    values[1, 5:] = -np.inf
+    values[2, -1] = 1000
+    np.testing.assert_array_equal(
+        jax.jit(top_k, static_argnums=1)(values, 8), jax.lax.top_k(values, 8)
+    )
