@@ -40,7 +40,7 @@ def test_native_product_matches_numpy(isa, format):
 def test_a_token_has_the_same_bits_in_any_company(isa, format):
     weight, x = weight_in(format), normal(2, 100, INPUTS)
     whole = np.asarray(ops.linear(x, weight, count=np.array([100, 100], np.int32)))
-    for counts in [(0, 0), *((n, 0) for n in range(1, 8)), (0, 1), (5, 8), (100, 93)]:
+    for counts in [(0, 0), *((n, 0) for n in range(1, 12)), (0, 1), (5, 8), (100, 93)]:
         live = (np.arange(100) < np.array(counts)[:, None])[..., None]
         part = ops.linear(np.where(live, x, np.nan), weight, count=np.array(counts, np.int32))
         np.testing.assert_array_equal(part, np.where(live, whole, 0))

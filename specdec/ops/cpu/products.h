@@ -26,7 +26,7 @@ struct FloatProduct {
   static constexpr int kLines = kStripLines[static_cast<int>(F)];
   static constexpr int kBlockStrips = F == Format::kFloat32 ? 1 : 2;
   using Tiles = FloatTiles;
-  using FewTiles = FloatTiles;
+  using FewTiles = TallFloatTiles;
 
   struct Strip {
     float values[kStrip];

@@ -22,6 +22,14 @@ struct FloatTiles {
   static constexpr int height(int even) { return kRegisters == 16 && even == 4 ? 5 : even; }
 };
 
+// With 32 registers, one narrow tile for 7 to 10 rows widens each weight once instead of twice.
+struct TallFloatTiles : FloatTiles {
+  static constexpr int kMaxRows = kRegisters == 32 ? 10 : FloatTiles::kMaxRows;
+  static constexpr int vectors(int rows) {
+    return rows > FloatTiles::kMaxRows ? 2 : FloatTiles::vectors(rows);
+  }
+};
+
 template <int Rows, int Vectors>
 struct TileShape {
   static constexpr int kRows = Rows, kVectors = Vectors;
