@@ -119,6 +119,10 @@ def main(argv: Sequence[str]) -> None:
     weights = [x.shape for x in matrices] + [x.sharding.shard_shape(x.shape) for x in matrices]
     one_round = programs.instructions(hlo)
     faults = programs.faults(one_round, [*caches[0], *caches[1]], weights)
+    # XLA would move a gather of weights out of the loop, and keep the result.
+    whole_program = programs.instructions(hlo, in_loop=False)
+    gathers = [each for each in whole_program if each.operation.startswith("all-gather")]
+    faults += programs.faults([each for each in gathers if each not in one_round], [], weights)
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     # Two for each layer, and one for the embedding.
     all_reduces = programs.collectives(one_round).get("all-reduce", 0)

@@ -55,8 +55,13 @@ def instructions(hlo: str, *, in_loop: bool = True) -> list[Instruction]:
 
 
 def collectives(program: Collection[Instruction]) -> dict[str, int]:
-    """How many there are of each kind."""
-    return dict(collections.Counter(filter(None, map(_collective, program))))
+    """How many there are of each kind. Scalar ones, which keep data shards in step, count apart."""
+    kinds = (
+        kind if any(each.shapes) else f"scalar {kind}"
+        for each in program
+        if (kind := _collective(each))
+    )
+    return dict(collections.Counter(kinds))
 
 
 def faults(

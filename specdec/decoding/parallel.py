@@ -1,7 +1,10 @@
 """`loop.run`, `start` and `advance` on a mesh, and inside a caller's own `shard_map`.
 
-Each shard of the `data` axis runs a loop of its own on its rows, so shards neither talk nor wait
-for each other. Within a shard, XLA splits the passes over the `model` axis, as the weights lie.
+Without a `model` axis, each shard of `data` runs a loop of its own, and nothing is exchanged.
+
+With one, XLA's partitioner adds collectives as it sees fit, and some of them make every device of
+the mesh meet. One of those in any loop or branch, a plug-in's too, would hang as soon as two shards
+took different paths. So there the partitioner gets the whole batch, and all devices take one path.
 """
 
 import dataclasses
@@ -18,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from specdec.decoding import loop
 from specdec.decoding.loop import Decoded, Decoder, LoopState, Request
 from specdec.errors import SpecdecError
-from specdec.models.sharding import DATA, mesh_of
+from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.native import vary, varying_axes
 
 _ROWS, _EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
@@ -26,10 +29,17 @@ _ROWS, _EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
 
 def run_anywhere(decoder: Decoder, request: Request) -> Decoded:
     """`loop.run`, wherever the arrays lie."""
-    if axes := varying_axes((decoder, request)):
-        return _run_unchecked(decoder, request, axes)
-    is_manual = jax.sharding.get_abstract_mesh().manual_axes
-    return (loop.run if is_manual or mesh_of(decoder) is None else run)(decoder, request)
+    around = jax.sharding.get_abstract_mesh()
+    if not around.manual_axes:
+        return (loop.run if mesh_of(decoder) is None else run)(decoder, request)
+    wide = {name for name, size in around.shape.items() if size > 1}
+    if wide & set(around.manual_axes) and (left := wide - set(around.manual_axes)):
+        raise SpecdecError(
+            f"This shard_map leaves the axes {sorted(left)} to XLA, whose collectives can hang "
+            "when shards finish at different times. Map over all axes, or load the model with "
+            "mesh= and call decode outside shard_map."
+        )
+    return (_run_unchecked if varying_axes((decoder, request)) else loop.run)(decoder, request)
 
 
 def spread(decoder: Decoder, mesh: Mesh) -> Decoder:
@@ -53,13 +63,19 @@ def run(decoder: Decoder, request: Request) -> Decoded:
     mesh, batch = _mesh(decoder), len(request.budgets)
     idle = -batch % mesh.shape[DATA]
     request = jax.tree.map(lambda x: jnp.pad(x, [(0, idle)] + [(0, 0)] * (x.ndim - 1)), request)
-    decoded = _gathered(_by_shard(loop.run, decoder, request), mesh)
-    return jax.tree.map(lambda x: x[:batch], decoded)
+    if _in_step(mesh):
+        decoded = loop.run(decoder, _by_rows(request, batch + idle, mesh))
+    else:
+        decoded = _by_shard(loop.run, decoder, request)
+    return jax.tree.map(lambda x: x[:batch], _gathered(decoded, mesh))
 
 
 @jax.jit
 def start(decoder: Decoder, request: Request) -> LoopState:
-    """Each array of the state gets a leading axis of shards: a drafter's need not have rows."""
+    """Shards with loops of their own stack their states, since a drafter's need not have rows."""
+    mesh, batch = _mesh(decoder), len(request.budgets)
+    if _in_step(mesh):
+        return _by_rows(loop.start(decoder, _by_rows(request, batch, mesh)), batch, mesh)
     return _by_shard(lambda *inputs: _stacked(loop.start(*inputs)), decoder, request)
 
 
@@ -70,8 +86,13 @@ def advance(decoder: Decoder, state: LoopState, rounds: int) -> tuple[LoopState,
         state = decoder.advance(jax.tree.map(lambda x: x[0], state), rounds)
         return _stacked(state), decoder.answers(state)
 
-    state, decoded = _by_shard(advance_shard, (decoder, rounds), state)
-    return state, _gathered(decoded, _mesh(decoder))
+    mesh = _mesh(decoder)
+    if _in_step(mesh):
+        state = _by_rows(decoder.advance(state, rounds), len(state.finish), mesh)
+        decoded = decoder.answers(state)
+    else:
+        state, decoded = _by_shard(advance_shard, (decoder, rounds), state)
+    return state, _gathered(decoded, mesh)
 
 
 def with_finish(state: LoopState, finish: np.ndarray) -> LoopState:
@@ -86,16 +107,25 @@ def _mesh(tree: Any) -> Any:
     return mesh
 
 
+def _in_step(mesh: Any) -> bool:
+    return mesh.shape[MODEL] > 1
+
+
+def _by_rows(tree: Any, batch: int, mesh: Any) -> Any:
+    """Deals out the arrays that seem to have rows. A wrong guess only costs time."""
+
+    def deal(x: jax.Array) -> jax.Array:
+        if x.shape[:1] != (batch,):
+            return x
+        spec = PartitionSpec(DATA, *[PartitionSpec.UNCONSTRAINED] * (x.ndim - 1))
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(deal, tree)
+
+
 def _by_shard(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
-    mesh = _mesh(shared)
-    return jax.shard_map(
-        function,
-        mesh=mesh,
-        in_specs=(_EVERYWHERE, _ROWS),
-        out_specs=_ROWS,
-        axis_names={name for name, size in mesh.shape.items() if name == DATA or size == 1},
-        check_vma=False,
-    )(shared, rows)
+    specs: Any = {"in_specs": (_EVERYWHERE, _ROWS), "out_specs": _ROWS}
+    return jax.shard_map(function, mesh=_mesh(shared), check_vma=False, **specs)(shared, rows)
 
 
 def _stacked(state: LoopState) -> LoopState:
@@ -107,18 +137,29 @@ def _gathered(decoded: Decoded, mesh: Any) -> Decoded:
     return lax.with_sharding_constraint(decoded, NamedSharding(mesh, _EVERYWHERE))
 
 
-def _run_unchecked(decoder: Decoder, request: Request, axes: frozenset[Any]) -> Decoded:
+@jax.jit
+def _run_unchecked(decoder: Decoder, request: Request) -> Decoded:
     """Under `check_vma`, every loop of every plug-in would have to cast its first carry.
 
-    So the check pauses for the decode, whose results are then declared to vary as its inputs do.
-    JAX has no public switch for that: since 0.12 it refuses a `shard_map` that adds no axis.
+    So the inputs lose their mark as varying, and the results get it back.
     """
-    try:
-        from jax._src.config import _check_vma
-    except ImportError:
-        raise SpecdecError("With this version of JAX, pass check_vma=False to shard_map.") from None
-    with _check_vma(False):
-        # Any operation now drops the mark, and XLA removes this one.
-        inputs = jax.tree.map(lambda x: x[None][0] if varying_axes(x) else x, (decoder, request))
-        decoded = loop.run(*inputs)
+
+    def unmarked(x: jax.Array) -> jax.Array:
+        return _unmark().bind(lax.stop_gradient(x)) if varying_axes(x) else x
+
+    decoded = loop.run(*jax.tree.map(unmarked, (decoder, request)))
+    axes = varying_axes((decoder, request))
     return jax.tree.map(lambda x: vary(x, axes), decoded)
+
+
+@functools.cache
+def _unmark() -> Any:
+    """An identity whose result does not count as varying. `lax.pcast` only goes the other way."""
+    from jax.extend.core import Primitive
+    from jax.interpreters import batching, mlir
+
+    primitive = Primitive("specdec_unmark")
+    primitive.def_abstract_eval(lambda x: jax.typeof(jax.ShapeDtypeStruct(x.shape, x.dtype)))
+    mlir.register_lowering(primitive, lambda _, x: [x])
+    batching.defvectorized(primitive)
+    return primitive

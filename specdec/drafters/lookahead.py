@@ -5,7 +5,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, Proposal, Review
+from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, Proposal, Review, write_rows
 from specdec.decoding.reductions import first_argmax, pick
 from specdec.drafters.jacobi import tokens_from_prompt
 from specdec.errors import check_integer, set_integer
@@ -87,16 +87,15 @@ class Lookahead(Drafter):
         tips = review.slots[:, self._window_slots - self.window : self._window_slots]
         newest = first_argmax(pick(review.logits, tips + 1))
         columns = jnp.concatenate([state.levels, newest[:, None]], 1)
-        rows = jnp.arange(tips.shape[0])
 
         def remember(column: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             """Refreshes the n-gram if it is pooled, or else replaces the stalest."""
             pool, stamps = carry
             ngram = columns[:, :, column]
             place = jnp.where((pool == ngram[:, None]).all(-1), -1, stamps).argmin(1)
-            place = jnp.where(tips[:, column] >= 0, place, _POOL)
-            stamps = stamps.at[rows, place].set(stamps.max(1) + 1, mode="drop")
-            return pool.at[rows, place].set(ngram, mode="drop"), stamps
+            scored = tips[:, column] >= 0
+            stamps = write_rows(stamps, place, stamps.max(1, keepdims=True) + 1, scored)
+            return write_rows(pool, place, ngram[:, None], scored), stamps
 
         pool, stamps = lax.fori_loop(0, self.window, remember, (state.pool, state.stamps))
         return _Window(jnp.where(tips[:, None] >= 0, columns[:, 1:], state.levels), pool, stamps)

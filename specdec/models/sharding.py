@@ -81,13 +81,20 @@ def is_on_tpu(tree: Any) -> bool:
     return jax.default_backend() == "tpu" if device is None else "TPU" in device.device_kind
 
 
-def whole(x: jax.Array) -> jax.Array:
-    """Gives every device of the `model` axis all of `x`. Its first axis is the batch."""
-    mesh = jax.typeof(x).sharding.mesh
+def whole(x: jax.Array, mesh: Mesh | AbstractMesh | None = None) -> jax.Array:
+    """Gives every device of the `model` axis all of `x`. Its first axis is the batch.
+
+    A constant lies on no mesh yet, so it needs `mesh`.
+    """
+    mesh = mesh or jax.typeof(x).sharding.mesh
     if MODEL not in mesh.auto_axes or mesh.shape[MODEL] == 1:
         return x
-    batch = PartitionSpec.UNCONSTRAINED if DATA in mesh.auto_axes else None
-    return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec(batch)))
+    rows = DATA if DATA in mesh.auto_axes and len(x) % mesh.shape[DATA] == 0 else None
+    # First as the weights leave it. Otherwise XLA gathers those, to compute all of `x` everywhere.
+    for rest in (PartitionSpec.UNCONSTRAINED, None):
+        spec = PartitionSpec(rows, *[rest] * (x.ndim - 1))
+        x = lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+    return x
 
 
 def fetch(params: _T, hidden: jax.Array) -> tuple[_T, jax.Array]:

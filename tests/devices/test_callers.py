@@ -70,6 +70,14 @@ def test_shard_map(model, expected):
     check(jax.jit(mapped)(model, *rows), expected)
 
 
+def test_a_shard_map_that_leaves_an_axis_to_xla_is_refused():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model"))
+    specs = dict(in_specs=(P(), *[P("data")] * 3), out_specs=P("data"))
+    mapped = jax.shard_map(answer, mesh=mesh, axis_names={"data"}, **specs)
+    with pytest.raises(specdec.SpecdecError, match=r"leaves the axes \['model'\]"):
+        jax.jit(mapped).trace(random_transformer(CONFIG, mesh=mesh), TOKENS, SEEDS, BUDGETS)
+
+
 def test_pmap(model, expected):
     mapped = jax.pmap(answer, in_axes=(None, 0, 0, 0))
     check(mapped(model, TOKENS[:, None], SEEDS[:, None], BUDGETS[:, None]), expected)

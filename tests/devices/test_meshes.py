@@ -2,9 +2,10 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters, jobs
@@ -14,6 +15,7 @@ from specdec.io.tensors import StoredTensor
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
+from specdec.models.sharding import mesh_of
 from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
 from tests.drafters.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
@@ -57,6 +59,45 @@ def test_every_drafter_gives_the_tokens_of_one_device(expected, name, mesh):
     results = answers(target, drafter=drafter)
     assert tokens(results) == expected
     assert sum(result.stats.drafted for result in results) > 0
+
+
+@specdec.pytree
+class Turning(specdec.Drafter):
+    """Loops as often as its longest row has room. A turn of the ring makes all devices meet."""
+
+    ring: jax.Array
+    turns: bool
+    slots = 1
+
+    def init(self, context):
+        return self.ring, 0 * context.room
+
+    def propose(self, state, context):
+        def step(_, state):
+            ring = jax.lax.cond(self.turns, lambda x: jnp.roll(x, 1), lambda x: x, state[0])
+            return ring, state[1] + 1
+
+        state = jax.lax.fori_loop(0, context.room.max(), step, state)
+        return specdec.Proposal.chain(context.history.last(1) + state[0][0]), state
+
+    def report(self, state):
+        return {"steps": state[1]}
+
+
+def test_no_data_shard_leaves_a_loop_in_which_all_devices_meet():
+    target = random_transformer(CONFIG, mesh=MESHES[2])
+    ring = jax.device_put(np.arange(8), NamedSharding(mesh_of(target), PartitionSpec("model")))
+
+    @jax.jit
+    def decode(target, drafter):
+        return specdec.decode(target, [[1], [2]], max_new_tokens=[2, 9], drafter=drafter)
+
+    compiled = decode.lower(target, Turning(ring, False)).compile()
+    assert "collective-permute" in programs.collectives(programs.instructions(compiled.as_text()))
+    # With the ring at rest, shards that part ways fail here instead of hanging below.
+    resting = compiled(target, Turning(ring, False))
+    assert resting.drafter["steps"][0] == resting.drafter["steps"][1] > 9
+    np.testing.assert_array_equal(compiled(target, Turning(ring, True)).tokens, resting.tokens)
 
 
 @matrix
@@ -146,12 +187,15 @@ def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split():
     job = next(jobs.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600))
     state = parallel.start(job.decoder, job.request)
     keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.follower.cache)]
-    assert [x.sharding.shard_shape(x.shape)[:3] for x in keys] == [(1, 3, 1), (1, 3, 4)]
+    assert [x.sharding.shard_shape(x.shape)[:2] for x in keys] == [(3, 1), (3, 4)]
 
     compiled = parallel.advance.lower(job.decoder, state, 1).compile()
     one_round = programs.instructions(compiled.as_text())
     # Besides the layers, one for the embedding and one for the logits.
-    assert programs.collectives(one_round) == {"all-reduce": 2 * config.layers + 1, "all-gather": 1}
+    found = programs.collectives(one_round)
+    assert found.pop("scalar all-reduce") < 16
+    assert found == {"all-reduce": 2 * config.layers + 1, "all-gather": 1}
+    assert not programs.faults(one_round, [], [(config.width, config.vocab_size)])
     assert compiled.memory_analysis().alias_size_in_bytes >= device_bytes(state.cache.layers)
 
 
