@@ -160,8 +160,7 @@ def plan(
     batch += -batch % shards
     check_memory(target, batch, capacity, decoder.drafter.slots)
     if mesh is not None:
-        scalars = [leaf for leaf in jax.tree.leaves(decoder) if isinstance(leaf, int | float)]
-        hosts.check_same_on_hosts(decoder, (encoded, max_new_tokens, batch, stops, scalars))
+        hosts.check_same_on_hosts(decoder, (encoded, max_new_tokens, batch, stops))
         seeds = hosts.from_first_host(decoder, np.array(seeds, np.uint64)).tolist()
         decoder = parallel.spread(decoder, mesh)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from specdec.decoding.loop import Decoder
 from specdec.errors import SpecdecError, check_integer
 from specdec.models.sharding import mesh_of
 
@@ -73,14 +74,26 @@ def from_first_host(models: Any, values: np.ndarray) -> np.ndarray:
     return np.asarray(shared, np.uint8).view(values.dtype).reshape(values.shape)
 
 
-def check_same_on_hosts(models: Any, request: Any) -> None:
-    """Hosts that differ in `repr(request)` would wait for each other forever, or mix answers."""
-    if _spans_hosts(models):
-        digest = np.frombuffer(hashlib.sha256(ascii(request).encode()).digest(), np.uint8)
-        if (multihost_utils.process_allgather(digest) != digest).any():
-            raise SpecdecError(
-                "The hosts were given different prompts or settings. Give each the same ones."
-            )
+def check_same_on_hosts(decoder: Decoder, request: Any) -> None:
+    """Hosts that differ in these would wait for each other forever, or mix answers."""
+    if not _spans_hosts(decoder):
+        return
+    summary = ascii((_settings(decoder), request)).encode()
+    digest = np.frombuffer(hashlib.sha256(summary).digest(), np.uint8)
+    if (multihost_utils.process_allgather(digest) != digest).any():
+        raise SpecdecError(
+            "The hosts were given different prompts or settings. Give each the same ones."
+        )
+
+
+def _settings(decoder: Decoder) -> list[Any]:
+    """Static fields and weights are not compared: a function's text differs between processes."""
+    drafter, leaves = decoder.drafter, jax.tree.leaves(decoder)
+    return [
+        [type(part).__name__ for part in (decoder.target, drafter, decoder.verifier)],
+        (drafter.slots, drafter.depth, decoder.eos_ids.tolist()),
+        [x if isinstance(x, int | float) else (x.shape, x.dtype.name) for x in leaves],
+    ]
 
 
 def _spans_hosts(models: Any) -> bool:

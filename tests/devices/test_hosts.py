@@ -78,8 +78,11 @@ def test_when_one_host_dies_the_other_ends_with_an_error(folder):
 
 
 @pytest.mark.matrix
-def test_hosts_with_different_prompts_are_refused(folder):
-    with hosts(folder, *([f"--prompt={text}", "--method=plain"] for text in "ab")) as two:
+@pytest.mark.parametrize(
+    "other", [["--prompt=b", "--method=plain"], ["--prompt=a", "--method=jacobi"]]
+)
+def test_hosts_with_different_prompts_or_methods_are_refused(folder, other):
+    with hosts(folder, ["--prompt=a", "--method=plain"], other) as two:
         for process in two:
             assert "different prompts" in process.communicate(timeout=PATIENCE_SECONDS)[1]
             assert process.returncode == 2
