@@ -1,13 +1,12 @@
 """Mamba (arXiv 2312.00752) and Jamba (arXiv 2403.19887) behind the `Model` contract."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specdec import ops
-from specdec.contracts import ROOT, Model, ModelInfo, Nodes, Scores
+from specdec.contracts import ROOT, Nodes, Scores
 from specdec.errors import check_integer
 from specdec.models import recurrence
 from specdec.models.layers import Head, empty_kv
@@ -15,8 +14,9 @@ from specdec.models.mamba_config import MambaConfig
 from specdec.models.mamba_layers import MambaBlock
 from specdec.models.recurrence import Recurrence, Route
 from specdec.models.sharding import fetch, whole
+from specdec.models.stack import Stack
 from specdec.models.transformer import apply_module
-from specdec.pytrees import pytree, static, tree_bytes
+from specdec.pytrees import pytree, static
 
 
 @pytree
@@ -31,33 +31,10 @@ class MambaCache:
 
 
 @pytree
-class Mamba(Model):
+class Mamba(Stack):
     """A stack of selective state spaces, some of which may attend instead."""
 
-    params: dict[str, Any] = dataclasses.field(repr=False)
     config: MambaConfig = static()
-    native: bool = static(default=False)
-    """Whether the weights are packed for the CPU kernels."""
-    dtype: str = static(default="float32")
-    """The type in which matrices are applied, and that of keys and values."""
-    info: ModelInfo = static(default=ModelInfo())
-
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocab_size
-
-    @property
-    def skips_dead_tokens(self) -> bool:
-        return self.native
-
-    @property
-    def max_context(self) -> int:
-        return self.config.max_context
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that the weights take."""
-        return tree_bytes(self.params)
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> MambaCache:
         config, zeros = self.config, jnp.zeros(batch, jnp.int32)
@@ -70,7 +47,7 @@ class Mamba(Model):
             for i, block in enumerate(self.params["layers"])
             if i not in recurrent
         }
-        return MambaCache(recurrent, attending, zeros, zeros + ROOT)
+        return MambaCache(*self._placed((recurrent, attending)), zeros, zeros + ROOT)
 
     def extend(
         self, cache: MambaCache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -81,7 +58,7 @@ class Mamba(Model):
         layout = ops.Layout(cache.length, nodes.start, nodes.count, nodes.parents, nodes.positions)
         route = Route.of(nodes, cache.tip, config.conv_size)
         block = MambaBlock(config, None, config.layer_scale(0), self.native, self.dtype)
-        outer = {name: arrays for name, arrays in self.params.items() if name != "layers"}
+        outer = self._outer
 
         states = [whole(ops.embed(outer["embedding"]["weight"], nodes.tokens))]
         recurrent, attending = dict(cache.recurrent), dict(cache.attending)
