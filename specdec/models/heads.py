@@ -14,6 +14,7 @@ from specdec.contracts import Model, Nodes
 from specdec.errors import SpecdecError
 from specdec.models.config import Parameter, TransformerConfig, declare_parameters
 from specdec.models.layers import Hidden
+from specdec.models.sharding import whole
 from specdec.models.transformer import Transformer
 from specdec.pytrees import pytree, static, tree_bytes
 
@@ -47,7 +48,8 @@ class Signature:
 
 @jax.jit
 def _sample(weights: list[ops.Weight]) -> Array:
-    return jnp.concatenate([ops.embed(w, jnp.arange(2))[:, :_SAMPLED].ravel() for w in weights])
+    parts = [ops.embed(w, jnp.arange(2))[:, :_SAMPLED].ravel() for w in weights]
+    return whole(jnp.concatenate(parts)[None])[0]  # So that every host can read it.
 
 
 @pytree
