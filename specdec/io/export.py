@@ -104,7 +104,7 @@ def declared_layout(parameter: Parameter, array: Any) -> np.ndarray:
 
 def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
     blueprint = read_blueprint(entries)
-    if not isinstance(blueprint, TransformerBlueprint):
+    if type(blueprint) is not TransformerBlueprint:
         raise SpecdecError("Only transformers can be saved. Train one of those.")
     return blueprint
 
