@@ -74,6 +74,16 @@ class ModelInfo:
 
 
 @pytree
+class Drawing:
+    """How the next tokens are drawn, for a model that makes choices of its own."""
+
+    history: "History"
+    """The text up to the root."""
+    sampling: "Sampling"
+    noise: "Noise"
+
+
+@pytree
 class Nodes:
     """Tokens for a model to score, in the tentative slots from `start` on.
 
@@ -90,6 +100,9 @@ class Nodes:
     count: Int[Array, " B"]
     is_chain: bool = static(default=False)
     """A promise that each slot's parent is the slot before it."""
+    is_prompt: bool = static(default=False)
+    """The tokens are given text, and no token is drawn from their logits."""
+    drawing: Drawing | None = None
 
     @classmethod
     def chain(
@@ -106,6 +119,17 @@ class Scores:
 
     logits: Float[Array, "B T V"]
     taps: tuple[Float[Array, "B T H"], ...] = ()
+
+
+@pytree
+class HeadStart:
+    """What a drafter has already done of the target's pass over the root and the proposal."""
+
+    cache: Cache
+    """The target's, with the same committed text. Its slots are right for the first `layers`."""
+    hidden: Float[Array, "B N+1 H"]
+    """The states after those layers."""
+    layers: int = static()
 
 
 class Model(abc.ABC):
@@ -158,6 +182,16 @@ class Model(abc.ABC):
         That frees all tentative slots of the row. A row with `count == 0` keeps them as they are.
         """
 
+    def resume(
+        self, begun: HeadStart, nodes: Nodes, taps: tuple[int, ...] = ()
+    ) -> tuple[Scores, Cache]:
+        """`extend`, which may leave out the work that is already done."""
+        return self.extend(begun.cache, nodes, taps)
+
+    def report(self, cache: Cache) -> dict[str, Array]:
+        """Arrays with a leading batch axis. A target's join its drafter's in the statistics."""
+        return {}
+
 
 @pytree
 class Proposal:
@@ -173,6 +207,8 @@ class Proposal:
     score_only: Bool[Array, "B N"] | None = None
     """Nodes that the target scores for the drafter's benefit, and that are never accepted."""
     is_chain: bool = static(default=False)
+    head_start: HeadStart | None = None
+    """From a drafter that works in the target's cache. It holds for these very tokens only."""
 
     @classmethod
     def chain(

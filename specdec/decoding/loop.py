@@ -13,6 +13,7 @@ from specdec.contracts import (
     Cache,
     Context,
     Drafter,
+    Drawing,
     History,
     Model,
     Nodes,
@@ -117,7 +118,7 @@ class Decoder:
         context = self._context(state)
         running = context.room > 0
 
-        def score(proposal: Proposal, shape: Shape) -> tuple[Scores, Cache]:
+        def score(proposal: Proposal, shape: Shape, drawing: Drawing) -> tuple[Scores, Cache]:
             nodes = Nodes(
                 tokens=with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0)),
                 positions=state.history.length[:, None] - 1 + shape.depths,
@@ -125,7 +126,10 @@ class Decoder:
                 start=0 * proposal.count,
                 count=running * (proposal.count + 1),
                 is_chain=proposal.is_chain,
+                drawing=drawing,
             )
+            if proposal.head_start is not None:
+                return self.target.resume(proposal.head_start, nodes, self.drafter.taps)
             return self.target.extend(state.cache, nodes, self.drafter.taps)
 
         played, guessing, cache = play(
@@ -172,7 +176,7 @@ class Decoder:
             finish=state.finish,
             rounds=state.rounds,
             log=state.log,
-            drafter=self.drafter.report(state.drafter),
+            drafter=self.target.report(state.cache) | self.drafter.report(state.drafter),
         )
 
     def _room(self, state: LoopState) -> tuple[Array, Array]:

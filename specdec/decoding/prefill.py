@@ -1,5 +1,7 @@
 """Reading text into a cache."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -31,7 +33,8 @@ def prefill(
 
     def chunk(done: Array) -> Nodes:
         tokens = jnp.clip(history.window(done, chunk_size(capacity)), 0, model.vocab_size - 1)
-        return Nodes.chain(tokens, done, jnp.clip(stop - done, 0, tokens.shape[1]))
+        nodes = Nodes.chain(tokens, done, jnp.clip(stop - done, 0, tokens.shape[1]))
+        return dataclasses.replace(nodes, is_prompt=True)
 
     def read(carry: tuple[Array, Cache, tuple[Array, ...]]) -> tuple[Array, Cache, tuple]:
         done, cache, kept = carry

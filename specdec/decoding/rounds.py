@@ -12,6 +12,7 @@ from specdec.contracts import (
     ROOT,
     Context,
     Drafter,
+    Drawing,
     Proposal,
     Review,
     Scores,
@@ -25,7 +26,7 @@ from specdec.errors import SpecdecError
 from specdec.pytrees import pytree
 
 _Carry = TypeVar("_Carry")
-_DRAFTING, _VERIFYING = 0, 1
+_DRAFTING, _VERIFYING, _SCORING = 0, 1, 2
 
 
 @pytree
@@ -60,13 +61,15 @@ def play(
     context: Context,
     verifier: Verifier,
     sampling: Sampling,
-    score: Callable[[Proposal, Shape], tuple[Scores, _Carry]],
+    score: Callable[[Proposal, Shape, Drawing], tuple[Scores, _Carry]],
 ) -> tuple[Played, State, _Carry]:
     """Plays a round. `score` runs the model on the root and the proposal, in that order."""
     drafting = dataclasses.replace(context, noise=context.noise.fork(_DRAFTING))
     proposal, state = drafter.propose(state, drafting)
     proposal, shape = admit(drafter, proposal, context)
-    scores, carry = score(proposal, shape)
+    drawing = Drawing(context.history, sampling, context.noise.fork(_SCORING))
+    scores, carry = score(proposal, shape, drawing)
+    proposal = dataclasses.replace(proposal, head_start=None)
     logits = scores.logits.astype(jnp.float32)
     target = Distributions(logits, proposal.tokens, shape, context.history, sampling)
     outcome = verifier.verify(proposal, target, context.noise.fork(_VERIFYING))

@@ -10,6 +10,7 @@ from specdec.contracts import (
     MOST_SLOTS,
     Context,
     Drafter,
+    Drawing,
     History,
     Model,
     Proposal,
@@ -99,8 +100,10 @@ class DraftModel(ModelBased):
         def inner_round(carry: tuple[DraftState, _Chain]) -> tuple[DraftState, _Chain]:
             state, chain = carry
 
-            def score(proposal: Proposal, shape: Shape) -> tuple[Scores, Follower]:
-                return state.follower.score(model, chain.history, proposal, shape, chain.going)
+            def score(guesses: Proposal, shape: Shape, drawing: Drawing) -> tuple[Scores, Follower]:
+                return state.follower.score(
+                    model, chain.history, guesses, shape, chain.going, drawing=drawing
+                )
 
             inner = dataclasses.replace(
                 self._inner_context(context, state.follower),

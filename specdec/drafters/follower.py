@@ -13,6 +13,7 @@ from specdec.contracts import (
     ROOT,
     Cache,
     Context,
+    Drawing,
     History,
     Model,
     Nodes,
@@ -99,6 +100,7 @@ class Follower:
         shape: Shape,
         active: Bool[Array, " B"],
         taps: tuple[int, ...] = (),
+        drawing: Drawing | None = None,
     ) -> tuple[Scores, "Follower"]:
         """Scores the root and a proposal, in one pass with any history that the cache lacks."""
         spelled = self._spelling(history, history.length - 1)
@@ -124,6 +126,7 @@ class Follower:
             depths,
             active * (missing + proposal.count),
             taps,
+            drawing,
         )
         wanted = missing[:, None] - 1 + jnp.arange(size + 1)
         return Scores(
@@ -138,12 +141,13 @@ class Follower:
         depths: Int[Array, "B T"],
         count: Int[Array, " B"],
         taps: tuple[int, ...] = (),
+        drawing: Drawing | None = None,
     ) -> tuple[Scores, "Follower"]:
         """Scores `count` more nodes in the slots from `used` on. `parents` are slots."""
         tree = write_rows(self.parents, self.used, parents, count)
         positions = self.committed[:, None] + jnp.maximum(depths, 0)
         nodes = Nodes(jnp.maximum(tokens, 0), positions, tree, self.used, count, self.is_chain)
-        scores, cache = model.extend(self.cache, nodes, taps)
+        scores, cache = model.extend(self.cache, dataclasses.replace(nodes, drawing=drawing), taps)
         return scores, dataclasses.replace(
             self,
             cache=cache,
