@@ -101,6 +101,7 @@ class Job:
                 seed=self._seeds[row],
                 exact=self.decoder.target.exact and self.decoder.verifier.exact,
                 stats=Stats.from_log(decoded.log[row, : len(tokens)], report),
+                _tokenizer=self.decoder.target.info.tokenizer,
             )
             results.append(result)
         return results

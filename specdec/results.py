@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from specdec import markup
 from specdec.contracts import TextCodec
 from specdec.decoding.statistics import Stats
 
@@ -15,7 +16,7 @@ RESULT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One answer.
+    """One answer. A notebook shows its tokens coloured by where they came from.
 
     Attributes:
         text: Without the EOS or the stop string. Empty if the model has no tokenizer. Special
@@ -37,10 +38,54 @@ class Result:
     seed: int
     exact: bool
     stats: Stats
+    # Only for display. It is no field, so that it is not compared, copied or stored.
+    _tokenizer: dataclasses.InitVar[TextCodec | None] = None
+
+    def __post_init__(self, _tokenizer: TextCodec | None) -> None:
+        object.__setattr__(self, "_tokenizer", _tokenizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with the version of this layout."""
-        return {"version": RESULT_VERSION, **vars(self), "stats": self.stats.to_dict()}
+        return {"version": RESULT_VERSION, **self.__getstate__(), "stats": self.stats.to_dict()}
+
+    @property
+    def _codec(self) -> TextCodec | None:
+        return vars(self).get("_tokenizer")
+
+    def _repr_html_(self) -> str:
+        spans, stats = self._spans(), self.stats
+        figures = f"{len(self.tokens)} tokens in {stats.rounds} rounds"
+        if stats.rounds:
+            figures += f", {stats.tokens_per_round:.2f} a round"
+        figures += f". Finish: {self.finish_reason}. Seed: {self.seed}."
+        # An unpickled result has its text, but no tokenizer to divide it with.
+        whole = self.text if self._codec is None else ""
+        return markup.page(
+            *([markup.element("div", whole, style="white-space:pre-wrap;")] if whole else []),
+            markup.passage(spans),
+            markup.legend(*map(markup.kind_of, spans)),
+            markup.note(figures if self.exact else f"LOSSY. {figures}"),
+        )._repr_html_()
+
+    def _spans(self) -> list[markup.Span]:
+        """Divides `text` among the tokens. Without a tokenizer, their ids are their text."""
+        tokens, guessed = self.tokens, self.stats.from_drafter
+        if self._codec is None:
+            pairs = zip(tokens, guessed, strict=True)
+            return [markup.Span(f" {token} ", [token], [flag]) for token, flag in pairs]
+        spans, before, first, shown = [], list(self.prompt_tokens), 0, 0
+        for end in range(1, len(tokens) + 1):
+            own, is_last = tokens[first:end], end == len(tokens)
+            added = Transcript(self._codec, before, ()).text(own)
+            if is_last or not added.endswith(_BROKEN):
+                text = self.text[shown : None if is_last else shown + len(added)]
+                spans.append(markup.Span(text, own, guessed[first:end]))
+                first, shown = end, shown + len(text)
+                before += own
+        return spans
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +103,15 @@ class Piece:
     token: int | None
     from_drafter: bool
     result: Result | None = None
+
+
+def spelled(tokenizer: TextCodec | None, before: Sequence[int], token: int) -> str:
+    """The text that one token adds. Its id stands for no text, or for part of a character."""
+    if tokenizer is None:
+        return str(token)
+    text = Transcript(tokenizer, before, ()).text([token])
+    whole = text.rstrip(_BROKEN)
+    return text if text and text == whole else whole + markup.by_id([token])
 
 
 class Transcript:

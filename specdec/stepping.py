@@ -6,19 +6,22 @@ from typing import Any
 
 import jax
 
+from specdec import markup
 from specdec.api import single_job
 from specdec.contracts import ROOT, Model, State, TextCodec
 from specdec.decoding import loop
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError
 from specdec.inputs import Prompt
+from specdec.results import spelled
 
+_TOKENS_BEFORE = 3
 _compiled_round = jax.jit(loop.Decoder.round)
 
 
 @dataclasses.dataclass(frozen=True)
 class Round:
-    """One round of one prompt. `str` draws its tree, with the accepted path starred.
+    """One round of one prompt. A notebook draws its tree. `str` stars the accepted path.
 
     Attributes:
         guesses: The live nodes' tokens.
@@ -34,18 +37,35 @@ class Round:
     tokens: list[int]
     state: State = dataclasses.field(repr=False)
     _tokenizer: TextCodec | None = dataclasses.field(repr=False)
+    _before: list[int] = dataclasses.field(repr=False, compare=False)
 
     def __str__(self) -> str:
-        def spelled(tokens: list[int]) -> str:
+        def quoted(tokens: list[int]) -> str:
             return repr(self._tokenizer.decode(tokens) if self._tokenizer else tokens)
 
         def below(parent: int, depth: int) -> Iterator[str]:
             for node in (node for node, above in enumerate(self.parents) if above == parent):
                 mark = "*" if node in self.path else "-"
-                yield f"{'  ' * depth}{mark} {spelled([self.guesses[node]])}"
+                yield f"{'  ' * depth}{mark} {quoted([self.guesses[node]])}"
                 yield from below(node, depth + 1)
 
-        return "\n".join([*below(ROOT, 0), f"=> {spelled(self.tokens)}"])
+        return "\n".join([*below(ROOT, 0), f"=> {quoted(self.tokens)}"])
+
+    def _repr_html_(self) -> str:
+        tokens, parents = list(self.guesses), list(self.parents)
+        kinds = [markup.GUESSED if n in self.path else markup.DROPPED for n in range(len(tokens))]
+        if len(self.tokens) > len(self.path):
+            tokens.append(self.tokens[-1])
+            parents.append(self.path[-1] if self.path else ROOT)
+            kinds.append(markup.OWN)
+        shown = self._before[-_TOKENS_BEFORE:]
+        root = self._tokenizer.decode(shown) if self._tokenizer else " ".join(map(str, shown))
+        labels, texts = [f"…{root}"], {ROOT: self._before}
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            labels.append(spelled(self._tokenizer, texts[parent], token))
+            texts[node] = [*texts[parent], token]
+        drawn = markup.tree(labels, [markup.KNOWN, *kinds], [0, *(node + 1 for node in parents)])
+        return markup.page(drawn, markup.legend(markup.KNOWN, *kinds))._repr_html_()
 
 
 def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any) -> Iterator[Round]:
@@ -69,6 +89,7 @@ def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Itera
     state = start(decoder, request)
     while state.finish[0] == Finish.RUNNING:
         before = int(state.history.length[0])
+        text = jax.device_get(state.history.tokens)[0, :before].tolist()
         state, played = step(decoder, state)
         proposal, added = played.review.proposal, int(state.history.length[0]) - before
         live, accepted = int(proposal.count[0]), int(played.review.accepted[0])
@@ -79,4 +100,5 @@ def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Itera
             tokens=played.tokens.tolist()[0][:added],
             state=state.drafter,
             _tokenizer=decoder.target.info.tokenizer,
+            _before=text,
         )

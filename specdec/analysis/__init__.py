@@ -7,11 +7,13 @@ from specdec.analysis.report import Report
 from specdec.analysis.search import Space
 from specdec.analysis.tuning import Tuning, tune
 from specdec.analysis.workload import Workload
+from specdec.setups import Setup
 
 __all__ = [
     "Contestant",
     "Estimate",
     "Report",
+    "Setup",
     "Space",
     "Tuning",
     "Workload",

@@ -43,6 +43,12 @@ class Estimate:
         return self.predictions[self.best_length].speedup
 
     def __str__(self) -> str:
+        return tables.render(*self._blocks())
+
+    def _repr_html_(self) -> str:
+        return tables.render_html(*self._blocks())
+
+    def _blocks(self) -> tuple[tables.Table | str, ...]:
         rows = [
             [
                 f"{length}{' *' if length == self.best_length else ''}",
@@ -57,7 +63,7 @@ class Estimate:
         needed = theory.break_even(max(self.best_length, 1), self.draft_step, self.widths)
         even = "No acceptance would pay" if needed is None else f"It breaks even at {needed:.0%}"
         advice = f"Use length={self.best_length}: the predicted speed-up is {self.speedup:.2f}."
-        return tables.render(
+        return (
             f"The draft agrees on {self.acceptance:.0%} of the tokens. {even}. A plain step takes "
             f"{self.plain_step_seconds * 1e3:.1f} ms, and the draft's step {self.draft_step:.2f} "
             f"of that. Weights take {self.weight_bytes / 1e9:.2f} GB and caches "

@@ -108,7 +108,12 @@ class Report:
     def __str__(self) -> str:
         from specdec.analysis import tables  # It imports this module.
 
-        return tables.as_text(self)
+        return tables.render(*tables.blocks_of(self))
+
+    def _repr_html_(self) -> str:
+        from specdec.analysis import tables
+
+        return tables.render_html(*tables.blocks_of(self))
 
 
 class _Tally:

@@ -1,4 +1,4 @@
-"""A benchmark's figures as text and as CSV."""
+"""A benchmark's figures as text, as HTML and as CSV."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from specdec import markup
 from specdec.analysis.report import Figures, Report
 from specdec.analysis.verdicts import verdict
 from specdec.io.escaping import for_csv, for_terminal
@@ -31,6 +32,18 @@ def render(*blocks: Table | str) -> str:
     return "\n\n".join(shown)
 
 
+def render_html(*blocks: Table | str) -> str:
+    """The same for a notebook."""
+
+    def converted(grid: Table) -> markup.Html:
+        header = [str(column.header) for column in grid.columns]
+        rows = zip(*(map(str, column.cells) for column in grid.columns), strict=True)
+        return markup.table(header, rows, [column.justify for column in grid.columns])
+
+    shown = (block if isinstance(block, str) else converted(block) for block in blocks)
+    return markup.page(*shown)._repr_html_()
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> Table:
     """The first `labels` columns hold names, and the others figures."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -41,7 +54,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1)
     return grid
 
 
-def as_text(report: Report) -> str:
+def blocks_of(report: Report) -> tuple[Table | str, ...]:
     config, overall = report.config, report.overall
     title = (
         f"{config['target']}, batch {config['batch_size']}, temperature "
@@ -58,7 +71,7 @@ def as_text(report: Report) -> str:
         )
         blocks.append(table(["category", "method", *speed], rows, labels=2))
     costs = ["check", "draft", "rest", "first token s", "compile s", "weights GB", "caches GB"]
-    return render(
+    return (
         *blocks,
         table(
             ["method", *speed, "accepted by depth"],

@@ -46,13 +46,19 @@ class Tuning:
         return sorted(self.finalists, key=lambda name: -self.report.overall[name].speedup.value)
 
     def __str__(self) -> str:
+        return tables.render(*self._blocks())
+
+    def _repr_html_(self) -> str:
+        return tables.render_html(*self._blocks())
+
+    def _blocks(self) -> tuple[tables.Table | str, ...]:
         rows = []
         for name in self._ranking:
             figures, predicted = self.report.overall[name], self.predicted.get(name)
             simulated = "" if predicted is None else f"{predicted:.2f}"
             matched = f"{figures.matched}/{figures.answers}"
             rows.append([name, simulated, f"{figures.speedup:.2f}", matched])
-        return tables.render(
+        return (
             f"Simulated {self.evaluated} set-ups, and timed these. The first is the fastest.",
             tables.table(["set-up", "simulated", "measured", "matched"], rows),
         )
