@@ -3,8 +3,9 @@
 The names listed here are the public API.
 """
 
-from specdec import drafters, testing, verifiers
+from specdec import display, drafters, early_exit, testing, verifiers
 from specdec.api import generate, stream
+from specdec.calibration import calibrate
 from specdec.compilation import cache_compilations
 from specdec.contracts import (
     Context,
@@ -39,9 +40,12 @@ __all__ = [  # noqa: RUF022
     "SpecdecError",
     "cache_compilations",
     "join_hosts",
+    "display",
     # Methods
     "drafters",
     "verifiers",
+    "early_exit",
+    "calibrate",
     # Writing your own
     "wrap_function",
     "wrap_flax",

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from specdec import drafters, verifiers
+from specdec import drafters, early_exit, exit_methods, verifiers
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.drafters import lengths
 from specdec.errors import SpecdecError
@@ -20,6 +20,8 @@ class Parts:
     """Largest first."""
     batch_size: int
     options: Mapping[str, Any]
+    generating: Mapping[str, Any]
+    """The arguments of `generate` that all methods share."""
 
     def given(self, **names: str) -> dict[str, Any]:
         """Keyword arguments: `given(block="length")` passes `length`, if set, as `block`."""
@@ -42,6 +44,12 @@ class Method:
     required: tuple[str, ...] = ()
     drafts: range = range(1)
     """How many draft models it takes."""
+    copies_target: bool = False
+    """Whether `draft_quantize` makes the target's quantized copy its draft."""
+    check: Callable[[Mapping[str, Any]], None] = lambda options: None
+    """Refuses options that do not go together, before any model is loaded."""
+    target: Callable[[Parts], Model] | None = None
+    """Makes the lossy model that takes the target's place."""
 
 
 def _chain(parts: Parts) -> Drafter:
@@ -109,6 +117,25 @@ METHODS: dict[str, Method] = {
     "medusa": _with_heads(drafters.Medusa),
     "eagle": _with_heads(drafters.Eagle),
     "corpus": Method(_corpus, ("length", "index"), required=("index",)),
+    "self": Method(
+        exit_methods.self_drafter,
+        (*exit_methods.EXITING, "exit_decay", "skip", "length", "rule", "confidence"),
+        copies_target=True,
+        check=exit_methods.check_self,
+    ),
+    "confirm": Method(
+        lambda parts: drafters.Plain(),
+        (*exit_methods.EXITING, *exit_methods.CALIBRATING),
+        drafts=range(1, 2),
+        check=exit_methods.check_confirm,
+        target=exit_methods.confirming_target,
+    ),
+    "calm": Method(
+        lambda parts: drafters.Plain(),
+        (*exit_methods.EXITING, *exit_methods.CALIBRATING, "exit_decay"),
+        check=exit_methods.check_calm,
+        target=exit_methods.calm_target,
+    ),
 }
 
 VERIFIERS: dict[str, Callable[..., Verifier]] = {
@@ -127,15 +154,24 @@ def look_up(kind: str, table: Mapping[str, Any], name: object) -> Any:
     return table[name]
 
 
+def describe_method(options: Mapping[str, Any]) -> str:
+    """What `Setup.options` has built."""
+    return (
+        f"LOSSY {describe(options['target'])}"
+        if "target" in options
+        else describe(options["drafter"])
+    )
+
+
 def describe(part: Any) -> str:
     """A plug-in as the call that makes it, with models by name and without arrays."""
-    if isinstance(part, Model):
+    if isinstance(part, Model) and not isinstance(part, early_exit.EarlyExit | early_exit.View):
         return part.info.name
     if isinstance(part, list | tuple):
         return f"[{', '.join(map(describe, part))}]"
     if not dataclasses.is_dataclass(part):
         return repr(part) if isinstance(part, int | float | str) else "..."
-    if isinstance(part, drafters.Costs | drafters.CorpusIndex):
+    if isinstance(part, drafters.Costs | drafters.CorpusIndex | early_exit.ExitHeads):
         return "..."
     values = ((field.name, getattr(part, field.name)) for field in dataclasses.fields(part))
     shown = ", ".join(f"{name}={describe(value)}" for name, value in values if value is not None)

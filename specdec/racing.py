@@ -44,18 +44,19 @@ class Side:
 class Race:
     """The sides take turns on the machine. Making one compiles both and reads the prompt, untimed.
 
-    Takes the options of `generate`.
+    Takes the options of `generate`. A `target` among them is a lossy model for the second side.
     """
 
     def __init__(
-        self, target: Model, prompt: Prompt, drafter: Drafter | None, **options: Any
+        self, target: Model, /, prompt: Prompt, drafter: Drafter | None, **options: Any
     ) -> None:
         if options.get("max_new_tokens") == 0:
             raise SpecdecError("A race needs max_new_tokens of at least 1.")
         options["seed"] = inputs.seeds_for(options.get("seed"), 1)
+        rival = options.pop("target", target)
         self.plain, self.fast = self.sides = [
-            Side(title, single_job("A race", target, prompt, options | {"drafter": each}))
-            for title, each in (("Plain", None), ("Speculative", drafter))
+            Side(title, single_job("A race", model, prompt, options | {"drafter": each}))
+            for title, model, each in (("Plain", target, None), ("Speculative", rival, drafter))
         ]
         for side in self.sides:
             side.job.start()

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from specdec import drafters, inputs, jobs, methods, ops, verifiers
+from specdec import drafters, exit_methods, inputs, jobs, methods, ops, verifiers
 from specdec.contracts import MOST_SLOTS, Model, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.decoding.sampling import Sampling
@@ -63,6 +63,27 @@ class Setup:
     translate: bool = _option("switch", "The drafts have another tokenizer.", False, of_method=True)
     heads: str | None = _option("text", "A folder that `specdec train` wrote.", of_method=True)
     index: str | None = _option("text", "A file that `specdec index` wrote.", of_method=True)
+
+    exit_layers: tuple[int, ...] = _option(
+        "integers", "After how many layers a token may exit.", (), of_method=True
+    )
+    exit_policy: str | None = _option("text", exit_methods.POLICY_HELP, of_method=True)
+    exit_threshold: float | None = _option(
+        "number", "The confidence that an exit needs. Default: 0.9.", of_method=True
+    )
+    exit_decay: float | None = _option(
+        "number", "How fast that falls along an answer. CALM has 4.", of_method=True
+    )
+    exit_queue: int | None = _option(
+        "integer", "Tokens that may wait for skipped layers. 0 fills those in.", of_method=True
+    )
+    tolerance: float | None = _option(
+        "number", "Sets the threshold: how far answers may stray, from 0 to 1.", of_method=True
+    )
+    calibration: str | None = _option("text", "Prompts for the tolerance: a file.", of_method=True)
+    skip: tuple[str, ...] = _option(
+        "list", "Layers that a self-draft leaves out, as in 9,10,11.mlp.", (), of_method=True
+    )
 
     verifier: str = _option("text", f"One of {', '.join(methods.VERIFIERS)}.", "match")
     lenience: float | None = _option("number", "For the lossy verifier lenient: from 0 to 1.")
@@ -124,6 +145,8 @@ class Setup:
         kinds = self.draft_quantize or ("int8" if ops.native_available() else "none",)
         kinds = kinds * len(self.draft) if len(kinds) == 1 else kinds
         place = {"mesh": self.mesh, "replicate": not self.shard_draft} if self.mesh else {}
+        if self._drafts_with_copy:
+            return [dataclasses.replace(self, quantize=self.draft_quantize[0]).load_target(loader)]
         return [
             loader(
                 name, dtype=None, quantize=None if kind == "none" else kind, revision=None, **place
@@ -132,21 +155,25 @@ class Setup:
         ]
 
     def options(self, target: Model, drafts: list[Model]) -> dict[str, Any]:
-        """The keyword arguments of `generate`."""
+        """The keyword arguments of `generate`. A lossy method's include its own `target`."""
         # Some methods time the target as they are built, which allocates a cache.
         jobs.check_memory(target, self.batch_size, jobs.DEFAULT_TOKENS)
         if self.translate:
             drafts = [drafters.translate(draft, target) for draft in drafts]
-        parts = methods.Parts(target, drafts, self.batch_size, self._method_options())
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
-        return {name: getattr(self, name) for name in same} | {
-            "drafter": methods.METHODS[self.method].build(parts),
-            "verifier": self.make_verifier(),
-            "sampling": self.make_sampling(),
-        }
+        shared = {name: getattr(self, name) for name in same}
+        shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling()}
+        method = methods.METHODS[self.method]
+        parts = methods.Parts(target, drafts, self.batch_size, self._method_options(), shared)
+        lossy = {"target": method.target(parts)} if method.target else {}
+        return shared | {"drafter": method.build(parts)} | lossy
 
     def to_json(self) -> str:
         return json.dumps({"version": SETUP_VERSION, **self.changed()}, indent=2) + "\n"
+
+    @property
+    def _drafts_with_copy(self) -> bool:
+        return methods.METHODS[self.method].copies_target and len(self.draft_quantize) == 1
 
     def _method_options(self) -> dict[str, Any]:
         names = {field.name for field in dataclasses.fields(self) if field.metadata["of_method"]}
@@ -164,6 +191,7 @@ class Setup:
             )
         for name in set(method.required) - options.keys():
             raise SpecdecError(f"method={self.method} needs --{name}.")
+        method.check(self.changed())
         for size in (*self.length, *([] if self.nodes is None else [self.nodes])):
             check_integer("length and nodes", size, 1, MOST_SLOTS)
         if len(self.length) not in (0, 1, len(self.draft)):
@@ -209,7 +237,8 @@ class Setup:
             )
         if self.translate and not self.draft:
             raise SpecdecError("translate needs --draft.")
-        if len(self.draft_quantize) not in (0, min(1, len(self.draft)), len(self.draft)):
+        count = len(self.draft) + self._drafts_with_copy
+        if len(self.draft_quantize) not in (0, min(1, count), count):
             raise SpecdecError("draft_quantize needs --draft, and one value or one for each draft.")
         for kind in (*self.draft_quantize, self.quantize or "none"):
             methods.look_up("quantization", _QUANTIZATIONS, kind)

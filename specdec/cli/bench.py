@@ -50,8 +50,9 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     for name, setup in setups.items():
         own = setup.load_target(loader)
         parts = setup.options(own, setup.load_drafts(loader))
+        own = parts.get("target", own)
         contestants[name] = Contestant(parts["drafter"], parts["verifier"], own, identities[name])
-        options.note(f"Method {name}: {methods.describe(parts['drafter'])}")
+        options.note(f"Method {name}: {methods.describe_method(parts)}")
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
         settings = conditions(baseline)

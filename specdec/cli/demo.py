@@ -17,7 +17,7 @@ from specdec import inputs
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods import METHODS, describe, look_up
+from specdec.methods import METHODS, describe_method, look_up
 from specdec.racing import Race, Side
 from specdec.setups import Setup
 
@@ -48,7 +48,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     with console.status("Measuring and compiling"):
         settings = setup.options(target, drafts)
         race = Race(target, tokens, **settings)
-    chosen = describe(settings["drafter"])
+    chosen = describe_method(settings)
     console.print(Text(for_terminal(f"Method {setup.method}: {chosen}"), "dim"))
     console.print(Text.assemble(("Prompt: ", "bold"), for_terminal(prompt)))
 

@@ -19,7 +19,7 @@ from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.io.prompts import read_prompts
-from specdec.methods import describe
+from specdec.methods import describe_method
 from specdec.results import Result
 from specdec.setups import Setup
 
@@ -49,7 +49,8 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     batch = list(itertools.islice(encoded, setup.batch_size))
     settings = setup.options(target, setup.load_drafts())
     options.note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
-    options.note(f"Method {setup.method}: {describe(settings['drafter'])}")
+    options.note(f"Method {setup.method}: {describe_method(settings)}")
+    target = settings.pop("target", target)
 
     if values["prompts"].value is None and not values["json"].value:
         _summarize(_stream(target, batch[0], settings), setup)

@@ -41,10 +41,10 @@ def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(Setup) if field.name in values]
     config = {} if values["config"].value is None else read_config(values["config"].value)
     given: dict[str, Any] = {name: values[name].value for name in names if values[name].present}
-    if "length" in given:
-        if not all(size.isdecimal() for size in given["length"]):
-            raise SpecdecError(f"--length takes whole numbers, not {','.join(given['length'])!r}.")
-        given["length"] = [int(size) for size in given["length"]]
+    for name in given.keys() & {"length", "exit_layers"}:
+        if not all(size.isdecimal() for size in given[name]):
+            raise SpecdecError(f"--{name} takes whole numbers, not {','.join(given[name])!r}.")
+        given[name] = [int(size) for size in given[name]]
     return {name: values[name].value for name in names} | config | given
 
 

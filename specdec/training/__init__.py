@@ -6,8 +6,11 @@ from specdec.training.objective import HeadTraining, Objective, Tuning
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
 from specdec.training.objectives.eagle import Eagle
+from specdec.training.objectives.exits import ExitClassifier, ExitProbe, Ponder, TunedLens
+from specdec.training.objectives.layer_skip import LayerSkip
 from specdec.training.objectives.medusa import Medusa
 from specdec.training.objectives.next_token import NextToken
+from specdec.training.recording import record
 from specdec.training.runs import read_metrics
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings
@@ -25,6 +28,7 @@ __all__ = [  # noqa: RUF022
     "read_pairs",
     "encode_pairs",
     "collect",
+    "record",
     "Pair",
     "Example",
     "Trajectory",
@@ -34,6 +38,11 @@ __all__ = [  # noqa: RUF022
     "Distillation",
     "Medusa",
     "Eagle",
+    "LayerSkip",
+    "TunedLens",
+    "ExitClassifier",
+    "ExitProbe",
+    "Ponder",
     # Writing your own
     "Objective",
     "Tuning",

@@ -17,6 +17,8 @@ from specdec.training.objective import Objective, check_choice, check_trainable
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
 from specdec.training.objectives.eagle import Eagle
+from specdec.training.objectives.exits import ExitClassifier, ExitProbe, Ponder, TunedLens
+from specdec.training.objectives.layer_skip import LayerSkip
 from specdec.training.objectives.medusa import Medusa
 from specdec.training.objectives.next_token import NextToken
 from specdec.training.progress import Reporter
@@ -30,6 +32,11 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "distillation": Distillation,
     "medusa": Medusa,
     "eagle": Eagle,
+    "layer_skip": LayerSkip,
+    "tuned_lens": TunedLens,
+    "exit_classifier": ExitClassifier,
+    "exit_probe": ExitProbe,
+    "ponder": Ponder,
 }
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))

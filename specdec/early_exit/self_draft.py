@@ -1,0 +1,159 @@
+"""The target drafts for itself, in its own cache."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specdec.contracts import (
+    Cache,
+    Context,
+    Drawing,
+    HeadStart,
+    History,
+    Model,
+    Nodes,
+    Proposal,
+    Scores,
+    write_rows,
+)
+from specdec.decoding.reductions import pick
+from specdec.decoding.trees import Shape
+from specdec.drafters.draft_model import DraftModel
+from specdec.drafters.model_based import DraftState
+from specdec.early_exit.model import EarlyExit, ExitCache
+from specdec.early_exit.views import View
+from specdec.errors import SpecdecError
+from specdec.models import KVCache, Transformer
+from specdec.models.heads import Signature
+from specdec.models.layers import Hidden
+from specdec.pytrees import pytree, static
+
+_REMEDY = "Use drafters.DraftModel, which keeps a cache of its own."
+
+
+@pytree
+class _Borrower:
+    """Takes a `Follower`'s place. The target's cache is always up to date, but for the root."""
+
+    cache: Cache
+    committed: Int[Array, " B"]
+    hidden: Hidden
+    """Each slot's state after the layers that the draft shares with the target."""
+    layers: int = static()
+
+    def catch_up(self, model: Model, context: Context, active: Array) -> "_Borrower":
+        return self
+
+    def score(
+        self,
+        model: Model,
+        history: History,
+        proposal: Proposal,
+        shape: Shape,
+        active: Bool[Array, " B"],
+        drawing: Drawing,
+    ) -> tuple[Scores, "_Borrower"]:
+        nodes = self.node(history.last(1), history.length - 1 - self.committed, active)
+        nodes = dataclasses.replace(nodes, drawing=drawing)
+        scores, cache = model.extend(self.cache, nodes, (self.layers,))
+        hidden = write_rows(self.hidden, nodes.start, scores.taps[0], nodes.count)
+        return Scores(scores.logits), dataclasses.replace(self, cache=cache, hidden=hidden)
+
+    def node(self, token: Int[Array, "B 1"], slot: Array, active: Array) -> Nodes:
+        parents = jnp.broadcast_to(jnp.arange(self.hidden.shape[1]) - 1, self.hidden.shape[:2])
+        position, count = (self.committed + slot)[:, None], active.astype(jnp.int32)
+        return Nodes(jnp.maximum(token, 0), position, parents, slot, count, is_chain=True)
+
+
+@pytree
+class SelfDraft(DraftModel):
+    """Drafts with a cheaper form of the target (Elhoushi et al., arXiv 2404.16710). Exact.
+
+    The draft reads the target's cache, so it needs no prefill and no memory of its own. The check
+    starts after the leading layers that the draft has run as the target would.
+
+    Attributes:
+        model: A `View` or an `EarlyExit` of the target, or its quantized copy.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self._base, Transformer) or getattr(self.model, "draft", None):
+            raise SpecdecError(
+                "SelfDraft takes a View of the target, an EarlyExit of it without a draft, or its "
+                f"quantized copy. {_REMEDY}"
+            )
+        if self.drafter is not None:
+            raise SpecdecError(f"A SelfDraft cannot have a drafter of its own. {_REMEDY}")
+
+    def check(self, target: Model) -> None:
+        base, fields = self._base, ("config", "native", "dtype", "is_split")
+        if isinstance(target, Transformer) and all(
+            getattr(base, name) == getattr(target, name) for name in fields
+        ):
+            leaves = jax.tree.leaves((base, target))
+            if base is target or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                return
+            with jax.ensure_compile_time_eval():
+                if Signature.of(target).matches(base) or Signature.of(base).matches(target):
+                    return
+        raise SpecdecError(
+            f"SelfDraft shares the cache of the whole model that it was made from, {base.info.name}"
+            f", and the target is another model or another form of it. {_REMEDY}"
+        )
+
+    def init(self, context: Context) -> DraftState:
+        if context.horizon:
+            raise SpecdecError(f"SelfDraft drafts only for the outermost target. {_REMEDY}")
+        rule = self.rule.init(context.room.shape[0], self.slots, self.length)
+        prompt: Any = context.history.length - 1
+        return DraftState(prompt, rule)
+
+    def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
+        target: Any = context.target
+        model: Any = self.model
+        shared, cache = 0, context.cache
+        is_copy = jax.tree.structure(self._base) != jax.tree.structure(target)
+        if isinstance(model, View | EarlyExit) and not is_copy:
+            # On the target's very arrays, so that the work which the check reuses is its own.
+            model = _with_model(model, target)
+            shared = model.shared_layers
+        if isinstance(model, EarlyExit):
+            cache = model.around(cache, 0, self.length + 1)
+            cache = dataclasses.replace(cache, prompt=state.follower)
+        hidden = jnp.zeros((len(context.room), self.length + 1, target.config.width), target.dtype)
+        borrower: Any = _Borrower(cache, context.cache.length, hidden, shared)
+        proposal, after = DraftModel.propose(
+            _with_model(self, model), dataclasses.replace(state, follower=borrower), context
+        )
+        proposal = dataclasses.replace(
+            proposal, head_start=_head_start(after.follower, proposal, context)
+        )
+        return proposal, dataclasses.replace(after, follower=state.follower)
+
+    @property
+    def _base(self) -> Any:
+        return self.model.model if isinstance(self.model, View | EarlyExit) else self.model
+
+
+def _with_model(part: Any, model: Model) -> Any:
+    """Like `dataclasses.replace`, without checking the settings again under tracing."""
+    copy = jax.tree.map(lambda leaf: leaf, part)
+    vars(copy)["model"] = model
+    return copy
+
+
+def _head_start(borrower: Any, proposal: Proposal, context: Context) -> HeadStart:
+    """Runs the shared layers on the one token that the draft has not read: its last."""
+    target: Any = context.target
+    kv: KVCache = borrower.cache.kv if isinstance(borrower.cache, ExitCache) else borrower.cache
+    tokens = jnp.concatenate([context.history.last(1), proposal.tokens], 1)
+    nodes = borrower.node(pick(tokens, proposal.count[:, None]), proposal.count, context.room > 0)
+    states, kv = target.run_layers(target.embed(nodes), kv, nodes, range(borrower.layers))
+    if not borrower.layers:
+        return HeadStart(kv, target.embed(Nodes.chain(tokens.clip(0), kv.length, nodes.count)), 0)
+    hidden = write_rows(borrower.hidden, nodes.start, states[-1], nodes.count)
+    return HeadStart(kv, hidden, borrower.layers)

@@ -1,0 +1,144 @@
+"""A model without some of its layers. It shares the weights."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from jaxtyping import Array
+
+from specdec.contracts import Model, ModelInfo, Nodes, Scores
+from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
+from specdec.early_exit.parts import SUBLAYERS, check_transformer, only
+from specdec.errors import SpecdecError, check_integer
+from specdec.models import KVCache, Transformer
+from specdec.pytrees import pytree, static
+
+
+@pytree
+class Derived(Model):
+    """A model that runs part of a transformer."""
+
+    model: Transformer
+
+    @property
+    def info(self) -> ModelInfo:  # type: ignore[override]
+        return self.model.info
+
+    @property
+    def vocab_size(self) -> int:
+        return self.model.vocab_size
+
+    @property
+    def max_context(self) -> int:
+        return self.model.max_context
+
+    @property
+    def skips_dead_tokens(self) -> bool:
+        return self.model.skips_dead_tokens
+
+
+@pytree
+class View(Derived):
+    """A transformer that leaves layers out. Lossy as a target, and exact as a draft.
+
+    Attributes:
+        skip: Layers, counted from 0, or halves of them such as "3.attention" and "3.mlp".
+        heads: A tuned lens for the last layer that runs.
+    """
+
+    skip: tuple[int | str, ...] = static(default=())
+    heads: ExitHeads | None = None
+
+    def __post_init__(self) -> None:
+        check_transformer(self.model)
+        object.__setattr__(self, "skip", checked_skips(self.skip, self.model.config.layers))
+        if not any("attention" in kept for kept in self._kept):
+            raise SpecdecError("This view has no attention left. Skip fewer layers.")
+        check_heads(self.heads, self.model, {self._end} - {len(self._kept)}, self.heads and "lens")
+
+    @classmethod
+    def first(cls, model: Transformer, layers: int, heads: ExitHeads | None = None) -> "View":
+        """The first `layers` layers."""
+        check_transformer(model)
+        check_integer("The number of layers", layers, 1, model.config.layers)
+        return cls(model, tuple(range(layers, model.config.layers)), heads)
+
+    @classmethod
+    def every_other(cls, model: Transformer) -> "View":
+        """Layers 0, 2, 4 and so on."""
+        check_transformer(model)
+        return cls(model, tuple(range(1, model.config.layers, 2)))
+
+    @property
+    def exact(self) -> bool:
+        return not self.skip
+
+    @property
+    def shared_layers(self) -> int:
+        """How many leading layers compute just what the whole model's do."""
+        cut = (i for i, kept in enumerate(self._kept) if kept != SUBLAYERS)
+        return next(cut, len(self._kept))
+
+    def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
+        whole, empty = (self.model.init_cache(batch, *size) for size in ((capacity, slots), (0, 1)))
+        choices = zip(whole.layers, empty.layers, self._kept, strict=True)
+        layers = tuple(kv if "attention" in kept else none for kv, none, kept in choices)
+        return KVCache(layers, whole.length)
+
+    def extend(
+        self, cache: KVCache, nodes: Nodes, taps: tuple[int, ...] = ()
+    ) -> tuple[Scores, KVCache]:
+        model, states = self.model, [self.model.embed(nodes)]
+        for tap in taps:
+            check_integer("A tap", tap, 0, model.config.layers)
+        for layer, kept in enumerate(self._kept):
+            after, cache = model.run_layers(
+                states[-1], cache, nodes, [layer] if kept else [], only(kept)
+            )
+            states.append(after[-1])
+        logits = model.logits(
+            through_lens(self.heads, self._end, states[-1], nodes.count), nodes.count
+        )
+        return Scores(logits, tuple(states[tap] for tap in taps)), cache
+
+    def commit(self, cache: KVCache, count: Array, path: Array | None = None) -> KVCache:
+        used = [i for i, kept in enumerate(self._kept) if "attention" in kept]
+        part = KVCache(tuple(cache.layers[i] for i in used), cache.length)
+        part = self.model.commit(part, count, path)
+        layers = dict(enumerate(cache.layers)) | dict(zip(used, part.layers, strict=True))
+        return dataclasses.replace(part, layers=tuple(layers.values()))
+
+    @property
+    def _kept(self) -> list[tuple[str, ...]]:
+        return kept_sublayers(self.skip, self.model.config.layers)
+
+    @property
+    def _end(self) -> int:
+        return max(i + 1 for i, kept in enumerate(self._kept) if kept)
+
+
+def kept_sublayers(skip: tuple[int | str, ...], depth: int) -> list[tuple[str, ...]]:
+    """For each layer, the sublayers that a checked `skip` leaves."""
+    return [
+        tuple(name for name in SUBLAYERS if i not in skip and f"{i}.{name}" not in skip)
+        for i in range(depth)
+    ]
+
+
+def checked_skips(skip: Iterable[int | str], depth: int) -> tuple[int | str, ...]:
+    """One spelling for each set, so that equal views share a compilation."""
+    if isinstance(skip, str) or not isinstance(skip, Iterable):
+        raise SpecdecError(f"skip must be a list such as [3, '5.mlp'], not {skip!r:.60}.")
+    halves: dict[int, set[str]] = {}
+    for entry in skip:
+        match = re.fullmatch(r"([0-9]{1,9})(?:\.(attention|mlp))?", str(entry).strip())
+        if not match or int(match[1]) >= depth:
+            raise SpecdecError(
+                f"Cannot skip {entry!r:.40}. Name a layer from 0 to {depth - 1}, or half of one, "
+                "as in 0.attention or 0.mlp."
+            )
+        halves.setdefault(int(match[1]), set()).update([match[2]] if match[2] else SUBLAYERS)
+    return tuple(
+        i if len(names) == len(SUBLAYERS) else f"{i}.{names.pop()}"
+        for i, names in sorted(halves.items())
+    )

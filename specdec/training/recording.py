@@ -1,0 +1,177 @@
+"""A model's hidden states on its own answers, written to disk once, for heads to train on."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from specdec import inputs
+from specdec.api import generate
+from specdec.contracts import Context, Model, Nodes, Review, State, write_rows
+from specdec.decoding.reductions import at_token
+from specdec.decoding.rounds import Plain
+from specdec.drafters.vocabulary import check_same_tokenizer, fitted
+from specdec.early_exit.heads import checked_layers
+from specdec.early_exit.parts import check_transformer
+from specdec.errors import check_integer
+from specdec.io.export import write_tensors
+from specdec.io.files import damaged
+from specdec.models import Transformer
+from specdec.models.heads import Signature, unit_scale
+from specdec.pytrees import pytree, static
+from specdec.training import runs
+from specdec.training.examples import Example, digest
+
+_CHUNK = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Place(Example):
+    """One token of a recording."""
+
+    index: int = 0
+
+
+@pytree
+class Recording:
+    """An entry for each token of some greedy answers.
+
+    Attributes:
+        states: Before the token, after each of `layers` and after the last layer, at unit scale.
+        answers: The number of the prompt that each token answers.
+        proposed: The draft's greedy token in that place, if there was a draft.
+        confidence: The draft's probability of that.
+    """
+
+    layers: tuple[int, ...] = static()
+    source: Signature = static()
+    states: Float[Array, "N layers+1 H"] = dataclasses.field(repr=False)
+    tokens: Int[Array, " N"]
+    answers: Int[Array, " N"]
+    proposed: Int[Array, " N"] | None = None
+    confidence: Float[Array, " N"] | None = None
+
+    def examples(self) -> list[Example]:
+        """What `train` takes along with an objective that has this recording."""
+        return [Place([0], [token], index=i) for i, token in enumerate(self.tokens.tolist())]
+
+
+def record(
+    model: Transformer,
+    prompts: Sequence[inputs.Prompt],
+    out: str | os.PathLike[str],
+    layers: Iterable[int],
+    *,
+    draft: Model | None = None,
+    max_new_tokens: int = 128,
+    batch_size: int = 8,
+) -> Recording:
+    """Answers the prompts greedily, and keeps each batch in `out`. The same call resumes."""
+    check_transformer(model)
+    check_integer("max_new_tokens", max_new_tokens, 1)
+    check_integer("batch_size", batch_size, 1)
+    if draft is not None:
+        check_same_tokenizer(draft, model)
+    layers = checked_layers(layers, model.config.layers)
+    encoded = [inputs.encode(model, prompt, True) for prompt in inputs.as_list(prompts)[0]]
+    recorder = _Recorder((*layers, model.config.layers), max_new_tokens)
+    identity = {
+        "model": runs.identify(model),
+        "draft": draft and draft.info.name,
+        "prompts": digest(Example(prompt, []) for prompt in encoded),
+        "recorded": [layers, max_new_tokens, batch_size],
+    }
+    parts = []
+    with runs.claim(out, identity) as folder:
+        for first in range(0, len(encoded), batch_size):
+            path = folder / f"{first}.safetensors"
+            if not path.exists():
+                batch = encoded[first : first + batch_size]
+                write_tensors(folder / ".partial", _answer(model, draft, recorder, batch, first))
+                (folder / ".partial").replace(path)
+            parts.append(_read(path))
+        runs.finish(folder)
+    arrays: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return Recording(layers, Signature.of(model), **arrays)
+
+
+@pytree
+class _Recorder(Plain):
+    layers: tuple[int, ...] = static()
+    size: int = static()
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.layers
+
+    def init(self, context: Context) -> State:
+        batch, _, width = context.taps[0].shape
+        return jnp.zeros((batch, self.size, len(self.layers), width), jnp.float16), 0 * context.room
+
+    def observe(self, state: State, context: Context, review: Review) -> State:
+        states, count = unit_scale(jnp.stack(review.taps, 2)), jnp.minimum(context.room, 1)
+        return write_rows(state[0], state[1], states.astype(jnp.float16), count), state[1] + count
+
+    def report(self, state: State) -> dict[str, Array]:
+        return {"states": state[0]}
+
+
+def _answer(
+    model: Model, draft: Model | None, recorder: _Recorder, prompts: list[list[int]], first: int
+) -> dict[str, np.ndarray]:
+    results = generate(
+        model, prompts, drafter=recorder, max_new_tokens=recorder.size, batch_size=len(prompts)
+    )
+    rows = []
+    for number, result in enumerate(results, first):
+        row = {
+            "states": result.stats.drafter["states"][: len(result.tokens)],
+            "tokens": np.array(result.tokens, np.int32),
+            "answers": np.full(len(result.tokens), number, np.int32),
+        }
+        if draft is not None:
+            example = Example(result.prompt_tokens, result.tokens)
+            row["proposed"], row["confidence"], _ = predictions(fitted(draft, model), example)
+        rows.append(row)
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise damaged(path, str(error)) from error
+
+
+def predictions(model: Model, example: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At each token of the answer: the model's top token, its probability, and the real one's."""
+    text = [*example.prompt, *example.answer]
+    tokens = np.pad(np.array(text, np.int32), (0, -len(text) % (4 * _CHUNK) + 1))
+    found = jax.device_get(_predict(model, tokens, len(text) - 1))
+    return tuple(values[len(example.prompt) - 1 : len(text) - 1] for values in found)  # type: ignore[return-value]
+
+
+@jax.jit
+def _predict(model: Model, tokens: Int[Array, " C+1"], stop: int) -> tuple[Array, ...]:
+    def read(index: Array, carry: tuple) -> tuple:
+        found, cache = carry
+        places = index * _CHUNK + jnp.arange(_CHUNK)
+        nodes = Nodes.chain(tokens[None, places], places[:1], (places < stop).sum()[None])
+        scores, cache = model.extend(cache, nodes)
+        chances = jax.nn.softmax(scores.logits[0].astype(jnp.float32))
+        news = chances.argmax(-1), chances.max(-1), at_token(chances, tokens[places + 1])
+        found = tuple(old.at[places].set(new) for old, new in zip(found, news, strict=True))
+        return found, model.commit(cache, nodes.count)
+
+    size = len(tokens) - 1
+    empty = jnp.zeros(size, jnp.int32), *jnp.zeros((2, size), jnp.float32)
+    carry = empty, model.init_cache(1, size, _CHUNK)
+    return jax.lax.fori_loop(0, -(-stop // _CHUNK), read, carry)[0]
