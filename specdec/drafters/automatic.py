@@ -53,6 +53,10 @@ def auto(
     if draft is None or costs.draft_step + widths[1] - 1 > _DEAREST_GUESS:
         return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
     # Below this chance, a node's children would not earn their share of the pass.
-    floor = min(0.1, 3 * float(widths[nodes] - widths[nodes - 1]))
-    tree = DraftTree(draft, nodes=nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
-    return Fallback([lookup, tree], nodes, costs, enough=4.0)
+    floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
+    # A copy saves a pass only if every row can skip it.
+    copies = 4 if draft.skips_dead_tokens and batch_size == 1 else 0
+    tree = DraftTree(
+        draft, nodes, length=10, beam=2, floor=floor, copies=copies, rule=CostAware(costs)
+    )
+    return Fallback([lookup, tree], nodes, costs, enough=6.0)

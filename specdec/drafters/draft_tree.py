@@ -9,12 +9,12 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Proposal
 from specdec.decoding.reductions import log_normalizer, pick, top_k
-from specdec.decoding.trees import Shape
 from specdec.drafters.chances import agreement
 from specdec.drafters.follower import Follower
 from specdec.drafters.growth import Children, Frontier, grow
 from specdec.drafters.lengths import Progress
 from specdec.drafters.model_based import DraftState, ModelBased
+from specdec.drafters.scouting import Scout
 from specdec.drafters.vocabulary import fitted
 from specdec.errors import set_integer, set_number
 from specdec.pytrees import pytree, static
@@ -22,7 +22,7 @@ from specdec.pytrees import pytree, static
 _SHORTLIST = 64
 """Filters and noise act on this many of a node's likeliest tokens, not on the vocabulary."""
 
-_Carry = tuple[Follower, Int[Array, "B W"], Int[Array, "B W D"]]
+_Carry = tuple[Scout, Int[Array, "B W"], Int[Array, "B W D"]]
 
 
 @pytree
@@ -38,6 +38,8 @@ class DraftTree(ModelBased):
         branching: Children a node.
         beam: Nodes that each pass expands.
         floor: Nodes with no more than this chance are not expanded.
+        copies: Tokens that each pass also scores, copied from the text as by `Lookup`. Where the
+            draft picks them, the native kernels need no further pass. The tree stays the same.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -47,6 +49,7 @@ class DraftTree(ModelBased):
     branching: int = static(default=3)
     beam: int = static(default=3)
     floor: float = 0.0
+    copies: int = static(default=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,6 +58,7 @@ class DraftTree(ModelBased):
         set_integer(self, "branching", 1, min(_SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
         set_number(self, "floor", 0, 1)
+        set_integer(self, "copies", 0, 15)
 
     @property
     def slots(self) -> int:
@@ -66,32 +70,27 @@ class DraftTree(ModelBased):
 
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
-        follower = Follower.start(model, context, self.depth * self.beam, is_chain=False)
+        scored = self.depth * max(self.beam, 1 + self.copies)
+        follower = Follower.start(model, context, scored, is_chain=False)
         return DraftState(follower, self.rule.init(context.room.shape[0], self.slots, self.depth))
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
-        model, history = fitted(self.model, context.target), context.history
+        model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
         follower = state.follower.catch_up(model, context, active)
-        nothing = Proposal.chain(history.tokens[:, :0])
-        scores, follower = follower.score(model, history, nothing, Shape.of(nothing), active)
+        logits, scout = Scout.at_root(model, follower, context, self.copies, active * limit)
         paths = jnp.full((limit.shape[0], self.beam, self.depth), -1)
-        first = self._children(scores.logits, paths[:, :1], jnp.int32(0), context)
+        first = self._children(logits, paths[:, :1], jnp.int32(0), context)
         first = dataclasses.replace(first, chances=first.chances * active[:, None, None])
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
-            follower, slots, paths = carry
-            depths = (history.length - 1 - follower.committed + frontier.depth)[:, None] + 0 * slots
-            parents, slots = (
-                pick(slots, frontier.origins),
-                follower.used[:, None] + jnp.arange(self.beam),
+            scout, slots, paths = carry
+            paths = pick(paths, frontier.origins).at[:, :, frontier.depth - 1].set(frontier.tokens)
+            parents = pick(slots, frontier.origins)
+            logits, slots, scout = scout.score(
+                model, context, frontier, parents, paths[:, 0], limit
             )
-            paths = pick(paths, frontier.origins).at[:, :, frontier.depth].set(frontier.tokens)
-            scores, follower = follower.extend(
-                model, frontier.tokens, parents, depths, frontier.count
-            )
-            children = self._children(scores.logits, paths, frontier.depth, context)
-            return children, (follower, slots, paths)
+            return self._children(logits, paths, frontier.depth, context), (scout, slots, paths)
 
         def go_on(frontier: Frontier) -> Array:
             # Only the best node counts. A sum would let a node's own descendants decide its
@@ -100,12 +99,12 @@ class DraftTree(ModelBased):
             progress = Progress(0 * limit + frontier.depth, *best, frontier.ahead)
             return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
 
-        roots = jnp.broadcast_to(follower.used[:, None] - 1, paths.shape[:2])
-        proposal, notes, (follower, _, _) = grow(
+        roots = jnp.broadcast_to(scout.first_slot[:, None] - 1, paths.shape[:2])
+        proposal, notes, (scout, _, _) = grow(
             first,
             expand,
             go_on,
-            (follower, roots, paths),
+            (scout, roots, paths),
             slots=self.nodes,
             depth=self.depth,
             beam=self.beam,
@@ -115,7 +114,7 @@ class DraftTree(ModelBased):
             blank = jnp.full(model.vocab_size, -jnp.inf)
             spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
             proposal = dataclasses.replace(proposal, log_probs=spread(*notes))
-        return proposal, DraftState(follower, self.rule.proposed(state.rule, proposal))
+        return proposal, DraftState(scout.follower, self.rule.proposed(state.rule, proposal))
 
     def _children(
         self,
