@@ -17,7 +17,7 @@ _GREEN, _ORANGE = "rgba(0,170,120,.32)", "rgba(240,150,0,.32)"
 GUESSED = f"background:{_GREEN};border-bottom:2px solid rgb(0,170,120);"
 OWN = f"background:{_ORANGE};"
 MIXED = f"background:linear-gradient(90deg,{_GREEN},{_ORANGE});"
-DROPPED = "background:rgba(128,128,128,.16);text-decoration:line-through;opacity:.75;"
+DROPPED = "background:rgba(128,128,128,.22);opacity:.65;"
 EARLY = "outline:1px dashed rgb(0,170,120);outline-offset:-1px;"
 KNOWN = "outline:1px solid rgba(128,128,128,.6);outline-offset:-1px;"
 
