@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core test-install test-devices compile-for-tpu lint format clean
+.PHONY: demo test test-core test-install test-notebooks test-devices compile-for-tpu lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
@@ -30,6 +30,10 @@ compile-for-tpu: $(VENV)/.installed-libtpu
 # Installs from a wheel built from the sdist, and from a git URL, and runs each outside the checkout.
 test-install: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/installing.py $(FLAGS)
+
+# Every notebook at its quick settings, in a real kernel, and their install cell.
+test-notebooks: $(VENV)/.installed-test-notebooks
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 tests/notebooks.py $(FLAGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
