@@ -15,10 +15,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl import app, flags
 from jax import lax
 
-from specdec import Nodes, SpecdecError, drafters, jobs
+from specdec import Nodes, SpecdecError, drafters, jobs, ops
 from specdec.decoding import loop, parallel
 from specdec.decoding.stopping import Finish
 from specdec.models import Transformer, random_transformer
@@ -38,27 +39,34 @@ ROUNDS = flags.DEFINE_integer("rounds", 32, "Passes or rounds in each timing.", 
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
 BANDWIDTH = flags.DEFINE_float("bandwidth", None, "A device's GB/s. By default, measured.", 0.1)
 
+_SIDE = 16_384  # Its square in float32 is 1 GB, far more than any processor caches.
 
-def median_seconds(run: Callable[[Any], Any], prepare: Callable[[], Any] = lambda: None) -> float:
-    """For one pass or round. The first run compiles, and does not count."""
-    seconds = []
-    for _ in range(1 + REPEATS.value):
+Trial = tuple[Callable[[], Any], Callable[[Any], Any]]
+"""What prepares an input, and what is then timed on it."""
+
+
+def median_seconds(trials: Sequence[Trial]) -> list[float]:
+    """For one pass or round of each. They take turns, since a machine's speed drifts."""
+
+    def seconds(prepare: Callable[[], Any], run: Callable[[Any], Any]) -> float:
         given = jax.block_until_ready(prepare())
         began = time.perf_counter()
         jax.block_until_ready(run(given))
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[1:]) / ROUNDS.value
+        return (time.perf_counter() - began) / ROUNDS.value
+
+    # The first sweep compiles, and does not count.
+    sweeps = [[seconds(*trial) for trial in trials] for _ in range(1 + REPEATS.value)]
+    return [statistics.median(each) for each in zip(*sweeps[1:], strict=True)]
 
 
-def measure_bandwidth() -> float:
-    """Bytes a second for a product of one row, which does little but read its matrix."""
-    matrix = jnp.full((8192, 8192), 1 / 8192, jnp.float32)
+@jax.jit
+def products(matrix: ops.Weight) -> jax.Array:
+    """Products of one row, which do little but read their matrix."""
 
-    @jax.jit
-    def products(matrix: jax.Array) -> jax.Array:
-        return lax.fori_loop(0, ROUNDS.value, lambda _, row: matrix @ row, matrix[0])
+    def product(_: int, row: jax.Array) -> jax.Array:
+        return ops.linear(row, matrix) if isinstance(matrix, ops.Packed) else row @ matrix
 
-    return matrix.nbytes / median_seconds(products, lambda: matrix)
+    return lax.fori_loop(0, ROUNDS.value, product, jnp.ones((1, 1, _SIDE)))
 
 
 @functools.partial(jax.jit, static_argnames="width")
@@ -75,7 +83,14 @@ def passes(model: Transformer, width: int) -> jax.Array:
 
 
 def time_passes(target: Transformer) -> None:
-    bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else measure_bandwidth()
+    widths = [int(width) for width in WIDTHS.value]
+    trials: list[Trial] = [(lambda: target, functools.partial(passes, width=w)) for w in widths]
+    if not BANDWIDTH.value:
+        values = np.full((_SIDE, _SIDE), 1 / _SIDE, np.float32)
+        matrix = jax.device_put(ops.make_weight(values, "float32", native=target.native))
+        trials.append((lambda: matrix, products))
+    timings = median_seconds(trials)
+    bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else 4 * _SIDE**2 / timings.pop()
     tied = target.config.tied_head
     size = device_bytes({k: v for k, v in target.params.items() if k != "embedding" or tied})
     limit = size / bandwidth
@@ -84,8 +99,7 @@ def time_passes(target: Transformer) -> None:
         f"A device reads {size / 1e9:.2f} GB of weights a pass: {1e3 * limit:.2f} ms at the "
         f"{source} {bandwidth / 1e9:.0f} GB/s"
     )
-    for width in map(int, WIDTHS.value):
-        seconds = median_seconds(functools.partial(passes, width=width), lambda: target)
+    for width, seconds in zip(widths, timings, strict=True):
         print(f"{width:4} tokens {1e3 * seconds:9.2f} ms {seconds / limit:6.2f} x that limit")
 
 
@@ -109,7 +123,7 @@ def time_rounds(target: Transformer, draft: Transformer) -> None:
                 raise SpecdecError("The decode ended early, so the timing is void.")
         return state
 
-    inside, outside = median_seconds(compiled, start), median_seconds(driven, start)
+    inside, outside = median_seconds([(start, compiled), (start, driven)])
     print(f"One compiled loop:  {1e3 * inside:9.2f} ms a round")
     print(f"Driven from Python: {1e3 * outside:9.2f} ms a round, {outside / inside:.2f} x")
 
