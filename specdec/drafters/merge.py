@@ -14,6 +14,7 @@ from specdec.decoding.rounds import admit
 from specdec.decoding.trees import fold_paths, with_root
 from specdec.drafters.chances import Trust, step_chances
 from specdec.drafters.costs import Costs, Pace
+from specdec.drafters.gauge import Gauge
 from specdec.drafters.growth import best_nodes
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.pytrees import pytree, static
@@ -29,6 +30,7 @@ class _Merging:
     pace: Pace
     slots: Int[Array, "B M"]
     """Where each member's nodes went."""
+    gauge: Gauge | None
 
 
 @pytree
@@ -84,9 +86,30 @@ class Merge(Drafter):
             for member in self.drafters
         )
         trusts = tuple(Trust.start(batch, member.slots) for member in self.drafters)
-        return _Merging(states, trusts, Pace.start(batch), jnp.full((batch, self._bounds[-1]), -1))
+        slots, gauge = jnp.full((batch, self._bounds[-1]), -1), None
+        # Under the rejection rules a seed's tokens depend on the guesses, so those must repeat.
+        if self.costs is not None and self.costs.roofline is not None and context.noise.shared:
+            gauge = Gauge.of(self.costs, batch)
+        return _Merging(states, trusts, Pace.start(batch), slots, gauge)
 
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
+        proposal, state = self._repriced(state)._merged(state, context)
+        if state.gauge is None:
+            return proposal, state
+        count, gauge = state.gauge.start(proposal.count)
+        return dataclasses.replace(proposal, count=count), dataclasses.replace(state, gauge=gauge)
+
+    def observe(self, state: _Merging, context: Context, review: Review) -> _Merging:
+        state = self._repriced(state)._observed(state, context, review)
+        if state.gauge is None:
+            return state
+        tokens = (review.proposal.count + (context.room > 0)).sum()
+        return dataclasses.replace(state, gauge=state.gauge.stop(tokens, review.accepted))
+
+    def _repriced(self, state: _Merging) -> "Merge":
+        return state.gauge.repriced(self, self.costs) if state.gauge and self.costs else self
+
+    def _merged(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         states, trusts, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)
         for index, member in enumerate(self.drafters):
@@ -120,9 +143,9 @@ class Merge(Drafter):
             (twin[:, :, None] == order[:, None, :]) & proposal.live[:, None, :] & live[:, :, None]
         )
         slots = jnp.where(kept.any(-1), kept.argmax(-1), -1)
-        return proposal, _Merging(tuple(states), tuple(trusts), state.pace, slots)
+        return proposal, _Merging(tuple(states), tuple(trusts), state.pace, slots, state.gauge)
 
-    def observe(self, state: _Merging, context: Context, review: Review) -> _Merging:
+    def _observed(self, state: _Merging, context: Context, review: Review) -> _Merging:
         slots = pick(with_root(review.slots, -1), state.slots + 1)
         states = []
         for index, member in enumerate(self.drafters):
@@ -134,7 +157,7 @@ class Merge(Drafter):
         if self.costs is not None:
             cost = self.costs.of_pass(review.proposal.count, len(context.room))
             pace = pace.after(review.accepted + 1, cost)
-        return _Merging(tuple(states), trusts, pace, state.slots)
+        return _Merging(tuple(states), trusts, pace, state.slots, state.gauge)
 
     def report(self, state: _Merging) -> dict[str, Array]:
         pairs = zip(self.drafters, state.states, strict=True)

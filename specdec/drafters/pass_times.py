@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from jaxtyping import Array
 from specdec.contracts import Cache, Model, Nodes
 from specdec.decoding.hosts import from_first_host
 
+ROOFLINE_POWER = 4
+"""How sharply a pass turns from the limit of memory to that of arithmetic."""
 _CACHED_TOKENS = 64
 _READING_SECONDS, _MOST_PASSES = 0.03, 16
 
@@ -77,19 +80,22 @@ def rising_curve(seconds: dict[int, float], widest: int) -> np.ndarray:
     return np.interp(every, list(seconds), rising) * np.maximum(every / max(seconds), 1)
 
 
-def roofline_curve(seconds: dict[int, float], widest: int) -> np.ndarray:
-    """The same from a fit: flat while memory is the limit, then in proportion to the width.
+def fit_roofline(seconds: dict[int, float]) -> np.ndarray:
+    """The seconds that memory allows a pass, and those that arithmetic allows each of its tokens.
 
-    With only a level and a knee to find, one disturbed reading moves it little.
+    With only these two to find, one disturbed reading moves them little.
     """
-    knees = np.geomspace(0.25, 64, 256)[:, None]
-
-    def shapes(widths: np.ndarray) -> np.ndarray:
-        return np.log1p((widths / knees) ** 4) / 4
-
-    levels = np.log(list(seconds.values())) - shapes(np.array(list(seconds)))
+    slopes = np.geomspace(1 / 64, 4, 256) / min(seconds)
+    shapes = np.array([roofline_curve([1, slope], list(seconds)) for slope in slopes])
+    levels = np.log(list(seconds.values()) / shapes)
     best = levels.var(1).argmin()
-    return np.exp(levels[best].mean() + shapes(np.arange(1, widest + 1))[best])
+    return np.exp(levels[best].mean()) * np.array([1, slopes[best]])
+
+
+def roofline_curve(roofline: Any, tokens: Any) -> Any:
+    """The seconds of passes over that many tokens."""
+    memory, arithmetic = roofline[0], roofline[1] * np.asarray(tokens)
+    return (memory**ROOFLINE_POWER + arithmetic**ROOFLINE_POWER) ** (1 / ROOFLINE_POWER)
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "slots"))

@@ -17,11 +17,11 @@ from specdec.errors import SpecdecError
 
 LIBRARY_PATH = Path(__file__).parent / "cpu" / "libspecdec_kernels.so"
 # Covers the handlers' signatures and the panel layout. Equals kInterfaceVersion in cpu/kernels.h.
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_HANDLERS = ("specdec_linear", "specdec_attention", "specdec_keep_path")
+_HANDLERS = ("specdec_linear", "specdec_attention", "specdec_keep_path", "specdec_clock")
 _loading = threading.Lock()
 
 

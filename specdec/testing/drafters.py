@@ -13,6 +13,7 @@ from specdec.decoding.reductions import at_token
 from specdec.decoding.rounds import check_shapes
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.statistics import Stats
+from specdec.drafters.costs import replace_costs
 from specdec.inputs import Prompt, as_list
 from specdec.pytrees import pytree
 from specdec.results import Result
@@ -56,6 +57,8 @@ def check_drafter(
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
     listed = as_list(prompts)[0]
     guesser = drafter if isinstance(drafter, Drafter) else drafter(target)
+    # Runs are compared guess by guess, so none may follow the clock.
+    guesser = replace_costs(guesser, lambda costs: dataclasses.replace(costs, roofline=None))
     seeds = list(range(len(listed)))
 
     def run(

@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };

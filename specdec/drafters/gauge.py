@@ -1,0 +1,66 @@
+"""Keeps measured costs up to date while decoding.
+
+On a shared machine, memory bandwidth can halve or double within seconds, and a long context adds
+to every pass. The best size for a tree changes with both.
+"""
+
+import dataclasses
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+from specdec.drafters.costs import Costs, replace_costs
+from specdec.drafters.pass_times import ROOFLINE_POWER
+from specdec.ops.clock import read_clock
+from specdec.pytrees import pytree
+
+_Part = TypeVar("_Part")
+_FIRST_GAIN, _LEAST_GAIN = 0.7, 0.2
+_LARGEST_SURPRISE = 0.7
+"""As a logarithm. It limits what one interrupted pass can do."""
+
+
+@pytree
+class Gauge:
+    """The seconds of a pass's two limits, corrected by the time that each pass really takes."""
+
+    roofline: Float[Array, " 2"]
+    gain: Float[Array, ""]
+    began: UInt32[Array, " B"]
+
+    @classmethod
+    def of(cls, costs: Costs, batch: int) -> "Gauge":
+        roofline = jnp.asarray(costs.roofline, jnp.float32)
+        return cls(roofline, jnp.float32(_FIRST_GAIN), jnp.zeros(batch, jnp.uint32))
+
+    def repriced(self, part: _Part, measured: Costs) -> _Part:
+        """`part`, with current widths wherever it holds the `measured` costs."""
+        tokens = (measured.batch_size or 1) * jnp.arange(1, len(measured.widths) + 1)
+        seconds = self._terms(tokens).sum(-1) ** (1 / ROOFLINE_POWER)
+
+        def current(costs: Costs) -> Costs:
+            if costs.roofline is None:
+                return costs
+            same = jnp.array_equal(costs.roofline, jnp.asarray(measured.roofline))
+            widths = jnp.where(same, seconds / seconds[0], costs.widths)
+            return dataclasses.replace(costs, widths=widths)
+
+        return replace_costs(part, current)
+
+    def start(self, count: Int[Array, " B"]) -> tuple[Int[Array, " B"], "Gauge"]:
+        """The pass must use the `count` that is returned, so that it comes after the reading."""
+        count, now = read_clock(count)
+        return count, dataclasses.replace(self, began=now)
+
+    def stop(self, tokens: Int[Array, ""], accepted: Int[Array, " B"]) -> "Gauge":
+        """After a pass over that many tokens in all. Each limit answers for its share of it."""
+        seconds = 1e-6 * jnp.maximum(read_clock(accepted)[1] - self.began, 1)[0]
+        terms = self._terms(tokens)
+        surprise = jnp.log(seconds) - jnp.log(terms.sum()) / ROOFLINE_POWER
+        step = self.gain * jnp.clip(surprise, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        gain = jnp.maximum(self.gain / (1 + self.gain), _LEAST_GAIN)
+        return Gauge(self.roofline * jnp.exp(step * terms / terms.sum()), gain, self.began)
+
+    def _terms(self, tokens: Array) -> Float[Array, "*batch 2"]:
+        return (self.roofline * jnp.stack([jnp.ones_like(tokens), tokens], -1)) ** ROOFLINE_POWER
