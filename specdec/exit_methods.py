@@ -97,7 +97,7 @@ def _calibrated(model: EarlyExit, parts: "Parts") -> EarlyExit:
         return model
     prompts = [record.first_prompt() for record in read_prompts(parts.options["calibration"])]
     # A fixed seed, so that the same command finds the same threshold. Batches change no token.
-    options = {**parts.generating, "seed": 0, "batch_size": None}
+    options: dict[str, Any] = {**parts.generating, "seed": 0, "batch_size": None}
     return calibrate(model, prompts, parts.options["tolerance"], **options).model
 
 

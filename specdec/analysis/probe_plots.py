@@ -35,10 +35,15 @@ def picture(found: Picture, tokens: int = 14) -> Figure:
     for (row, column), chance in np.ndenumerate(chances):
         guess = found.guesses[row][column]
         axes.text(
-            *(column, row, _shown(guess)),
+            column,
+            row,
+            _shown(guess),
             color="white" if chance > 0.55 else "black",
             weight="bold" if guess == answer[column] else "normal",
-            **{"ha": "center", "va": "center", "fontsize": 6.5, "parse_math": False},
+            ha="center",
+            va="center",
+            fontsize=6.5,
+            parse_math=False,
         )
     axes.set_xticks(range(len(answer)), map(_shown, answer), fontsize=7, parse_math=False)
     axes.set_yticks(range(rows), map(str, found.layers), fontsize=7)

@@ -127,7 +127,8 @@ class Probe:
         check_integer("count", count, 1, (len(damage) if damage else self.depth) - 1)
         trials = damage or self.damage()
         chosen: Skip = ()
-        found, harm, so_far = {}, {}, 0.0
+        harm: dict[int | str, float] = {}
+        found, so_far = {}, 0.0
         while True:
             harm |= {part: closeness.kl - so_far for part, closeness in trials.items()}
             best = min(trials, key=harm.__getitem__)

@@ -109,21 +109,23 @@ class SelfDraft(DraftModel):
         if context.horizon:
             raise SpecdecError(f"SelfDraft drafts only for the outermost target. {_REMEDY}")
         rule = self.rule.init(context.room.shape[0], self.slots, self.length)
+        # Between rounds there is no follower, only the place where the answer begins.
         prompt: Any = context.history.length - 1
         return DraftState(prompt, rule)
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         target: Any = context.target
         model: Any = self.model
+        prompt: Any = state.follower
         shared, cache = 0, context.cache
-        is_copy = jax.tree.structure(self._base) != jax.tree.structure(target)
+        is_copy = len({jax.tree.structure(each) for each in (self._base, target)}) > 1
         if isinstance(model, View | EarlyExit) and not is_copy:
             # On the target's very arrays, so that the work which the check reuses is its own.
             model = _with_model(model, target)
             shared = model.shared_layers
         if isinstance(model, EarlyExit):
             cache = model.around(cache, 0, self.length + 1)
-            cache = dataclasses.replace(cache, prompt=state.follower)
+            cache = dataclasses.replace(cache, prompt=prompt)
         hidden = jnp.zeros((len(context.room), self.length + 1, target.config.width), target.dtype)
         borrower: Any = _Borrower(cache, context.cache.length, hidden, shared)
         proposal, after = DraftModel.propose(

@@ -54,7 +54,8 @@ class View(Derived):
         object.__setattr__(self, "skip", checked_skips(self.skip, self.model.config.layers))
         if not any("attention" in kept for kept in self._kept):
             raise SpecdecError("This view has no attention left. Skip fewer layers.")
-        check_heads(self.heads, self.model, {self._end} - {len(self._kept)}, self.heads and "lens")
+        if self.heads is not None:
+            check_heads(self.heads, self.model, {self._end} - {len(self._kept)}, "lens")
 
     @classmethod
     def first(cls, model: Transformer, layers: int, heads: ExitHeads | None = None) -> "View":

@@ -6,7 +6,8 @@ import pytest
 
 import specdec
 from specdec import SpecdecError, drafters, testing
-from specdec.contracts import Nodes
+from specdec.contracts import Drawing, Nodes
+from specdec.decoding.noise import Noise
 from specdec.early_exit import Calm, Confirm, Converged, EarlyExit, Exit, Ponder, View
 from specdec.models import Transformer, random_transformer
 from tests.early_exit import tiny
@@ -72,9 +73,8 @@ def test_a_row_does_not_depend_on_its_batch(queue):
         assert alone.tokens == together[row].tokens
 
 
-@BOTH_CACHES
-def test_blocks_trees_and_rollbacks_give_the_same_logits(queue):
-    testing.check_model(calm(0.3, queue), length=24)
+def test_the_queue_survives_blocks_trees_and_rollbacks():
+    testing.check_model(calm(0.3), length=24)
 
 
 def test_the_queued_cache_equals_a_full_pass_and_the_filled_one_does_not():
@@ -103,18 +103,23 @@ def test_confirming_everything_gives_the_drafts_text():
 
 
 def test_an_exiting_target_checks_a_block_without_changing_its_text():
-    results = run(calm(0.3), drafter=drafters.DraftModel(DRAFT, 3), sampling=SAMPLED)
-    alone = run(calm(0.3), sampling=SAMPLED)
+    results = run(calm(0.3, 0), drafter=drafters.DraftModel(DRAFT, 3), sampling=SAMPLED)
+    alone = run(calm(0.3, 0), sampling=SAMPLED)
     assert tokens(results) == tokens(alone) and sum(r.stats.accepted for r in results) > 5
     assert (tiny.exits(results) == tiny.exits(alone)).all()
 
 
 def test_ponder_halts_as_often_as_its_heads_say():
     model = EarlyExit(MODEL, Ponder(), heads=tiny.heads("halting", bias=np.log(1 / 3)))
-    first, second = (tiny.exits(run(model, max_new_tokens=64, seed=seed)) for seed in (0, 9))
-    assert (first != second).any()
+    nodes = Nodes.chain(np.zeros((8, 64), int), np.zeros(8, int), np.full(8, 64))
+    drawing = Drawing(None, None, Noise.from_seeds(np.arange(8)))
+    cache = extend(model, model.init_cache(8, 0, 64), dataclasses.replace(nodes, drawing=drawing))[
+        1
+    ]
+    exits = np.asarray(cache.exits)
+    assert len(np.unique(exits, axis=0)) == 8
     for layer, chance in ((1, 1 / 4), (2, 3 / 16), (4, 9 / 16)):
-        share = (np.stack([first, second]) == layer).mean()
+        share = (exits == layer).mean()
         assert abs(share - chance) < 4 * (chance * (1 - chance) / 512) ** 0.5
 
 

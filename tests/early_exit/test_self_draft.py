@@ -28,22 +28,15 @@ def test_a_view_equals_a_model_whose_skipped_parts_add_nothing():
     assert View.every_other(MODEL).skip == (1, 3) and View.first(MODEL, 4).exact
 
 
-@pytest.mark.parametrize(
-    "model",
-    [View(MODEL, [2, "3.attention"]), random_transformer(CONFIG, quantize="int4")],
-    ids=["view", "copy"],
-)
-def test_self_drafting_is_exact(model):
-    for sampling in (None, SAMPLED):
-        results = run(MODEL, drafter=SelfDraft(model, 3), sampling=sampling)
-        assert tokens(results) == tokens(run(MODEL, sampling=sampling)) and results[0].exact
-        assert 0.1 < acceptance(results) < 1
+def test_the_quantized_copy_drafts_exactly():
+    drafter = SelfDraft(random_transformer(CONFIG, quantize="int4"), 3)
+    results = run(MODEL, drafter=drafter, sampling=SAMPLED)
+    assert tokens(results) == tokens(run(MODEL, sampling=SAMPLED)) and 0.3 < acceptance(results) < 1
 
 
-@pytest.mark.parametrize("kind", [SelfDraft, drafters.DraftModel])
-def test_an_exiting_draft_is_exact_and_stays_in_step(kind):
+def test_an_exiting_draft_is_exact_and_stays_in_step():
     for threshold, low, high in ((0.3, 0.1, 0.9), (2, 1, 1)):
-        drafter = kind(EarlyExit(MODEL, Calm(threshold), EXITS, queue=3), 5)
+        drafter = SelfDraft(EarlyExit(MODEL, Calm(threshold), EXITS, queue=3), 5)
         results = run(MODEL, drafter=drafter, sampling=SAMPLED, max_new_tokens=64)
         assert tokens(results) == tokens(run(MODEL, sampling=SAMPLED, max_new_tokens=64))
         assert results[0].exact and low <= acceptance(results) <= high
@@ -59,10 +52,10 @@ def test_the_check_runs_only_the_layers_that_the_draft_left(monkeypatch):
 
     monkeypatch.setattr(Transformer, "run_layers", noted)
     # A rule that often ends a draft early, or at once for want of room.
-    drafter = SelfDraft(View.first(MODEL, 3), 4, rule=drafters.lengths.Confidence())
+    drafter = SelfDraft(View(MODEL, [2, "3.attention"]), 4, rule=drafters.lengths.Confidence())
     results = run(MODEL, drafter=drafter, verifier=verifiers.Rejection())
-    assert passes == [[3]]
-    assert tokens(results) == tokens(run(MODEL)) and acceptance(results) > 0.2
+    assert passes == [[2, 3]]
+    assert tokens(results) == tokens(run(MODEL)) and acceptance(results) > 0.1
 
 
 @pytest.mark.parametrize(

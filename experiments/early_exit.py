@@ -1,0 +1,213 @@
+"""Can a large model stop after its first layers? See docs/early-exit.md.
+
+python experiments/early_exit.py --config.prompts=FILE --out=DIR [--parts=...] [--quick]
+
+Only `speed` and `small_speed` time anything, so only they need a quiet machine.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import exit_small
+import numpy as np
+from exit_lab import kept, out, train
+from lab import Lab, load
+from matplotlib.figure import Figure
+from studies import Row, Study, launch
+
+from specdec import jobs, training
+from specdec.analysis import exits, timing
+from specdec.setups import Setup
+
+_RECORDING = ("target", "draft", "prompts", "longest", "splits", "recorded_tokens")
+_RACING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
+_SIGNALS = ("draft's confidence", "logit lens", "tuned lens", "probe", "probe and confidence")
+
+
+def _prompts(lab: Lab) -> list[list]:
+    """For training, validation and testing, each with the same mix of categories."""
+    sizes = lab.config.splits
+    prompts = lab.prompts(sum(sizes), lab.config.longest)
+    turns = sorted(((i + 0.5) / size, part) for part, size in enumerate(sizes) for i in range(size))
+    return [[p for p, (_, own) in zip(prompts, turns, strict=True) if own == k] for k in range(3)]
+
+
+def _recording(lab: Lab, part: int) -> Any:
+    config = lab.config
+    return training.record(
+        lab.model("target"),
+        _prompts(lab)[part],
+        out("recordings", ("train", "validation", "test")[part]),
+        config.layers,
+        draft=lab.model("draft"),
+        max_new_tokens=config.recorded_tokens,
+        batch_size=config.batch_size,
+    )
+
+
+def _lens(lab: Lab) -> str:
+    data = _recording(lab, 0)
+    objective = training.TunedLens(lab.model("target"), lab.config.lens_layers, recording=data)
+    return train("heads/lens", objective, data.examples(), **lab.config.lens)
+
+
+def _probes(lab: Lab, confidence: bool) -> dict[str, str]:
+    """By layer, the folder of the probe that does best on the validation prompts."""
+
+    def choose() -> dict[str, str]:
+        data, held, target = _recording(lab, 0), _recording(lab, 1), lab.model("target")
+        objective = training.ExitProbe(target, confidence=confidence, recording=data)
+        folders = [
+            train(f"{name}-{rate}", objective, data.examples(), learning_rate=rate, **config.probe)
+            for rate in config.probe_rates
+        ]
+
+        def score(layer: int, folder: str) -> float:
+            scores = exits.confidences(target, held, layer, load(folder))
+            return exits.auroc(scores, held.proposed == held.tokens)
+
+        return {str(i): max(folders, key=functools.partial(score, i)) for i in config.layers}
+
+    config, name = lab.config, "heads/probe" + "-and-confidence" * confidence
+    return kept(lab, name, (*_RECORDING, "layers", "probe", "probe_rates"), choose)
+
+
+def prediction(lab: Lab) -> Iterator[Row]:
+    """AUROC, in percent, of each signal for "the target picks the draft's token"."""
+    target, held, test = lab.model("target"), _recording(lab, 1), _recording(lab, 2)
+    truth, lens = test.proposed == test.tokens, _lens(lab)
+    probes = [_probes(lab, confidence) for confidence in (False, True)]
+    print(f"The target accepts {truth.mean():.1%} of {len(truth):,} held-out tokens.\n")
+
+    def signals(data: Any, layer: int) -> dict[str, np.ndarray]:
+        heads = {"logit lens": None} | {
+            name: load(folders[str(layer)])
+            for name, folders in zip(_SIGNALS[3:], probes, strict=True)
+        }
+        if layer in lab.config.lens_layers:
+            heads["tuned lens"] = load(lens)
+        found = {name: exits.confidences(target, data, layer, each) for name, each in heads.items()}
+        return found | {_SIGNALS[0]: data.confidence}
+
+    for layer in lab.config.layers:
+        scores, known = signals(test, layer), signals(held, layer)
+        together = exits.combined(
+            list(known.values()), held.proposed == held.tokens, list(scores.values())
+        )
+        gain = exits.auroc_gain(together, test.confidence, truth, test.answers)
+        yield {
+            "layers run": layer,
+            **{
+                name: 100 * exits.auroc(scores[name], truth) if name in scores else None
+                for name in _SIGNALS
+            },
+            "all together": 100 * exits.auroc(together, truth),
+            **{f"gain{end}": 100 * x for end, x in zip(("", " low", " high"), gain, strict=True)},
+            "passed at 95% precision, draft": 100 * exits.coverage(test.confidence, truth, 0.95),
+            "passed at 95% precision, together": 100 * exits.coverage(together, truth, 0.95),
+        }
+
+
+def _contestants(lab: Lab) -> dict[str, dict[str, Any]]:
+    """The arguments of `generate`, as the command would make them."""
+    target, found = lab.model("target"), {}
+    name, quantize = lab.config.target
+    for label, fields, thresholds in (("plain", {"method": "plain"}, ()), *lab.config.race):
+        fields = dict(fields, quantize=quantize, max_new_tokens=lab.config.max_new_tokens, seed=0)
+        if fields.get("heads") == "probe":
+            fields["heads"] = _probes(lab, True)[str(fields["exit_layers"][0])]
+        elif fields.get("heads"):
+            fields["heads"] = _lens(lab)
+        if fields["method"] in ("draft", "confirm"):
+            fields["draft"] = lab.config.draft[0]
+        drafts = [lab.model("draft")] if "draft" in fields else Setup(name, **fields).load_drafts()
+        for threshold in thresholds or [None]:
+            options = Setup(name, **fields, exit_threshold=threshold).options(target, drafts)
+            found[f"{label}, {threshold}" if thresholds else label] = {"target": target} | options
+    return found
+
+
+def _laps(lab: Lab) -> dict[str, list[dict[str, Any]]]:
+    """Each contestant's answers and times. They take turns every fraction of a second."""
+    contestants = functools.cache(lambda: _contestants(lab))
+
+    def race(prompt: str) -> dict[str, Any]:
+        planned = {k: next(jobs.plan(prompts=[prompt], **v)) for k, v in contestants().items()}
+        for job in planned.values():
+            timing.warm_up(job)
+        return {
+            label: {
+                "prompt": lap.results[0].prompt_tokens,
+                "answer": lap.results[0].tokens,
+                "layers": lap.results[0].stats.drafter.get("mean_exit_layer"),
+                "seconds": lap.decode_seconds,
+            }
+            for label, lap in timing.race(planned).items()
+        }
+
+    prompts = enumerate(_prompts(lab)[2][: lab.config.count])
+    races = [kept(lab, f"race-{i}", _RACING, functools.partial(race, p)) for i, p in prompts]
+    return {label: [each[label] for each in races] for label in races[0]}
+
+
+def speed(lab: Lab) -> Iterator[Row]:
+    """Against plain decoding on held-out prompts, greedy, at batch 1 and without prefill."""
+    laps = _laps(lab)
+    totals = {k: [(len(x["answer"]), x["seconds"]) for x in own] for k, own in laps.items()}
+    for label, own in laps.items():
+        depths = [x["layers"] for x in own], [len(x["answer"]) for x in own]
+        yield {
+            "method": label,
+            "tokens a second": float(np.divide(*np.sum(totals[label], 0))),
+            "mean exit layer": own[0]["layers"] and float(np.average(depths[0], weights=depths[1])),
+            **exit_small.speedup(totals[label], totals["plain"]),
+        }
+
+
+def tradeoff(lab: Lab) -> list[Row]:
+    """Those speeds, beside the percentage of tokens that are the whole model's own choice."""
+    laps, rows = _laps(lab), list(speed(lab))
+    judge = functools.cache(functools.partial(exits.fidelity, lab.model("target")))
+    texts = {
+        label: tuple(training.Example(tuple(x["prompt"]), tuple(x["answer"])) for x in own)
+        for label, own in laps.items()
+    }
+    for row in rows:
+        own = texts[row["method"]]
+        same = sum(a == b for a, b in zip(own, texts["plain"], strict=True))
+        row |= {"own choice": 100 * judge(own).agreement, "perplexity": judge(own).perplexity}
+        row["same answers"] = f"{same} of {len(own)}"
+    _scatter(rows).savefig(out("speed_and_quality.png"), dpi=90)
+    return rows
+
+
+def _scatter(rows: list[Row]) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes, families = figure.subplots(), {}
+    for row in rows:
+        families.setdefault(row["method"].partition(", ")[0], []).append(row)
+    for family, own in families.items():
+        style = "o-" if own[0]["mean exit layer"] is not None else "*"
+        x, y = ([row[key] for row in own] for key in ("speed-up", "own choice"))
+        axes.plot(x, y, style, label=family, markersize=14 if style == "*" else 5)
+        for row, *place in zip(own, x, y, strict=True):
+            text = row["method"].partition(", ")[2]
+            axes.annotate(text, place, (4, 3), textcoords="offset points", fontsize=7)
+    axes.set(xlabel="Speed-up (labels: thresholds)", ylabel="Tokens that are the model's own, %")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=9)
+    return figure
+
+
+if __name__ == "__main__":
+    launch(
+        "early_exit",
+        [
+            Study(prediction, "layers run", [[*_SIGNALS, "all together"], ["gain"]]),
+            Study(speed, "method", [["speed-up"]]),
+            Study(tradeoff, "method", [["speed-up"], ["own choice"]]),
+            Study(exit_small.small_quality, "method", [["mean exit layer"], ["changed answers"]]),
+            Study(exit_small.small_speed, "method", [["speed-up"]]),
+        ],
+    )
