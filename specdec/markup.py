@@ -60,7 +60,7 @@ def element(tag: str, *content: Html | str, style: str = "", title: str = "") ->
 
 def page(*blocks: Html | str) -> Html:
     """Blocks below each other."""
-    style = "margin:.5em 0;overflow-x:auto;"
+    style = "margin:.7em 0;overflow-x:auto;"
     return element("div", *(element("div", block, style=style) for block in blocks))
 
 
@@ -89,11 +89,11 @@ def passage(spans: Iterable[Span]) -> Html:
     """Running text, coloured by where its tokens came from."""
 
     def mark(span: Span) -> Html:
-        style = f"{kind_of(span)}border-radius:3px;margin-right:1px;"
+        style = f"{kind_of(span)}border-radius:3px;margin-right:1px;padding-bottom:1px;"
         text = (span.text or by_id(span.tokens)).replace("\n", "↵\n")
         return element("span", text, style=style, title=by_id(span.tokens))
 
-    style = f"{_MONO}white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.65;"
+    style = f"{_MONO}white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.75;"
     return element("div", *map(mark, spans), style=style)
 
 
