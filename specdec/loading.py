@@ -23,6 +23,7 @@ from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import Precision
+from specdec.models.stack import Stack
 from specdec.ops.native import INTERFACE_VERSION
 
 _READERS = 2  # One tensor is read while another is packed.
@@ -86,7 +87,7 @@ def load(
         arrays = _convert(recipes, tensors, placement)
     params = jax.tree.unflatten(structure, arrays)
     model = blueprint.build(params, precision, info)
-    if isinstance(model, Transformer):
+    if isinstance(model, Stack):
         model = dataclasses.replace(model, is_split=placement.shards > 1)
     return cast(Transformer, model)
 
