@@ -23,7 +23,10 @@ class Checkpoints:
         return self._manager.latest_step()
 
     def save(self, step: int, state: Any) -> None:
-        self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
+        try:
+            self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
+        except ValueError as error:  # How tensorstore reports a full disk.
+            raise OSError(f"{error!s:.300}") from error
 
     def restore(self, like: Any) -> Any:
         """The newest state, with the structure and the shardings of `like`."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from specdec.errors import SpecdecError
@@ -35,6 +36,17 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")
     partial.replace(path)
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    """Like any other file: with the user's permissions, and with `OSError` for a full disk."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
 
 
 def describe(model: Transformer) -> dict[str, Any]:
@@ -78,7 +90,7 @@ def export(model: Transformer, folder: Path) -> None:
     for recipe, array in pairs:
         for name, values in _take_apart(recipe, declared_layout(recipe.parameter, array)).items():
             tensors[name if name.startswith(head) else blueprint.naming.prefix + name] = values
-    save_file(tensors, folder / SINGLE, metadata={"format": "pt"})
+    write_tensors(folder / SINGLE, tensors)
 
     if model.info.folder is not None:
         for name in (*_TOKENIZER_FILES, "generation_config.json"):

@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from safetensors.numpy import save_file
 
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Recipe, check_tensors
-from specdec.io.export import declared_layout, describe, write_json
+from specdec.io.export import declared_layout, describe, write_json, write_tensors
 from specdec.io.families import read_blueprint
 from specdec.io.files import damaged, read_json
 from specdec.io.tensors import SINGLE, list_tensors
@@ -60,7 +59,8 @@ def holds_heads(name: str) -> bool:
 def save_heads(heads: Heads, target: Transformer, folder: Path) -> None:
     declared = heads.declare()
     arrays = jax.tree.map(declared_layout, declared, heads.params)
-    save_file({_name(path): x for path, x in jax.tree.leaves_with_path(arrays)}, folder / SINGLE)
+    tensors = {_name(path): array for path, array in jax.tree.leaves_with_path(arrays)}
+    write_tensors(folder / SINGLE, tensors)
     shared = {field.name for field in dataclasses.fields(Heads)}
     entries = {
         "kind": heads.kind,

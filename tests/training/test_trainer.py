@@ -158,6 +158,27 @@ def test_a_folder_in_other_use_is_refused(tmp_path):
         training.train(OBJECTIVE, EXAMPLES, tmp_path / "notes.txt", SETTINGS)
 
 
+def test_weights_are_as_readable_as_the_other_files(finished):
+    modes = {(finished / name).stat().st_mode for name in ("config.json", "model.safetensors")}
+    assert len(modes) == 1
+
+
+def test_a_full_disk_stops_the_run_with_a_message(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill(report):
+        if report.done == SETTINGS.steps:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+
+    try:
+        with pytest.raises(SpecdecError, match=r"Cannot write.*free space"):
+            training.train(OBJECTIVE, EXAMPLES, tmp_path, SETTINGS, progress=fill)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (tmp_path / "checkpoints/4").is_dir()
+
+
 def test_a_newer_format_is_refused(finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "run")
     assert json.loads((folder / "specdec.json").read_text())["version"] == 1
