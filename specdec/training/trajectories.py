@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from specdec.training.progress import Reporter, Timer
 from specdec.training.repetition import is_repetitive
 
 _BATCHES_PER_FILE = 8
+_WORRYING_SHARE = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +128,12 @@ def collect(
     kept = [each for each in found if not is_repetitive(each.answer)]
     if not kept:
         raise SpecdecError(f"Every answer of {model.info.name} is repetitive. Fine-tune it first.")
+    if len(kept) < _WORRYING_SHARE * len(found):
+        warnings.warn(
+            f"{len(found) - len(kept):,} of {len(found):,} answers of {model.info.name} are "
+            "repetitive, and are left out. Fine-tune it first to keep more.",
+            stacklevel=2,
+        )
     return [augmented(each, rng) for each in kept] if augment else kept
 
 

@@ -64,7 +64,9 @@ def test_collecting_resumes_and_drops_repetitive_answers(collected, tmp_path, mo
     with pytest.raises(SpecdecError, match="another run: its seed"):
         training.collect(TARGET, EXAMPLES * 2, tmp_path, seed=1, **COLLECTING)
     monkeypatch.setattr(collecting, "is_repetitive", lambda answer: answer == collected[0].answer)
-    assert training.collect(TARGET, EXAMPLES * 2, tmp_path, **COLLECTING) == twice[1:8] + twice[9:]
+    with pytest.warns(UserWarning, match="2 of 16 answers"):
+        kept = training.collect(TARGET, EXAMPLES * 2, tmp_path, **COLLECTING)
+    assert kept == twice[1:8] + twice[9:]
 
 
 def test_augmentation_corrects_some_wrong_tokens_but_never_the_first():
