@@ -107,21 +107,18 @@ class _Run:
     ) -> None:
         self.settings, self.placement, self.checkpoints = settings, placement, checkpoints
         self.objective = placement.weights(objective.frozen())
-        optimizer = settings.make_optimizer()
-
-        def start(params: Params) -> dict[str, Any]:
-            return {"params": params, "optimizer": optimizer.init(params)}
-
         params = placement.weights(objective.init(settings.seed))
-        shardings = placement.of_weights(jax.eval_shape(start, params))
+        shardings = placement.of_weights(_start.eval_shape(settings, params))
         # Not donated, so that the caller's model survives the first step.
-        self.state = jax.jit(start, out_shardings=shardings)(params)
+        self.state = jax.jit(_start, static_argnums=0, out_shardings=shardings)(settings, params)
         self.totals = dict.fromkeys(_TOTALS, 0.0)
         if checkpoints.step is not None:
             self.state, self.totals = checkpoints.restore([self.state, self.totals])
-        self.update = jax.jit(
-            functools.partial(_update, optimizer), out_shardings=(shardings, None), donate_argnums=0
+        # The settings are static, and not in a closure, so that equal runs share one program.
+        update = jax.jit(
+            _update, static_argnums=0, out_shardings=(shardings, None), donate_argnums=1
         )
+        self.update = functools.partial(update, settings)
 
 
 def _steps(
@@ -158,8 +155,13 @@ def _steps(
         yield timer.at(step, metrics)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _start(settings: Settings, params: Params) -> dict[str, Any]:
+    return {"params": params, "optimizer": settings.make_optimizer().init(params)}
+
+
 def _update(
-    optimizer: optax.GradientTransformation,
+    settings: Settings,
     state: dict[str, Any],
     objective: Objective,
     batches: Batch,
@@ -184,7 +186,7 @@ def _update(
         gradients, metrics = lax.fori_loop(
             0, count, lambda i, total: optax.tree.add(total, gradient(i)), zeros
         )
-    updates, moments = optimizer.update(gradients, state["optimizer"], params)
+    updates, moments = settings.make_optimizer().update(gradients, state["optimizer"], params)
     params = optax.apply_updates(params, updates)
     norms = {"gradient": optax.tree.norm(gradients), "weights": optax.tree.norm(params)}
     return {"params": params, "optimizer": moments}, metrics | norms

@@ -149,11 +149,13 @@ def test_states_that_do_not_fit_are_left_out():
 
 def test_divergences():
     p, q = np.array([0.5, 0.3, 0.2]), np.array([0.1, 0.6, 0.3])
-    found = {name: measure(np.log(p) + 3, np.log(q)) for name, measure in DIVERGENCES.items()}
+    found = jax.jit(lambda p, q: {name: f(p + 3, q) for name, f in DIVERGENCES.items()})(
+        np.log(p), np.log(q)
+    )
     expected = {"forward_kl": 0.515682, "reverse_kl": 0.376584, "total_variation": 0.4}
     assert found == pytest.approx(expected, rel=1e-4)
-    assert forward_kl(np.array([0.0, -1e4]), np.array([0.0, -2e4])) == 0
-    assert cross_entropy(np.log(p), np.array(1)) == pytest.approx(-np.log(0.3))
+    assert jax.jit(forward_kl)(np.array([0.0, -1e4]), np.array([0.0, -2e4])) == 0
+    assert jax.jit(cross_entropy)(np.log(p), np.array(1)) == pytest.approx(-np.log(0.3))
 
 
 def test_distillation_and_its_frozen_teacher():
