@@ -112,7 +112,10 @@ class Jacobi(Drafter):
         def predict(index: Array, predictions: Array) -> Array:
             return predictions.at[:, index].set(target.draw(review.slots[:, index], context.noise))
 
-        predictions = lax.fori_loop(0, scored.max(), predict, jnp.zeros_like(review.slots))
+        # What the round has settled needs no prediction.
+        settled = jnp.maximum(context.history.window(before + 1, self.slots), 0)
+        first = jnp.where(scored > 0, context.history.length - before - 1, self.slots).min()
+        predictions = lax.fori_loop(jnp.maximum(first, 0), scored.max(), predict, settled)
         places = before[:, None] + steps
         emitted = context.history.window(before, self.slots)
         right = (pick(state.guesses, places) == emitted) & (steps < scored[:, None])
