@@ -1,37 +1,12 @@
-"""The CLLM paper's setting for LLaMA2-7B on GSM8K, fully sharded.
+"""LLaMA2-7B on GSM8K. NOT RUN: see cllm_7b.py, which has the rest of the setting."""
 
-NOT RUN: no TPU was at hand. It is meant for one host with 8 chips of 32 GB, such as a v6e-8.
-The paper starts from a model that is already fine-tuned on the task: name yours with --model.
-"""
+import runpy
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
 
 def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "model": "meta-llama/Llama-2-7b-hf",
-            "prompt": "Question:\n{question}\nAnswer:\n",
-            "answer": "{answer}",
-            "objective": "consistency",
-            "options": {
-                "teacher": "global",
-                "next_token": 10.0,
-                "smoothing": 0.1,
-                "labels": "reference",
-            },
-            "collect": {"block": 16, "max_new_tokens": 512, "augment": True},
-            "trainer": {
-                "steps": 1000,
-                "rows": 8,
-                "length": 2048,
-                "scored": 1024,
-                "learning_rate": 2e-05,
-                "warmup": 0.03,
-                "sharding": "full",
-                "dtype": "bfloat16",
-                "remat": True,
-                "checkpoint_every": 250,
-            },
-        }
-    )
+    config = runpy.run_path(str(Path(__file__).with_name("cllm_7b.py")))["get_config"]()
+    config.prompt = "Question:\n{question}\nAnswer:\n"
+    return config

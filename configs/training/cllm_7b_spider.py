@@ -1,37 +1,14 @@
-"""The CLLM paper's setting for DeepSeek-Coder-7B on Spider, fully sharded.
+"""DeepSeek-Coder-7B on Spider. NOT RUN: see cllm_7b.py, which has the rest of the setting."""
 
-NOT RUN: no TPU was at hand. It is meant for one host with 8 chips of 32 GB, such as a v6e-8.
-The paper starts from a model that is already fine-tuned on the task: name yours with --model.
-"""
+import runpy
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
 
 def get_config() -> ConfigDict:
-    return ConfigDict(
-        {
-            "model": "deepseek-ai/deepseek-coder-7b-instruct-v1.5",
-            "prompt": "Tables: {schema}\nWrite SQL for: {question}",
-            "answer": "{query}",
-            "objective": "consistency",
-            "options": {
-                "teacher": "global",
-                "next_token": 10.0,
-                "smoothing": 0.1,
-                "labels": "reference",
-            },
-            "collect": {"block": 16, "max_new_tokens": 512, "augment": True},
-            "trainer": {
-                "steps": 500,
-                "rows": 8,
-                "length": 2048,
-                "scored": 1024,
-                "learning_rate": 2e-05,
-                "warmup": 0.03,
-                "sharding": "full",
-                "dtype": "bfloat16",
-                "remat": True,
-                "checkpoint_every": 250,
-            },
-        }
-    )
+    config = runpy.run_path(str(Path(__file__).with_name("cllm_7b.py")))["get_config"]()
+    config.model = "deepseek-ai/deepseek-coder-7b-instruct-v1.5"
+    config.prompt, config.answer = "Tables: {schema}\nWrite SQL for: {question}", "{query}"
+    config.trainer.steps = 500
+    return config
