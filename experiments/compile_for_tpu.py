@@ -3,8 +3,8 @@
     make compile-for-tpu FLAGS="--target=llama-3-70b --topology=v5e:4x4"
 
 libtpu looks for a cloud metadata server, so this runs only where there is no network. It exits
-with an error if a round copies a cache, gathers weights or calls the host, if a layer has more
-than two all-reduces, or if memory runs out.
+with an error if a round copies a cache, gathers weights or calls the host, if weights are held
+twice, if a layer has more than two all-reduces, or if memory runs out.
 """
 
 import dataclasses
@@ -107,7 +107,10 @@ def main(argv: Sequence[str]) -> None:
     request = inputs.make_request([], [], 0, BATCH.value * DATA.value, CAPACITY.value)
 
     began = time.perf_counter(), time.process_time()
-    compiled = parallel.run.lower(decoder, request).compile()
+    try:
+        compiled = parallel.run.lower(decoder, request).compile()
+    except jax.errors.JaxRuntimeError as error:
+        sys.exit(f"FAULT: the TPU compiler refused the program. {error}")
     wall, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     if HLO.value:
@@ -119,10 +122,12 @@ def main(argv: Sequence[str]) -> None:
     weights = [x.shape for x in matrices] + [x.sharding.shard_shape(x.shape) for x in matrices]
     one_round = programs.instructions(hlo)
     faults = programs.faults(one_round, [*caches[0], *caches[1]], weights)
-    # XLA would move a gather of weights out of the loop, and keep the result.
-    whole_program = programs.instructions(hlo, in_loop=False)
-    gathers = [each for each in whole_program if each.operation.startswith("all-gather")]
-    faults += programs.faults([each for each in gathers if each not in one_round], [], weights)
+    # XLA moves these out of the loop where it can, and then keeps a second copy of the weights.
+    faults += {
+        f"needs a second copy of weights: {each.operation} to {each.result:.80}"
+        for each in programs.instructions(hlo, in_loop=False)
+        if each.operation in ("copy", "all-gather", "all-gather-start") and each.makes(weights)
+    }
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
     # Two for each layer, and one for the embedding.
     all_reduces = programs.collectives(one_round).get("all-reduce", 0)

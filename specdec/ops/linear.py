@@ -93,6 +93,9 @@ def _xla_linear(
         precision=precision_for(x.dtype),
         preferred_element_type=jnp.float32,
     )
+    if residual is None:
+        # A TPU would fold a later reshape into the product, and keep a transposed matrix for it.
+        y = lax.platform_dependent(y, tpu=lax.optimization_barrier, default=lambda same: same)
     if bias is not None:
         y = y + bias
     if gated:
