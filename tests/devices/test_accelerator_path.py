@@ -17,7 +17,7 @@ from specdec import drafters, jobs
 from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.models import TransformerConfig, layers, random_transformer
-from tests.drafters.table import DRAFTERS
+from tests.devices.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1)

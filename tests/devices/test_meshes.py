@@ -17,7 +17,7 @@ from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
 from specdec.models.sharding import mesh_of
 from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
-from tests.drafters.table import DRAFTERS
+from tests.devices.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
 
 matrix = pytest.mark.matrix
