@@ -26,7 +26,7 @@ def get_config() -> ConfigDict:
         batch_size=16,
         layers=(0, 2, 6, 12, 18, 22),
         lens_layers=(2, 6, 12, 18),
-        lens={"steps": 48, "rows": 1, "length": 128, "learning_rate": 2e-4},
+        lens={"steps": 32, "rows": 1, "length": 128, "learning_rate": 1e-4},
         probe={"steps": 120, "rows": 1, "length": 256},
         probe_rates=(3e-4, 1.5e-3, 8e-3),
         count=5,

@@ -26,7 +26,7 @@ _SIGNALS = ("draft's confidence", "logit lens", "tuned lens", "probe", "probe an
 
 
 def _prompts(lab: Lab) -> list[list]:
-    """For training, validation and testing, each with the same mix of categories."""
+    """For training, validation and testing, dealt out in turn."""
     sizes = lab.config.splits
     prompts = lab.prompts(sum(sizes), lab.config.longest)
     turns = sorted(((i + 0.5) / size, part) for part, size in enumerate(sizes) for i in range(size))

@@ -1,4 +1,4 @@
-"""Exit heads on a frozen model. All start as the plain logit lens, or as an undecided judge."""
+"""Exit heads on a frozen model. They start as the logit lens, or as an undecided judge."""
 
 import abc
 import dataclasses
@@ -128,11 +128,30 @@ def _as_matrix(table: ops.Weight) -> Array:
     return ops.embed(table, jnp.arange(table.shape[1])).T
 
 
+def _regress(states: np.ndarray, last: np.ndarray) -> dict[str, np.ndarray]:
+    states, last = states.astype(np.float32), last.astype(np.float32)
+    centred, identity = states - states.mean(0), np.eye(states.shape[1], dtype=np.float32)
+    weight = np.linalg.solve(centred.T @ centred + identity * len(identity) / 4, centred.T @ last)
+    return {"weight": weight - identity, "bias": last.mean(0) - states.mean(0) @ weight}
+
+
 @pytree
 class TunedLens(_ExitTraining):
-    """An affine map for each layer, fitted by KL to the last (Belrose et al., arXiv 2303.08112)."""
+    """An affine map for each layer, fitted by KL to the last (Belrose et al., arXiv 2303.08112).
+
+    With a recording it starts from a ridge regression of the last state, which saves most steps.
+    """
 
     parts = ("lens",)
+
+    def init(self, seed: int) -> Params:
+        if self.recording is None:
+            return super().init(seed)
+        states, recorded = np.asarray(self.recording.states), self.recording.layers
+        lenses = {
+            str(i): _regress(states[:, recorded.index(i)], states[:, -1]) for i in self.layers
+        }
+        return {"lens": lenses}
 
     def loss(self, params: Params, batch: Batch, key: Array) -> Metrics:
         exits, whole = self._logits(self.heads(params), self._states(batch))
