@@ -16,23 +16,26 @@ from specdec.ops.clock import read_clock
 from specdec.pytrees import pytree
 
 _Part = TypeVar("_Part")
-_FIRST_GAIN, _LEAST_GAIN = 0.7, 0.2
+# Variances of logarithms, for memory and for arithmetic. A busy host slows both, but memory more.
+_FIRST_DOUBT = ((0.09, 0.02), (0.02, 0.02))
+_DRIFT = ((6e-4, 3e-4), (3e-4, 3e-4))
+_NOISE = 0.05
 _LARGEST_SURPRISE = 0.7
 """As a logarithm. It limits what one interrupted pass can do."""
 
 
 @pytree
 class Gauge:
-    """The seconds of a pass's two limits, corrected by the time that each pass really takes."""
+    """The seconds of a pass's two limits, which a Kalman filter fits to the passes' real times."""
 
     roofline: Float[Array, " 2"]
-    gain: Float[Array, ""]
+    doubt: Float[Array, "2 2"]
     began: UInt32[Array, " B"]
 
     @classmethod
     def of(cls, costs: Costs, batch: int) -> "Gauge":
         roofline = jnp.asarray(costs.roofline, jnp.float32)
-        return cls(roofline, jnp.float32(_FIRST_GAIN), jnp.zeros(batch, jnp.uint32))
+        return cls(roofline, jnp.array(_FIRST_DOUBT), jnp.zeros(batch, jnp.uint32))
 
     def repriced(self, part: _Part, measured: Costs) -> _Part:
         """`part`, with current widths wherever it holds the `measured` costs."""
@@ -58,9 +61,12 @@ class Gauge:
         seconds = 1e-6 * jnp.maximum(read_clock(accepted)[1] - self.began, 1)[0]
         terms = self._terms(tokens)
         surprise = jnp.log(seconds) - jnp.log(terms.sum()) / ROOFLINE_POWER
-        step = self.gain * jnp.clip(surprise, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
-        gain = jnp.maximum(self.gain / (1 + self.gain), _LEAST_GAIN)
-        return Gauge(self.roofline * jnp.exp(step * terms / terms.sum()), gain, self.began)
+        surprise = jnp.clip(surprise, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        shares, doubt = terms / terms.sum(), self.doubt + jnp.array(_DRIFT)
+        pull = (doubt * shares).sum(1)
+        gain = pull / ((pull * shares).sum() + _NOISE)
+        roofline = self.roofline * jnp.exp(gain * surprise)
+        return Gauge(roofline, doubt - gain[:, None] * pull, self.began)
 
     def _terms(self, tokens: Array) -> Float[Array, "*batch 2"]:
         return (self.roofline * jnp.stack([jnp.ones_like(tokens), tokens], -1)) ** ROOFLINE_POWER
