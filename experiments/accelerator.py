@@ -60,7 +60,7 @@ def median_seconds(trials: Sequence[Trial]) -> list[float]:
 
 
 @jax.jit
-def products(matrix: ops.Weight) -> jax.Array:
+def products(matrix: Any) -> jax.Array:
     """Products of one row, which do little but read their matrix."""
 
     def product(_: int, row: jax.Array) -> jax.Array:

@@ -108,7 +108,7 @@ def main(argv: Sequence[str]) -> None:
 
     began = time.perf_counter(), time.process_time()
     try:
-        compiled = parallel.run.lower(decoder, request).compile()
+        compiled: Any = parallel.run.lower(decoder, request).compile()
     except jax.errors.JaxRuntimeError as error:
         sys.exit(f"FAULT: the TPU compiler refused the program. {error}")
     wall, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
