@@ -26,29 +26,29 @@ def get_config() -> ConfigDict:
         batch_size=16,
         layers=(0, 2, 6, 12, 18, 22),
         lens_layers=(2, 6, 12, 18),
-        lens={"steps": 32, "rows": 1, "length": 128, "learning_rate": 1e-4},
+        lens={"steps": 12, "rows": 1, "length": 128, "learning_rate": 1e-4},
         probe={"steps": 120, "rows": 1, "length": 256},
         probe_rates=(3e-4, 1.5e-3, 8e-3),
-        count=5,
+        count=4,
         race=(
             ("exact: draft of 4", {"method": "draft", "length": [4]}, ()),
             ("exact: own int4 copy", {"method": "self", "draft_quantize": ["int4"]}, ()),
             ("draft's confidence alone", _confirm("draft", 0), (0.9, 0.6, 0.3)),
-            ("probe after 2 layers", _confirm("probe", 2, "probe"), (0.95, 0.8, 0.5)),
+            ("probe after 2 layers", _confirm("probe", 2, "probe"), (0.9, 0.6, 0.3)),
             ("probe after 12 layers", _confirm("probe", 12, "probe"), (0.9, 0.6)),
             ("logit lens after 2 layers", _confirm("lens", 2), (0.01,)),
-            ("tuned lens after 2 layers", _confirm("lens", 2, "lens"), (0.1,)),
             ("CALM after 18 or 22 layers", _calm("margin", exit_layers=[18, 22]), (0.9,)),
         ),
         small_model={"width": 192, "layers": 12, "head_dim": 48, "mlp_width": 512} | shape,
         small_training={"steps": 300, "rows": 12, "optimizer": "muon", "weight_decay": 0.05}
         | pretraining,
+        small_checkpoint="",  # A folder to use instead of training that model.
         small_loss={"dropout": 0.1, "growth": 0.0},
-        small_heads={"steps": 200, "rows": 1, "length": 128, "learning_rate": 1e-2},
-        small_splits=(10_000, 300, 400),  # To train on, to calibrate on, and to test on.
-        small_timed=150,
+        small_heads={"steps": 150, "rows": 1, "length": 128, "learning_rate": 1e-2},
+        small_splits=(10_000, 200, 200),  # To train on, to calibrate on, and to test on.
+        small_timed=100,
         tolerance=0.05,
-        thresholds=(0.99, 0.95, 0.9, 0.8, 0.6, 0.4),
+        thresholds=(0.95, 0.8),
         small_race=(
             ("CALM margin, queue", _calm("margin")),
             ("CALM margin, fill", _calm("margin", exit_queue=0)),

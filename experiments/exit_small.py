@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import synthetic_sql
-from exit_lab import kept, train
+from exit_lab import kept, out, train
 from lab import Lab, load
 from studies import Row
 
@@ -19,7 +19,7 @@ from specdec.setups import Setup
 
 _LONGEST_ANSWER, _RECORDED = 64, 256
 _OBJECTIVES = {"classifier": training.ExitClassifier, "ponder": training.Ponder}
-_CALIBRATING = ("small_race", "small_splits", "tolerance", "thresholds")
+_CALIBRATING = ("small_checkpoint", "small_race", "small_splits", "tolerance", "thresholds")
 
 
 @functools.cache
@@ -34,6 +34,8 @@ def _splits(*sizes: int) -> list[list[training.Pair]]:
 
 def _model(lab: Lab) -> str:
     config, info = lab.config, synthetic_sql.model_info()
+    if config.small_checkpoint:
+        return config.small_checkpoint
     sizes = TransformerConfig(len(info.tokenizer.vocabulary), **config.small_model)
     fresh = training.fresh_model(sizes, info)
     examples = training.encode_pairs(fresh, _splits(*config.small_splits)[0])
@@ -43,7 +45,7 @@ def _model(lab: Lab) -> str:
 
 def _heads(lab: Lab, folder: str, name: str, layers: list[int]) -> str:
     prompts = [pair.prompt for pair in _splits(*lab.config.small_splits)[0][:_RECORDED]]
-    model, place = load(folder), f"{folder}-recording"
+    model, place = load(folder), out("small", "recording")
     data = training.record(model, prompts, place, layers, max_new_tokens=_LONGEST_ANSWER)
     objective = _OBJECTIVES[name](model, recording=data)
     return train(f"small/{name}", objective, data.examples(), **lab.config.small_heads)
@@ -105,18 +107,29 @@ def small_speed(lab: Lab) -> Iterator[Row]:
     """Whole `generate` calls at batch 1, prefill included, taking turns on each test prompt."""
     contestants = _contestants(lab)
     pairs = _splits(*lab.config.small_splits)[2][: lab.config.small_timed]
-    laps: dict[str, list[tuple[int, float]]] = {label: [] for label in contestants}
-    for seed, pair in enumerate([pairs[0], *pairs]):  # The first turn compiles.
+    laps: dict[str, list[np.ndarray]] = {label: [] for label in contestants}
+    for seed, pair in enumerate([pairs[0], *pairs]):
         for label, options in contestants.items():
-            began = time.perf_counter()
-            result = specdec.generate(prompts=pair.prompt, **options | {"seed": seed})
-            laps[label] += [(len(result.tokens), time.perf_counter() - began)] * (seed > 0)
-    for label, own in laps.items():
-        pace = float(np.divide(*np.sum(own, 0)))
-        yield {"method": label, "tokens a second": pace, **speedup(own, laps["plain"])}
+            changes = ({"seed": seed}, {"seed": seed, "max_new_tokens": 1})
+            laps[label].append(np.array([_lap(pair.prompt, options | each) for each in changes]))
+    # The first turn compiles.
+    whole, first = ({k: np.array(own)[1:, i] for k, own in laps.items()} for i in (0, 1))
+    for label in contestants:
+        later = speedup(whole[label] - first[label], whole["plain"] - first["plain"])
+        yield {
+            "method": label,
+            "tokens a second": float(np.divide(*whole[label].sum(0))),
+            **speedup(whole[label], whole["plain"]),
+            "after the first token": later["speed-up"],
+        }
 
 
-def speedup(laps: list[tuple[int, float]], plain: list[tuple[int, float]]) -> Row:
+def _lap(prompt: str, options: dict[str, Any]) -> tuple[int, float]:
+    began = time.perf_counter()
+    return len(specdec.generate(prompts=prompt, **options).tokens), time.perf_counter() - began
+
+
+def speedup(laps: Any, plain: Any) -> Row:
     """The columns for pairs of tokens and seconds."""
     found = intervals.of_totals(np.hstack([laps, plain]), lambda n, t, m, u: n / t / (m / u))
     return {"speed-up": found.value, "speed-up low": found.low, "speed-up high": found.high}
