@@ -1,90 +1,78 @@
 """A Consistency LLM from SmolLM2-135M-Instruct, on Spider. See docs/cllm.md.
 
 python experiments/cllm_spider.py --data=spider_dev.jsonl --out=DIR
+python experiments/cllm_spider.py --quick --out=DIR
 """
 
 import dataclasses
+import json
 import random
-import sys
 from pathlib import Path
 
-from absl import app, flags, logging
-from scoreboard import Entry, Scoreboard
+import synthetic_sql
+from absl import flags
+from ml_collections import ConfigDict
+from scoreboard import Entry, Scoreboard, launch
 
 import specdec
 from specdec import drafters, training
+from specdec.models import Transformer, TransformerConfig
 
-_DATA = flags.DEFINE_string(
-    "data", None, "Records with db_id, schema, question and query.", required=True
-)
-_OUT = flags.DEFINE_string(
-    "out", None, "The folder for all runs. The same one resumes.", required=True
-)
-_MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "The model to tune.")
-_BASE_STEPS = flags.DEFINE_integer("base_steps", 240, "Steps of plain fine-tuning.", lower_bound=1)
-_ROUND_STEPS = flags.DEFINE_integer(
-    "round_steps", 240, "Steps in each of two rounds of consistency tuning.", lower_bound=1
-)
-_TIMED = flags.DEFINE_integer("timed", 24, "How many test prompts are timed.", lower_bound=0)
-
-_HELD_OUT_EVERY, _BLOCK, _LONGEST_ANSWER, _RANK = 5, 6, 128, 16
-_PROMPTS_PER_STEP = 3
-_SETTINGS = training.Settings(
-    rows=1, length=512, scored=256, optimizer="muon", learning_rate=3e-3, checkpoint_every=25
-)
+_DATA = flags.DEFINE_string("data", None, "Records with db_id, schema, question and query.")
 
 
-def split(path: str) -> tuple[list[training.Pair], list[training.Pair]]:
-    """Every fifth database, in the order of their names, is held out."""
-    pairs = training.read_pairs(
-        path,
-        prompt="Tables: {schema}\nWrite SQL for: {question}",
-        answer="{query}",
-        group="{db_id}",
-    )
+def split(path: str | Path, config: ConfigDict) -> tuple[list[training.Pair], list[training.Pair]]:
+    """Training and test pairs. Databases are held out at even steps, in the order of names."""
+    pairs = training.read_pairs(path, prompt=config.prompt, answer="{query}", group="{db_id}")
     pairs = [dataclasses.replace(pair, answer=" ".join(pair.answer.split())) for pair in pairs]
-    held_out = sorted({pair.group for pair in pairs})[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]
+    step = config.held_out_every
+    held_out = sorted({pair.group for pair in pairs})[step - 1 :: step]
     if not held_out:
-        raise specdec.SpecdecError(f"{path} needs at least {_HELD_OUT_EVERY} databases. Add some.")
+        raise specdec.SpecdecError(f"{path} needs at least {step} databases. Add some.")
     test = [pair for pair in pairs if pair.group in held_out]
     return [pair for pair in pairs if pair.group not in held_out], test
 
 
-def run() -> None:
-    pairs, test = split(_DATA.value)
-    board = Scoreboard(Path(_OUT.value), test, _LONGEST_ANSWER, _TIMED.value)
-    model = specdec.load(_MODEL.value, native=False, dtype="float32")
+def stand_ins(config: ConfigDict, out: Path) -> tuple[Transformer, Path]:
+    """A fresh model and synthetic records, for a check that needs no download."""
+    records = [
+        {"db_id": p.group, "schema": p.group, "question": p.prompt, "query": p.answer}
+        for p in synthetic_sql.pairs(config.stand_in.prompts, seed=0)
+    ]
+    out.mkdir(parents=True, exist_ok=True)
+    (path := out / "stand-in.json").write_text(json.dumps(records), "utf-8")
+    info = synthetic_sql.model_info()
+    sizes = TransformerConfig(len(info.tokenizer.vocabulary), **config.stand_in.model)
+    return training.fresh_model(sizes, info), path
+
+
+def run(config: ConfigDict, out: Path) -> None:
+    if config.stand_in.prompts:
+        model, data = stand_ins(config, out)
+    elif data := _DATA.value:
+        model = specdec.load(config.model, native=False, dtype="float32")
+    else:
+        raise specdec.SpecdecError("Name Spider's records with --data, or try --quick.")
+    pairs, test = split(data, config)
+    board = Scoreboard(out, test, config.max_new_tokens, config.timed)
     examples = training.encode_pairs(model, pairs)
-    settings = dataclasses.replace(_SETTINGS, steps=_BASE_STEPS.value, together=6)
-    board.train("base", training.NextToken(model, lora=_RANK), examples, settings)
+    objective = training.NextToken(model, lora=config.lora)
+    board.train("base", objective, examples, training.Settings(**config.base))
     board.write_test()
 
+    # A long schema would leave little of its row for states.
+    examples = [example for example in examples if len(example.prompt) <= config.longest_tuned]
     random.Random(0).shuffle(examples)
-    settings = dataclasses.replace(_SETTINGS, steps=_ROUND_STEPS.value, together=3)
-    rounds = (("base", "first-round", "own"), ("first-round", "cllm", "reference"))
-    for half, (before, after, labels) in enumerate(rounds):
-        prompts = examples[half::2][: _PROMPTS_PER_STEP * settings.steps]
-        found = board.collect(f"{after}-trajectories", before, prompts, block=_BLOCK, sliding=True)
-        objective = training.Consistency(
-            board.trainable(before), labels=labels, states=2, watch=4, lora=_RANK
-        )
-        board.train(after, objective, found, settings)
+    board.tune("base", examples, config.rounds)
 
-    jacobi = drafters.Jacobi(_BLOCK)
-    entries = {"fine-tuned": Entry("base", jacobi), "CLLM": Entry("cllm", jacobi)}
-    rows = board.show(f"Spider, {len(test)} questions on unseen databases", entries, "base")
+    jacobi, runs = drafters.Jacobi(config.block), tuple(each["name"] for each in config.rounds)
+    entries = {"fine-tuned": Entry("base", jacobi), "CLLM": Entry("cllm", jacobi, runs=runs)}
+    task = "Stand-in data" if config.stand_in.prompts else "Spider"
+    rows = board.show(f"{task}, {len(test)} questions on unseen databases", entries, "base")
     ratio = rows["CLLM"]["tokens_per_pass"] / rows["fine-tuned"]["tokens_per_pass"]
     print(f"The CLLM has {ratio:.2f} times the tokens a pass.")
-
-
-def main(_: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    specdec.cache_compilations()
-    try:
-        run()
-    except specdec.SpecdecError as error:
-        sys.exit(str(error))
+    board.write_report()
 
 
 if __name__ == "__main__":
-    app.run(main)
+    launch(run, "cllm_spider.py")

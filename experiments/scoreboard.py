@@ -2,26 +2,37 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import re
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from absl import app, flags, logging
+from matplotlib.figure import Figure
+from ml_collections import ConfigDict, config_flags
 
 import specdec
 from specdec import jobs, methods, training
-from specdec.analysis import intervals, quality, tables, timing
+from specdec.analysis import intervals, quality, timing
 from specdec.cli.train import ProgressLines
+from specdec.decoding import loop
 from specdec.io.export import write_json
 from specdec.io.files import read_json
+from specdec.io.saved import read_manifest
 
 SCORES_VERSION = 1
 _COLUMNS = {
     "tokens_per_pass": ("Tokens a pass", "{:.2f}"),
     "speedup": ("Speed-up (95%)", "{}"),
+    "program_speedup": ("With prefill", "{}"),
+    "call_speedup": ("Whole calls", "{}"),
+    "cost": ("Tokens trained", "{:.0%}"),
     "exact_match": ("Exact match", "{:.1%}"),
     "perplexity": ("Perplexity", "{:.3f}"),
     "repetitive": ("Loops", "{:.1%}"),
@@ -31,17 +42,39 @@ _COLUMNS = {
     "extra_parameters": ("Extra weights", "{:,}"),
     "extra_megabytes": ("Extra MB", "{:.2f}"),
 }
+_SPEEDUPS = ("speedup", "program_speedup", "call_speedup")
 _QUALITY = ("exact_match", "perplexity", "repetitive", "distinct")
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A model's folder, and how it decodes."""
+    """A model's folder, and how it decodes. `runs` are the training runs that it cost."""
 
     model: str
     drafter: specdec.Drafter | None = None
     temperature: float = 0.0
     extra_parameters: int = 0
+    runs: tuple[str, ...] = ()
+
+
+def launch(run: Callable[[ConfigDict, Path], None], config_name: str) -> None:
+    """Calls `run` with the config and the folder that the command line names."""
+    default = Path(__file__).resolve().parents[1] / "configs" / config_name
+    config = config_flags.DEFINE_config_file("config", str(default), "The settings.")
+    out = flags.DEFINE_string("out", None, "Gets all runs. The same one resumes.", required=True)
+    quick = flags.DEFINE_bool("quick", False, "Only check that it runs, at the config's `quick`.")
+
+    def main(_: list[str]) -> None:
+        logging.set_verbosity(logging.WARNING)
+        specdec.cache_compilations()
+        if quick.value:
+            config.value.update(config.value.quick)
+        try:
+            run(config.value, Path(out.value).expanduser())
+        except specdec.SpecdecError as error:
+            sys.exit(str(error))
+
+    app.run(main)
 
 
 class Scoreboard:
@@ -53,6 +86,7 @@ class Scoreboard:
         self.out, self._test, self._budget, self._timed = out, test, max_new_tokens, timed
         self.load = functools.cache(lambda name: specdec.load(out / name))
         self._compiled: set[Any] = set()
+        self._shown: list[tuple[str, list[str], dict[str, dict[str, Any]]]] = []
 
     def trainable(self, name: str) -> Any:
         return specdec.load(self.out / name, native=False, dtype="float32")
@@ -66,8 +100,12 @@ class Scoreboard:
     ) -> dict[str, float]:
         """Returns the run's totals."""
         progress = ProgressLines(f"{name}: step")
-        folder = training.train(objective, examples, self.out / name, settings, progress=progress)
-        return training.read_metrics(folder)[-1]
+        training.train(objective, examples, self.out / name, settings, progress=progress)
+        return training.read_metrics(self.out / name)[-1]
+
+    def spent(self, what: str, *names: str) -> float:
+        """The "examples", "tokens" or "cpu_seconds" of some runs together."""
+        return sum(training.read_metrics(self.out / name)[-1][what] for name in names)
 
     def collect(
         self, name: str, model: str, examples: Sequence[training.Example], **options: Any
@@ -83,6 +121,24 @@ class Scoreboard:
         print(f"{name}: kept {len(found):,} of {len(examples):,} answers.", flush=True)
         return found
 
+    def tune(
+        self, before: str, examples: Sequence[training.Example], rounds: Sequence[Mapping[str, Any]]
+    ) -> list[list[training.Trajectory]]:
+        """Rounds of consistency tuning, each on the next prompts. Returns their trajectories.
+
+        A tuned model guesses differently, so each round learns from the states that the model of
+        the round before meets.
+        """
+        found = []
+        for each in rounds:
+            name, count = each["name"], each["prompts"]
+            prompts, examples = examples[:count], examples[count:]
+            found.append(self.collect(f"{name}-trajectories", before, prompts, **each["collect"]))
+            objective = training.Consistency(self.trainable(before), **each["options"])
+            self.train(name, objective, found[-1], training.Settings(**each["trainer"]))
+            before = name
+        return found
+
     def write_test(self) -> None:
         lines = (json.dumps({"prompt": p.prompt, "answer": p.answer}) + "\n" for p in self._test)
         (self.out / "test.jsonl").write_text("".join(lines), "utf-8")
@@ -95,21 +151,35 @@ class Scoreboard:
         also: Iterable[str] = (),
     ) -> dict[str, dict[str, Any]]:
         """Prints a table. Speed-ups are over the `baseline` model's plain decoding, if named."""
-        rows = {label: self._kept(_key(e), self._score, e) for label, e in entries.items()}
+        rows = {
+            label: self._kept(_key(entry), [entry.model, *entry.runs], self._score, entry)
+            for label, entry in entries.items()
+        }
         names = ["tokens_per_pass", *also, *_QUALITY]
+        if "cost" in names:
+            for label, entry in entries.items():
+                tokens = self.spent("tokens", *entry.runs)
+                rows[label]["cost"] = tokens / self.spent("tokens", baseline)
         if baseline and self._timed:
-            names.insert(1, "speedup")
-            race = self._kept(f"{title}, {self._timed} timed", self._race, entries, baseline)
-            rows = {label: row | {"speedup": race[label]} for label, row in rows.items()}
-        cells = [
-            [label, *(_COLUMNS[name][1].format(row[name]) for name in names)]
-            for label, row in rows.items()
-        ]
-        grid = tables.table(["", *(_COLUMNS[name][0] for name in names)], cells)
-        print(tables.render(title, grid), end="\n\n", flush=True)
+            names[1:1] = _SPEEDUPS
+            key = "; ".join([f"{self._timed} timed", *map(_key, entries.values())])
+            used = [baseline, *(name for e in entries.values() for name in (e.model, *e.runs))]
+            race = self._kept(key, used, self._race, list(entries.values()), baseline)
+            rows = {label: rows[label] | race[_key(entry)] for label, entry in entries.items()}
+        print(_markdown(title, names, rows), flush=True)
+        self._shown.append((title, names, rows))
         return rows
 
-    def _kept(self, key: str, work: Any, *arguments: Any) -> Any:
+    def write_report(self) -> None:
+        """All tables shown so far, as `tables.md` and `figure.png`."""
+        sections = (_markdown(*table) for table in self._shown)
+        (self.out / "tables.md").write_text("\n".join(sections), "utf-8")
+        _plot({title: rows for title, _, rows in self._shown}, self.out / "figure.png")
+
+    def _kept(self, key: str, runs: Sequence[str], work: Any, *arguments: Any) -> Any:
+        """Worked out once for these test prompts and these training `runs`."""
+        basis = (self._test, self._budget, [read_manifest(self.out / name) for name in runs])
+        key += f" [{hashlib.sha256(repr(basis).encode()).hexdigest()[:8]}]"
         path = self.out / "scores.json"
         if read_json(path).get("version", SCORES_VERSION) != SCORES_VERSION:
             raise specdec.SpecdecError(f"{path} has another version. Delete it to score again.")
@@ -142,7 +212,7 @@ class Scoreboard:
             "tokens_per_pass": sum(len(result.tokens) for result in results) / passes,
             "exact_match": float(np.mean(quality.matches(model, results, examples))),
             "perplexity": self._kept(
-                f"{entry.model}: perplexity", quality.perplexity, model, examples
+                f"{entry.model}: perplexity", [entry.model], quality.perplexity, model, examples
             ),
             "repetitive": float(np.mean([quality.is_repetitive(r.tokens) for r in results])),
             "distinct": quality.distinct([result.tokens for result in results]),
@@ -151,31 +221,78 @@ class Scoreboard:
             "answers": [result.text for result in results],
         }
 
-    def _race(self, entries: Mapping[str, Entry], baseline: str) -> dict[str, str]:
-        """Tokens a second of whole `generate` calls at batch 1, taking turns on each prompt."""
+    def _race(self, entries: Sequence[Entry], baseline: str) -> dict[str, dict[str, Any]]:
+        """Speeds at batch 1, taking turns on each prompt.
+
+        `speedup` times decoding, as `specdec bench` does. `program_speedup` adds prefill, and
+        `call_speedup` times `generate`, which also checks the input and converts text.
+        """
         chosen = self._test[:: max(1, len(self._test) // self._timed)][: self._timed]
-        plain = {_key(e): Entry(baseline, temperature=e.temperature) for e in entries.values()}
-        runners = {_key(entry): entry for entry in (*plain.values(), *entries.values())}
-        laps: dict[str, list[tuple[int, float]]] = {key: [] for key in runners}
+        plain = {_key(e): Entry(baseline, temperature=e.temperature) for e in entries}
+        runners = {_key(entry): entry for entry in (*plain.values(), *entries)}
+        laps: dict[str, list[list[float]]] = {key: [] for key in runners}
         for seed, pair in enumerate(chosen):
             for key, entry in runners.items():
-                model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
-                job = next(jobs.plan(model, [pair.prompt], **options))
-                if (shape := (key, job.request.prompts.tokens.shape)) not in self._compiled:
-                    self._compiled.add(shape)
-                    job.run()
-                began = time.perf_counter()
-                result = specdec.generate(model, pair.prompt, **options)
-                laps[key].append((len(result.tokens), time.perf_counter() - began))
+                laps[key].append(self._lap(entry, pair.prompt, seed))
 
-        def speedup(key: str) -> str:
-            samples = np.hstack([laps[key], laps[_key(plain[key])]])
-            return f"{intervals.of_totals(samples, lambda n, t, m, u: n / t / (m / u)):.2f}"
+        def figures(key: str) -> dict[str, Any]:
+            ours, theirs = np.array(laps[key]), np.array(laps[_key(plain[key])])
+            found = {"totals": ours.sum(0).tolist(), "plain totals": theirs.sum(0).tolist()}
+            for clock, name in enumerate(_SPEEDUPS, 1):
+                samples = np.hstack([ours[:, [0, clock]], theirs[:, [0, clock]]])
+                ratio = intervals.of_totals(samples, lambda n, t, m, u: n / t / (m / u))
+                found[name] = f"{ratio if name == 'speedup' else ratio.value:.2f}"
+            return found
 
-        rates = {key: np.divide(*np.sum(lap, 0)) for key, lap in laps.items()}
-        return {label: speedup(_key(e)) for label, e in entries.items()} | {
-            "tokens a second": rates
-        }
+        return {key: figures(key) for key in plain}
+
+    def _lap(self, entry: Entry, prompt: str, seed: int) -> list[float]:
+        """The answer's tokens, and the seconds behind each of `_SPEEDUPS`."""
+        model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
+        job = next(jobs.plan(model, [prompt], **options))
+        state = jax.block_until_ready(loop.start(job.decoder, job.request))
+        _, decoding = _clocked(lambda: loop.advance(job.decoder, state, self._budget))
+        _, program = _clocked(lambda: loop.run(job.decoder, job.request))
+        result, call = _clocked(lambda: specdec.generate(model, prompt, **options))
+        if (shape := (_key(entry), job.request.prompts.tokens.shape)) not in self._compiled:
+            self._compiled.add(shape)
+            return self._lap(entry, prompt, seed)
+        return [len(result.tokens), decoding, program, call]
+
+
+def _clocked(work: Callable[[], Any]) -> tuple[Any, float]:
+    began = time.perf_counter()
+    return jax.block_until_ready(work()), time.perf_counter() - began
+
+
+def _markdown(title: str, names: Sequence[str], rows: Mapping[str, Mapping[str, Any]]) -> str:
+    """Padded, so that it reads well in a terminal too."""
+    cells = [["", *(_COLUMNS[name][0] for name in names)]] + [
+        [label, *(_COLUMNS[name][1].format(row[name]) for name in names)]
+        for label, row in rows.items()
+    ]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = (" | ".join(map(str.ljust, line, widths)) for line in cells)
+    return f"## {title}\n\n" + "".join(f"| {line} |\n" for line in lines)
+
+
+def _plot(shown: Mapping[str, Mapping[str, Mapping[str, Any]]], path: Path) -> None:
+    """A panel for each table: tokens a pass, with the exact match beside each bar."""
+    columns = min(2, len(shown))
+    lines, longest = -(-len(shown) // columns), max(map(len, shown.values()))
+    figure = Figure(figsize=(5.5 * columns, lines * (1 + 0.2 * longest)), layout="constrained")
+    widest = max(row["tokens_per_pass"] for rows in shown.values() for row in rows.values())
+    for number, (title, rows) in enumerate(shown.items(), 1):
+        axes = figure.add_subplot(lines, columns, number, xlim=(0, 1.5 * widest))
+        bars = axes.barh(list(rows), [row["tokens_per_pass"] for row in rows.values()])
+        notes = [f"{r['tokens_per_pass']:.2f}, {r['exact_match']:.1%} exact" for r in rows.values()]
+        axes.bar_label(bars, notes, padding=3, fontsize=9)
+        axes.set_title(title, fontsize=10, loc="left")
+        axes.set_xlabel("Tokens a pass")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
 
 
 def _key(entry: Entry) -> str:

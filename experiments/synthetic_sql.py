@@ -63,6 +63,19 @@ def pairs(count: int, seed: int, unlike: frozenset[str] = frozenset()) -> list[P
     return list(found.values())
 
 
+def splits(train: int, validation: int, test: int) -> dict[str, list[Pair]]:
+    """Three sets that share no schema. Settings are chosen on the validation set."""
+    found: dict[str, list[Pair]] = {}
+    for name, count, seed in (
+        ("validation", validation, 1),
+        ("train", train, 0),
+        ("test", test, 2),
+    ):
+        taken = frozenset(pair.group for each in found.values() for pair in each)
+        found[name] = pairs(count, seed, taken)
+    return found
+
+
 def _endless(rng: random.Random) -> Iterator[Pair]:
     while True:
         yield _Question(rng).pair()
