@@ -13,8 +13,8 @@ from typing import Any
 
 import jax
 import numpy as np
+import score_tables
 from absl import app, flags, logging
-from matplotlib.figure import Figure
 from ml_collections import ConfigDict, config_flags
 
 import specdec
@@ -27,21 +27,6 @@ from specdec.io.files import read_json
 from specdec.io.saved import read_manifest
 
 SCORES_VERSION = 1
-_COLUMNS = {
-    "tokens_per_pass": ("Tokens a pass", "{:.2f}"),
-    "speedup": ("Speed-up (95%)", "{}"),
-    "program_speedup": ("With prefill", "{}"),
-    "call_speedup": ("Whole calls", "{}"),
-    "cost": ("Tokens trained", "{:.0%}"),
-    "exact_match": ("Exact match", "{:.1%}"),
-    "perplexity": ("Perplexity", "{:.3f}"),
-    "repetitive": ("Loops", "{:.1%}"),
-    "distinct": ("Distinct pairs", "{:.3f}"),
-    "fast_forwarded": ("Fast-forwarded a pass", "{:.2f}"),
-    "stationary": ("Stationary a pass", "{:.2f}"),
-    "extra_parameters": ("Extra weights", "{:,}"),
-    "extra_megabytes": ("Extra MB", "{:.2f}"),
-}
 _SPEEDUPS = ("speedup", "program_speedup", "call_speedup")
 _QUALITY = ("exact_match", "perplexity", "repetitive", "distinct")
 
@@ -166,15 +151,15 @@ class Scoreboard:
             used = [baseline, *(name for e in entries.values() for name in (e.model, *e.runs))]
             race = self._kept(key, used, self._race, list(entries.values()), baseline)
             rows = {label: rows[label] | race[_key(entry)] for label, entry in entries.items()}
-        print(_markdown(title, names, rows), flush=True)
+        print(score_tables.markdown(title, names, rows), flush=True)
         self._shown.append((title, names, rows))
         return rows
 
     def write_report(self) -> None:
         """All tables shown so far, as `tables.md` and `figure.png`."""
-        sections = (_markdown(*table) for table in self._shown)
+        sections = (score_tables.markdown(*table) for table in self._shown)
         (self.out / "tables.md").write_text("\n".join(sections), "utf-8")
-        _plot({title: rows for title, _, rows in self._shown}, self.out / "figure.png")
+        score_tables.plot({title: rows for title, _, rows in self._shown}, self.out / "figure.png")
 
     def _kept(self, key: str, runs: Sequence[str], work: Any, *arguments: Any) -> Any:
         """Worked out once for these test prompts and these training `runs`."""
@@ -263,36 +248,6 @@ class Scoreboard:
 def _clocked(work: Callable[[], Any]) -> tuple[Any, float]:
     began = time.perf_counter()
     return jax.block_until_ready(work()), time.perf_counter() - began
-
-
-def _markdown(title: str, names: Sequence[str], rows: Mapping[str, Mapping[str, Any]]) -> str:
-    """Padded, so that it reads well in a terminal too."""
-    cells = [["", *(_COLUMNS[name][0] for name in names)]] + [
-        [label, *(_COLUMNS[name][1].format(row[name]) for name in names)]
-        for label, row in rows.items()
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    lines = (" | ".join(map(str.ljust, line, widths)) for line in cells)
-    return f"## {title}\n\n" + "".join(f"| {line} |\n" for line in lines)
-
-
-def _plot(shown: Mapping[str, Mapping[str, Mapping[str, Any]]], path: Path) -> None:
-    """A panel for each table: tokens a pass, with the exact match beside each bar."""
-    columns = min(2, len(shown))
-    lines, longest = -(-len(shown) // columns), max(map(len, shown.values()))
-    figure = Figure(figsize=(5.5 * columns, lines * (1 + 0.2 * longest)), layout="constrained")
-    widest = max(row["tokens_per_pass"] for rows in shown.values() for row in rows.values())
-    for number, (title, rows) in enumerate(shown.items(), 1):
-        axes = figure.add_subplot(lines, columns, number, xlim=(0, 1.5 * widest))
-        bars = axes.barh(list(rows), [row["tokens_per_pass"] for row in rows.values()])
-        notes = [f"{r['tokens_per_pass']:.2f}, {r['exact_match']:.1%} exact" for r in rows.values()]
-        axes.bar_label(bars, notes, padding=3, fontsize=9)
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.set_xlabel("Tokens a pass")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=90)
 
 
 def _key(entry: Entry) -> str:

@@ -42,6 +42,13 @@ def pytree(cls: type[_T]) -> type[_T]:
     return record
 
 
+def replace_unchecked(record: _T, **fields: Any) -> _T:
+    """`dataclasses.replace` without `__post_init__`, whose checks may need real arrays."""
+    changed = object.__new__(type(record))
+    vars(changed).update(vars(record) | fields)
+    return changed
+
+
 def tree_bytes(tree: Any) -> int:
     """The size of a pytree's arrays, which may be shapes alone."""
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -6,19 +6,16 @@
 from collections.abc import Iterable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 from scipy import sparse
 
-from specdec import inputs
-from specdec.contracts import History, Model, Nodes
-from specdec.decoding.prefill import chunk_size, prefill
+from specdec.contracts import History, Model
 from specdec.decoding.sampling import Sampling
+from specdec.reading import as_history, summarize_logits
 from specdec.results import Result
 
-_BLOCK = 32
+_SIZE_STEP = 32
 
 Rows = Float[np.ndarray, "T V"]
 
@@ -26,8 +23,8 @@ Rows = Float[np.ndarray, "T V"]
 def distributions(model: Model, answer: Result, sampling: Sampling) -> Rows:
     """What the model would have drawn each token of the answer from, but for a penalty."""
     text, count = answer.prompt_tokens + answer.tokens, len(answer.tokens)
-    history = inputs.make_request([text], [0], 0, 1, inputs.bucket(model, len(text))).prompts
-    logits = _logits(model, history, len(answer.prompt_tokens) - 1, -(-count // _BLOCK))
+    size = count + -count % _SIZE_STEP
+    logits = _logits(model, as_history(model, text), len(answer.prompt_tokens), len(text), size)
     return probabilities(logits, sampling)[:count]
 
 
@@ -35,19 +32,9 @@ def probabilities(logits: Array | np.ndarray, sampling: Sampling) -> Rows:
     return np.exp(jax.jit(Sampling.log_probs)(sampling, logits), dtype=np.float64)
 
 
-@jax.jit(static_argnames="blocks")
-def _logits(model: Model, history: History, first: int, blocks: int) -> Float[Array, "T V"]:
-    capacity, start = history.tokens.shape[1], jnp.full(1, first)
-    cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
-    cache, _ = prefill(model, cache, history, 0 * start, start)
-
-    def read(cache: object, at: Int[Array, " 1"]) -> tuple[object, Array]:
-        count = jnp.clip(history.length - 1 - at, 0, _BLOCK)
-        tokens = jnp.maximum(history.window(at, _BLOCK), 0)
-        scores, cache = model.extend(cache, Nodes.chain(tokens, at, count))
-        return model.commit(cache, count), jnp.float32(scores.logits[0])
-
-    return jnp.concatenate(lax.scan(read, cache, start + _BLOCK * jnp.arange(blocks)[:, None])[1])
+@jax.jit(static_argnames="size")
+def _logits(model: Model, text: History, first: int, stop: int, size: int) -> Float[Array, "T V"]:
+    return summarize_logits(model, text, first, stop, lambda logits, _: logits, size)
 
 
 class NGrams:

@@ -25,6 +25,7 @@ from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer
 from specdec.methods import describe
+from specdec.reading import predictions
 from specdec.results import Result
 
 _PROBES = 7
@@ -233,8 +234,17 @@ class _Run:
         return {
             name: _measured(laps[name], plain)
             | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
+            | {"logprob": self._logprob(name, laps[name].results)}
             for name in names
         }, plain
+
+    def _logprob(self, name: str, results: list[Result]) -> float:
+        """Under the baseline, since a lossy target thinks well of its own answers."""
+        baseline = self.decoders[PLAIN].target
+        if self.decoders[name].target is baseline:
+            return sum(sum(result.logprobs) for result in results)
+        read = (predictions(baseline, result.prompt_tokens, result.tokens) for result in results)
+        return float(sum(each.logprobs.sum() for each in read))
 
 
 def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat: bool) -> Any:
@@ -254,7 +264,6 @@ def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:
         "matched": sum(a.tokens == b.tokens for a, b in zip(lap.results, plain, strict=True)),
         "prompt_tokens": sum(len(result.prompt_tokens) for result in plain),
         "tokens": lap.tokens,
-        "logprob": sum(sum(result.logprobs) for result in lap.results),
         "rounds": stats.rounds,
         "batch_rounds": lap.rounds,
         "drafted": stats.drafted,

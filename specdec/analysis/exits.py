@@ -15,9 +15,10 @@ from specdec.decoding.reductions import at_token
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
+from specdec.reading import predictions
 from specdec.results import Result
 from specdec.training.examples import Example
-from specdec.training.recording import Recording, predictions
+from specdec.training.recording import Recording
 
 _CHUNK = 128
 
@@ -38,11 +39,10 @@ class Fidelity:
 def fidelity(model: Model, texts: Sequence[Result | Example]) -> Fidelity:
     """Scores answers under `model`. A lossy target's own `logprobs` cannot tell its quality."""
     answers = as_examples(texts, model)
-    top, _, chances = map(
-        np.concatenate, zip(*(predictions(model, a) for a in answers), strict=True)
-    )
+    found = [predictions(model, each.prompt, each.answer) for each in answers]
+    top, _, logprobs = map(np.concatenate, zip(*found, strict=True))
     agrees = top == np.concatenate([answer.answer for answer in answers])
-    return Fidelity(float(agrees.mean()), float(np.exp(-np.log(chances.clip(1e-30)).mean())))
+    return Fidelity(float(agrees.mean()), float(np.exp(-logprobs.mean(dtype=float))))
 
 
 def confidences(

@@ -1,27 +1,22 @@
 """How good a model's answers are. A tuned model's speed means nothing without this."""
 
 import dataclasses
-import math
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
 
-from specdec.contracts import Model, Nodes
+from specdec.contracts import Model
 from specdec.errors import SpecdecError
+from specdec.reading import predictions
 from specdec.results import Result
 from specdec.training.examples import Example, check_examples
-from specdec.training.losses import cross_entropy
 from specdec.training.repetition import is_repetitive
 
 _SQL_TOKEN = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|\d+\.\d+|\w+|[<>!]=|<>|\S""")
 _FENCED = re.compile(r"```(?:sql\b)?(.*?)(?:```|$)", re.DOTALL | re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
-_CHUNK = 64
 
 
 def same_sql(text: str, reference: str) -> bool:
@@ -106,27 +101,5 @@ def distinct(answers: Sequence[Sequence[int]], size: int = 2) -> float:
 def perplexity(model: Model, examples: Sequence[Example]) -> float:
     """Of the answers' tokens, given their prompts."""
     check_examples(examples, model)
-    capacity = -(-max(len(e.prompt) + len(e.answer) for e in examples) // _CHUNK) * _CHUNK
-    total = 0.0
-    for example in examples:
-        text = [*example.prompt, *example.answer]
-        tokens = np.pad(np.array(text, np.int32), (0, capacity + 1 - len(text)))
-        total += float(_surprise(model, tokens, len(example.prompt) - 1, len(text) - 1))
-    return math.exp(total / sum(len(example.answer) for example in examples))
-
-
-@jax.jit
-def _surprise(model: Model, tokens: Int[Array, " C+1"], first: int, stop: int) -> Float[Array, ""]:
-    """The summed loss of the predictions at `first:stop`, read a chunk at a time."""
-
-    def read(index: Array, carry: tuple) -> tuple:
-        total, cache = carry
-        places = index * _CHUNK + jnp.arange(_CHUNK)
-        nodes = Nodes.chain(tokens[None, places], places[:1], (places < stop).sum()[None])
-        scores, cache = model.extend(cache, nodes)
-        losses = cross_entropy(scores.logits[0], tokens[places + 1])
-        total += jnp.where((places >= first) & (places < stop), losses, 0).sum()
-        return total, model.commit(cache, nodes.count)
-
-    cache = model.init_cache(1, len(tokens) - 1, _CHUNK)
-    return jax.lax.fori_loop(0, -(-stop // _CHUNK), read, (jnp.float32(0), cache))[0]
+    logprobs = [predictions(model, each.prompt, each.answer).logprobs for each in examples]
+    return float(np.exp(-np.concatenate(logprobs).mean(dtype=float)))

@@ -45,7 +45,7 @@ class Figures:
         speedups: One for each batch.
         widths: The target's pass over 0, 1, 2, ... guesses, in plain steps.
         draft_step: The draft's pass in plain steps, where `split.drafting` is known.
-        logprob: The mean for a token, which shows what a lossy method costs.
+        logprob: The mean for a token under the baseline, which shows what a lossy method costs.
     """
 
     description: str

@@ -10,14 +10,14 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specdec import inputs
-from specdec.contracts import Context, History, Model, Nodes
+from specdec.contracts import Context, History, Model
 from specdec.decoding.loop import Request
 from specdec.decoding.noise import Noise
-from specdec.decoding.prefill import chunk_size, prefill
 from specdec.decoding.sampling import Sampling
 from specdec.drafters import DraftTree, Lookup
 from specdec.drafters.chances import agreement
 from specdec.drafters.vocabulary import fitted
+from specdec.reading import summarize_logits
 from specdec.results import Result
 
 LONGEST_DRAFT = 15
@@ -55,7 +55,7 @@ def record(
     for key, draft in drafts.items():
         stop = min(len(text), draft.max_context + 1)
         found = jax.device_get(_follow(fitted(draft, target), sampling, request, first, stop))
-        guesses[key] = Guesses(*(values[first:stop].tolist() for values in found))
+        guesses[key] = Guesses(*(values[: max(stop - first, 0)].tolist() for values in found))
     copies: list[list[int]] = []
     for start in range(first, len(text), _BLOCK):
         tokens, counts = jax.device_get(_copies(request.prompts.tokens, start))
@@ -69,10 +69,7 @@ def _follow(
 ) -> tuple[Array, ...]:
     """The best tokens and their chances, at the positions from `first` to `stop`."""
     history, noise = request.prompts, Noise.from_seeds(request.seeds)
-    capacity, ones = history.tokens.shape[1], jnp.ones(1, jnp.int32)
     choices = min(DraftTree.branching, model.vocab_size)
-    cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
-    cache, _ = prefill(model, cache, history, 0 * ones, (first < stop) * (first - ones))
 
     def guess(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         logits, position = inputs
@@ -82,18 +79,10 @@ def _follow(
         chances, tokens = lax.top_k(agreement(perturbed, sampling)[0], choices)
         return tokens, chances
 
-    def read(carry: tuple) -> tuple:
-        position, cache, found = carry
-        tokens = jnp.clip(history.window(position - ones, _BLOCK), 0, model.vocab_size - 1)
-        nodes = Nodes.chain(tokens, position - ones, ones * jnp.minimum(stop - position, _BLOCK))
-        scores, cache = model.extend(cache, nodes)
-        positions = position + jnp.arange(_BLOCK)
-        new = lax.map(guess, (scores.logits[0], positions))
-        found = jax.tree.map(lambda old, new: old.at[positions].set(new, mode="drop"), found, new)
-        return position + _BLOCK, model.commit(cache, nodes.count), found
-
-    empty = tuple(jnp.zeros((capacity, choices), kind) for kind in (jnp.int32, jnp.float32))
-    return lax.while_loop(lambda carry: carry[0] < stop, read, (first, cache, empty))[2]
+    capacity = history.tokens.shape[1]
+    return summarize_logits(
+        model, history, first, stop, lambda *block: lax.map(guess, block), capacity
+    )
 
 
 @jax.jit

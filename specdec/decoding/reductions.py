@@ -5,22 +5,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specdec.ops import ordered_sum
+
 _RUN = 32
-
-
-def ordered_sum(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
-    """On the CPU, adds halves, since XLA picks the order of `sum` by the operand's shape."""
-    return lax.platform_dependent(values, cpu=_sum_by_halves, default=lambda x: x.sum(-1))
-
-
-def _sum_by_halves(values: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:
-    size = values.shape[-1]
-    padding = (1 << (size - 1).bit_length()) - size
-    values = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, padding)])
-    while values.shape[-1] > 1:
-        half = values.shape[-1] // 2
-        values = values[..., :half] + values[..., half:]
-    return values[..., 0]
 
 
 def log_normalizer(logits: Float[Array, "*batch V"]) -> Float[Array, "*batch"]:

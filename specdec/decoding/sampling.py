@@ -10,12 +10,12 @@ from specdec.decoding.noise import Noise
 from specdec.decoding.reductions import (
     first_argmax,
     log_normalizer,
-    ordered_sum,
     pick,
     smallest_cover,
 )
 from specdec.decoding.trees import Shape
 from specdec.errors import set_integer, set_number
+from specdec.ops import ordered_sum
 from specdec.pytrees import pytree
 
 _LARGEST = float(jnp.finfo(jnp.float32).max)

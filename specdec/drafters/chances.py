@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from specdec.contracts import Context, Proposal, Review
-from specdec.decoding.reductions import ordered_sum, pick
+from specdec.decoding.reductions import pick
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.trees import fold_paths, with_root
+from specdec.ops import ordered_sum
 from specdec.pytrees import pytree
 
 _SHARPNESS = 1.1

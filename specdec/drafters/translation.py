@@ -36,6 +36,10 @@ class Translated(Model):
     def exact(self) -> bool:
         return False
 
+    @property
+    def skips_dead_tokens(self) -> bool:
+        return self.model.skips_dead_tokens
+
     def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
         return self.model.init_cache(batch, capacity, slots)
 

@@ -29,7 +29,7 @@ from specdec.errors import SpecdecError
 from specdec.models import KVCache, Transformer
 from specdec.models.heads import Signature
 from specdec.models.layers import Hidden
-from specdec.pytrees import pytree, static
+from specdec.pytrees import pytree, replace_unchecked, static
 
 _REMEDY = "Use drafters.DraftModel, which keeps a cache of its own."
 
@@ -121,7 +121,7 @@ class SelfDraft(DraftModel):
         is_copy = len({jax.tree.structure(each) for each in (self._base, target)}) > 1
         if isinstance(model, View | EarlyExit) and not is_copy:
             # On the target's very arrays, so that the work which the check reuses is its own.
-            model = _with_model(model, target)
+            model = replace_unchecked(model, model=target)
             shared = model.shared_layers
         if isinstance(model, EarlyExit):
             cache = model.around(cache, 0, self.length + 1)
@@ -129,7 +129,9 @@ class SelfDraft(DraftModel):
         hidden = jnp.zeros((len(context.room), self.length + 1, target.config.width), target.dtype)
         borrower: Any = _Borrower(cache, context.cache.length, hidden, shared)
         proposal, after = DraftModel.propose(
-            _with_model(self, model), dataclasses.replace(state, follower=borrower), context
+            replace_unchecked(self, model=model),
+            dataclasses.replace(state, follower=borrower),
+            context,
         )
         proposal = dataclasses.replace(
             proposal, head_start=_head_start(after.follower, proposal, context)
@@ -139,13 +141,6 @@ class SelfDraft(DraftModel):
     @property
     def _base(self) -> Any:
         return self.model.model if isinstance(self.model, View | EarlyExit) else self.model
-
-
-def _with_model(part: Any, model: Model) -> Any:
-    """Like `dataclasses.replace`, without checking the settings again under tracing."""
-    copy = jax.tree.map(lambda leaf: leaf, part)
-    vars(copy)["model"] = model
-    return copy
 
 
 def _head_start(borrower: Any, proposal: Proposal, context: Context) -> HeadStart:

@@ -267,7 +267,9 @@ def read_blueprint(config: dict[str, Any]) -> Blueprint:
         raise SpecdecError(
             f"This is not a causal language model ({classes:.100}). Use one that generates text."
         )
-    if "AutoModel" in str(fields.get("auto_map")):
+    own_code = str(fields.get("auto_map"))
+    # Jamba was first published with a copy of the code that transformers then took in.
+    if "AutoModel" in own_code and "modeling_jamba.JambaForCausalLM" not in own_code:
         raise SpecdecError(
             f"auto_map names the checkpoint's own code, which is never run. {supported} If the "
             "model is a plain one of these, delete auto_map from a copy."

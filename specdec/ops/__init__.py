@@ -5,7 +5,7 @@ from specdec.ops.attention_xla import lineage_of
 from specdec.ops.cache import KV, Layout, keep_path
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
-from specdec.ops.norm import Norm, normalize
+from specdec.ops.norm import Norm, normalize, ordered_sum
 from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
 from specdec.ops.weights import Format, Packed, Quantized, Table, Weight, embed
 
@@ -29,5 +29,6 @@ __all__ = [
     "make_weight",
     "native_available",
     "normalize",
+    "ordered_sum",
     "weight_bytes",
 ]

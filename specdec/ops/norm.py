@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm."""
+"""RMSNorm and LayerNorm, on a sum whose order is fixed."""
 
 import dataclasses
 
@@ -41,18 +41,19 @@ def kernel_flags(norm: Norm | None) -> int:
     return 0 if norm is None else 1 | 2 * (norm.bias is not None) | 4 * norm.center
 
 
+def ordered_sum(values: Float[Array, "*batch K"]) -> Float[Array, "*batch"]:
+    """On the CPU, adds halves, since XLA picks the order of `sum` by the operand's shape."""
+    return lax.platform_dependent(values, cpu=_sum_by_halves, default=lambda x: x.sum(-1))
+
+
 def _mean(x: Float[Array, "... K"]) -> Float[Array, "... 1"]:
-    total = lax.platform_dependent(
-        x, cpu=_sum_by_halves, default=lambda x: x.sum(-1, keepdims=True)
-    )
-    return total / x.shape[-1]
+    return ordered_sum(x)[..., None] / x.shape[-1]
 
 
-def _sum_by_halves(x: Float[Array, "... K"]) -> Float[Array, "... 1"]:
-    """XLA picks the order of a reduction by its shape; this order is fixed."""
+def _sum_by_halves(x: Float[Array, "... K"]) -> Float[Array, "..."]:
     width = 1 << (x.shape[-1] - 1).bit_length()
     x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
     while width > 1:
         width //= 2
         x = x[..., :width] + x[..., width:]
-    return x
+    return x[..., 0]

@@ -15,7 +15,7 @@ from specdec.io.export import describe, export
 from specdec.io.saved import save_heads
 from specdec.models import Transformer
 from specdec.models.heads import Heads, Signature
-from specdec.pytrees import pytree, static
+from specdec.pytrees import pytree, replace_unchecked, static
 from specdec.training.batches import Batch, Row
 from specdec.training.examples import Example
 from specdec.training.scratch import fresh_parameters
@@ -125,9 +125,7 @@ class Tuning(Objective):
     def frozen(self) -> "Tuning":
         if self.lora:
             return self
-        bare = jax.tree.map(lambda leaf: leaf, self)
-        vars(bare)["model"] = dataclasses.replace(self.model, params={})
-        return bare
+        return replace_unchecked(self, model=dataclasses.replace(self.model, params={}))
 
 
 @pytree

@@ -17,10 +17,13 @@ from specdec.training.objective import Objective, check_choice, check_trainable
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
 from specdec.training.objectives.eagle import Eagle
-from specdec.training.objectives.exits import ExitClassifier, ExitProbe, Ponder, TunedLens
+from specdec.training.objectives.exit_classifier import ExitClassifier
+from specdec.training.objectives.exit_probe import ExitProbe
 from specdec.training.objectives.layer_skip import LayerSkip
 from specdec.training.objectives.medusa import Medusa
 from specdec.training.objectives.next_token import NextToken
+from specdec.training.objectives.ponder import Ponder
+from specdec.training.objectives.tuned_lens import TunedLens
 from specdec.training.progress import Reporter
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings

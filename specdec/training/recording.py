@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -15,8 +14,7 @@ from safetensors.numpy import load_file
 
 from specdec import inputs
 from specdec.api import generate
-from specdec.contracts import Context, Model, Nodes, Review, State, write_rows
-from specdec.decoding.reductions import at_token
+from specdec.contracts import Context, Model, Review, State, write_rows
 from specdec.decoding.rounds import Plain
 from specdec.drafters.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
@@ -27,10 +25,9 @@ from specdec.io.files import damaged
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
 from specdec.pytrees import pytree, static
+from specdec.reading import predictions
 from specdec.training import runs
 from specdec.training.examples import Example, digest
-
-_CHUNK = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +135,8 @@ def _answer(
             "answers": np.full(len(result.tokens), number, np.int32),
         }
         if draft is not None:
-            example = Example(result.prompt_tokens, result.tokens)
-            row["proposed"], row["confidence"], _ = predictions(fitted(draft, model), example)
+            guessed = predictions(fitted(draft, model), result.prompt_tokens, result.tokens)
+            row |= {"proposed": guessed.top, "confidence": guessed.confidence}
         rows.append(row)
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
@@ -149,29 +146,3 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         return load_file(path)
     except SafetensorError as error:
         raise damaged(path, str(error)) from error
-
-
-def predictions(model: Model, example: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """At each token of the answer: the model's top token, its probability, and the real one's."""
-    text = [*example.prompt, *example.answer]
-    tokens = np.pad(np.array(text, np.int32), (0, -len(text) % (4 * _CHUNK) + 1))
-    found = jax.device_get(_predict(model, tokens, len(text) - 1))
-    return tuple(values[len(example.prompt) - 1 : len(text) - 1] for values in found)  # type: ignore[return-value]
-
-
-@jax.jit
-def _predict(model: Model, tokens: Int[Array, " C+1"], stop: int) -> tuple[Array, ...]:
-    def read(index: Array, carry: tuple) -> tuple:
-        found, cache = carry
-        places = index * _CHUNK + jnp.arange(_CHUNK)
-        nodes = Nodes.chain(tokens[None, places], places[:1], (places < stop).sum()[None])
-        scores, cache = model.extend(cache, nodes)
-        chances = jax.nn.softmax(scores.logits[0].astype(jnp.float32))
-        news = chances.argmax(-1), chances.max(-1), at_token(chances, tokens[places + 1])
-        found = tuple(old.at[places].set(new) for old, new in zip(found, news, strict=True))
-        return found, model.commit(cache, nodes.count)
-
-    size = len(tokens) - 1
-    empty = jnp.zeros(size, jnp.int32), *jnp.zeros((2, size), jnp.float32)
-    carry = empty, model.init_cache(1, size, _CHUNK)
-    return jax.lax.fori_loop(0, -(-stop // _CHUNK), read, carry)[0]

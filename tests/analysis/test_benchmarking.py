@@ -1,11 +1,12 @@
 import json
 
 import jax
+import numpy as np
 import pytest
 
 import specdec
 from specdec import drafters, jobs, verifiers
-from specdec.analysis import Contestant, Report, benchmark, timing
+from specdec.analysis import Contestant, Report, benchmark, exits, timing
 from specdec.analysis.verdicts import verdict
 
 PROMPTS = ["abc", "lkj", "ffa"]
@@ -24,6 +25,15 @@ def test_counts_are_those_of_generate_and_a_lossy_method_is_named(models):
     assert draft.accepted == sum(result.stats.accepted for result in results)
     assert not loose.exact and loose.matched < 3 and loose.logprob < draft.logprob
     assert "LOSSY" in str(report) and "Use loose" not in str(report)
+
+
+def test_a_lossy_target_is_scored_by_the_baseline(models):
+    other = Contestant(drafters.Plain(), target=models["small"])
+    report = benchmark(models["big"], {"other": other}, PROMPTS, max_new_tokens=24)
+    answers = specdec.generate(models["small"], PROMPTS, max_new_tokens=24, batch_size=1)
+    judged = -np.log(exits.fidelity(models["big"], answers).perplexity)
+    assert report.overall["other"].logprob == pytest.approx(judged, abs=1e-4)
+    assert judged < np.mean([answer.logprobs for answer in answers]) - 0.01
 
 
 def test_a_killed_run_goes_on_without_measuring_again(models, tmp_path):

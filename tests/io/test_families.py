@@ -147,6 +147,12 @@ def test_harmless_metadata_is_accepted():
     assert read_blueprint(LLAMA | metadata) == read_blueprint(LLAMA)
 
 
+def test_jamba_may_name_the_code_that_transformers_took_in():
+    config = {"model_type": "jamba"} | checkpoints.SETTINGS["jamba"]
+    named = {"auto_map": {"AutoModelForCausalLM": "modeling_jamba.JambaForCausalLM"}}
+    assert read_blueprint(config | named) == read_blueprint(config)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -6,10 +6,11 @@ from jaxtyping import Array
 
 from specdec.contracts import ROOT, Drafter, Outcome, Proposal, Verifier
 from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, ordered_sum, pick
+from specdec.decoding.reductions import at_token, pick
 from specdec.decoding.sampling import Distributions
 from specdec.decoding.verifiers.rejection import draft_probs, draw_from, reject, residual
 from specdec.errors import SpecdecError
+from specdec.ops import ordered_sum
 from specdec.pytrees import pytree
 
 _Carry = tuple[Array, Array, Array, Array]

@@ -6,8 +6,9 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import ROOT, Outcome, Proposal, Verifier
 from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, first_argmax, ordered_sum, pick
+from specdec.decoding.reductions import at_token, first_argmax, pick
 from specdec.decoding.sampling import Distributions
+from specdec.ops import ordered_sum
 from specdec.pytrees import pytree
 
 
