@@ -4,14 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core test-install test-notebooks test-devices compile-for-tpu lint format clean
+.PHONY: demo test test-core test-install test-manual test-notebooks test-devices compile-for-tpu lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
 
 # Compiling takes most of the time, so it skips the optimisation of machine code. test-core keeps it.
 test: $(VENV)/.installed-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 --dist loadfile $(FLAGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 --dist loadfile \
+		--ignore=tests/manual $(FLAGS)
 
 # The tests that need neither PyTorch nor a download.
 test-core: $(VENV)/.installed-test-core
@@ -31,6 +32,11 @@ compile-for-tpu: $(VENV)/.installed-libtpu
 test-install: $(VENV)/.installed-test
 	$(BIN)/python -m pytest tests/installing.py $(FLAGS)
 
+# The code in the docs, and the experiments' quick modes.
+test-manual: $(VENV)/.installed-test
+	JAX_NUM_CPU_DEVICES=8 XLA_FLAGS=--xla_backend_optimization_level=0 \
+		$(BIN)/python -m pytest -n 2 tests/manual $(FLAGS)
+
 # Every notebook at its quick settings, in a real kernel, and their install cell.
 test-notebooks: $(VENV)/.installed-test-notebooks
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 tests/notebooks.py $(FLAGS)
@@ -43,6 +49,7 @@ lint: $(VENV)/.installed-lint
 format: $(VENV)/.installed-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/python docs/list_flags.py > docs/flags.md
 
 clean:
 	rm -rf $(VENV) $(VENV)-tpu build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache

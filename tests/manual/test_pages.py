@@ -1,0 +1,83 @@
+"""Runs each page's Python blocks in order. A tiny checkpoint stands in for every named one."""
+
+import dataclasses
+import json
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import specdec
+from specdec import training
+from tests.checkpoints import write_checkpoint, write_tokenizer
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    sizes = dict(max_position_embeddings=512, num_attention_heads=4, num_hidden_layers=8)
+    return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("tiny"), **sizes))
+
+
+@pytest.fixture
+def given(checkpoint, tmp_path, monkeypatch):
+    """The files and names that the pages take for granted."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(checkpoint, "runs/base")
+    rows = [{"prompt": f"add {n} and 1", "answer": f"it is {n + 1}"} for n in range(8)]
+    for name in ("pairs", "question"):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("answers.jsonl").write_text('{"text": "it is 2"}\n')
+    for name in ("notes.md", "prompts.txt"):
+        Path(name).write_text("one and one\ntwo and two\n")
+
+    load, train = specdec.load, training.train
+
+    def load_tiny(name, **options):
+        return load(name if str(name).startswith("runs/") else checkpoint, **options)
+
+    def train_briefly(objective, data, out, settings, **options):
+        return train(objective, data, out, dataclasses.replace(settings, steps=2), **options)
+
+    monkeypatch.setattr(specdec, "load", load_tiny)
+    monkeypatch.setattr(training, "train", train_briefly)
+    models = {"target": load(checkpoint), "draft": load(checkpoint, quantize="int8")}
+    texts = {"name": "any/model", "prompt": "one and", "prompts": ["one and", "two and"]}
+    return {"__name__": __name__, "specdec": specdec, "jax": jax, "np": np} | models | texts
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_the_code_runs(page, given):
+    for number, block in enumerate(blocks(page), 1):
+        exec(compile(block, f"{page.name}, block {number}", "exec"), given)
+
+
+def test_a_drafter_takes_under_30_lines():
+    assert max(block.count("\n") for block in blocks(ROOT / "docs" / "drafters.md")) < 30
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_pictures_exist(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_flags_page_is_current(capsys):
+    runpy.run_path(str(ROOT / "docs" / "list_flags.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs" / "flags.md").read_text(), "Run make format."
