@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specdec import inputs
-from specdec.contracts import Drafter, Model, Verifier
+from specdec.contracts import Cache, Drafter, Model, Verifier
 from specdec.decoding import hosts, loop, parallel
 from specdec.decoding.decode import make_decoder
 from specdec.decoding.prefill import CHUNK
@@ -24,6 +24,7 @@ from specdec.results import Result, Transcript
 
 DEFAULT_BATCH = 8
 DEFAULT_TOKENS = 256
+_NEGLIGIBLE_BYTES = 1 << 24  # Asking for free memory would show in the time of so small a decode.
 
 
 class Job:
@@ -174,10 +175,12 @@ def plan(
 
 def check_memory(target: Model, batch: int, capacity: int, slots: int = 0) -> None:
     """Refuses a batch whose target's cache and logits alone would not fit."""
-    mesh = cast(Mesh | None, mesh_of(target))
-    cache = jax.eval_shape(lambda: target.init_cache(batch, capacity, max(CHUNK, slots + 1)))
+    cache = _empty_cache.eval_shape(target, batch, capacity, max(CHUNK, slots + 1))
     loop_bytes = batch * (32 * capacity + 4 * (slots + 1) * target.vocab_size)
     needed = loop_bytes + tree_bytes(cache)
+    if needed < _NEGLIGIBLE_BYTES:
+        return
+    mesh = cast(Mesh | None, mesh_of(target))
     if mesh is not None and jax.default_backend() != "cpu":
         leaves = [leaf for leaf in jax.tree.leaves(target) if isinstance(leaf, jax.Array)]
         is_split = any(not leaf.is_fully_replicated for leaf in leaves)
@@ -188,3 +191,9 @@ def check_memory(target: Model, batch: int, capacity: int, slots: int = 0) -> No
             f"The cache for {batch:,} rows of {capacity:,} tokens needs {needed / 1e9:,.1f} GB, "
             f"and {available / 1e9:,.1f} GB is available. Lower batch_size or max_new_tokens."
         )
+
+
+@jax.jit(static_argnums=(1, 2, 3))
+def _empty_cache(model: Model, batch: int, capacity: int, slots: int) -> Cache:
+    """Under `jit` only so that each shape is traced once."""
+    return model.init_cache(batch, capacity, slots)
