@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
         {
             "prompts": {"train": 10_000, "validation": 400, "test": 400},
             "score_on": "test",
-            "timed": 200,
+            "timed": 100,
             "max_new_tokens": 64,
             "block": 8,
             "model": _llama(192, 5),

@@ -30,7 +30,10 @@ def get_config() -> ConfigDict:
             "lora": _RANK,
             "base": _trainer(120, 7, 5e-3),
             "longest_tuned": 200,
-            "rounds": (_round("cllm", 192, _trainer(100, 8, 8e-3)),),
+            "rounds": (
+                _round("first-round", 192, _trainer(100, 8, 8e-3)),
+                _round("cllm", 160, _trainer(75, 8, 2e-3), next_token=3, labels="reference"),
+            ),
             "stand_in": {"prompts": 0, "model": {"width": 64, "layers": 1, "max_context": 128}},
             "quick": {
                 "stand_in": {"prompts": 40},

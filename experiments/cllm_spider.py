@@ -66,11 +66,16 @@ def run(config: ConfigDict, out: Path) -> None:
     board.tune("base", examples, config.rounds)
 
     jacobi, runs = drafters.Jacobi(config.block), tuple(each["name"] for each in config.rounds)
-    entries = {"fine-tuned": Entry("base", jacobi), "CLLM": Entry("cllm", jacobi, runs=runs)}
+    labels = ["fine-tuned", *(f"after round {n}" for n in range(1, len(runs))), "CLLM"]
+    models = enumerate(zip(labels, ("base", *runs), strict=True))
+    entries = {label: Entry(model, jacobi, runs=runs[:n]) for n, (label, model) in models}
     task = "Stand-in data" if config.stand_in.prompts else "Spider"
     rows = board.show(f"{task}, {len(test)} questions on unseen databases", entries, "base")
-    ratio = rows["CLLM"]["tokens_per_pass"] / rows["fine-tuned"]["tokens_per_pass"]
-    print(f"The CLLM has {ratio:.2f} times the tokens a pass.")
+    ratio, sound = (
+        rows["CLLM"][name] / rows["fine-tuned"]["tokens_per_pass"]
+        for name in ("tokens_per_pass", "without_loops")
+    )
+    print(f"The CLLM has {ratio:.2f} times the tokens a pass, or {sound:.2f} without its loops.")
     board.write_report()
 
 

@@ -22,6 +22,7 @@ from specdec import jobs, methods, training
 from specdec.analysis import intervals, quality, timing
 from specdec.cli.train import ProgressLines
 from specdec.decoding import loop
+from specdec.decoding.statistics import Stats
 from specdec.io.export import write_json
 from specdec.io.files import read_json
 from specdec.io.saved import read_manifest
@@ -193,7 +194,9 @@ class Scoreboard:
             name: sum(result.stats.drafter.get(name, 0) for result in results) / passes
             for name in ("fast_forwarded", "stationary")
         }
+        sound = Stats.pooled([r.stats for r in results if not quality.is_repetitive(r.tokens)])
         return counts | {
+            "without_loops": sound.tokens_per_round or 0.0,
             "tokens_per_pass": sum(len(result.tokens) for result in results) / passes,
             "exact_match": float(np.mean(quality.matches(model, results, examples))),
             "perplexity": self._kept(
