@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
         count=3,
         longest=1700,
         max_new_tokens=64,
-        lengths=(1, 2, 4, 6, 8),
+        lengths=(1, 2, 4, 7),
         tested_tokens=128,
         quick={"code": _SHARED["QUICK_PROMPTS"], "lengths": (4,), "tested_tokens": 8},
     )

@@ -10,6 +10,7 @@ _SHARED = runpy.run_path(str(Path(__file__).with_name("reproductions.py")))
 
 def get_config() -> ConfigDict:
     return _SHARED["settings"](
+        count=4,
         small_target=("HuggingFaceTB/SmolLM2-360M-Instruct", "int8"),
         dear_draft=("HuggingFaceTB/SmolLM2-135M-Instruct", None),
         tiny=("EleutherAI/pythia-70m", "int8"),
@@ -17,7 +18,7 @@ def get_config() -> ConfigDict:
         chain_lengths=(3, 5),
         tree_nodes=(4, 8),
         losing_lengths=(1, 3, 6),
-        batch_sizes=(1, 2, 4, 8, 16),
+        batch_sizes=(1, 2, 4, 8),
         batch_lengths=(1, 3),
         batch_tokens=24,
         longest_in_batches=80,

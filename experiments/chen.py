@@ -47,7 +47,7 @@ def lengths(lab: Lab) -> Iterator[Row]:
 
 
 def distribution(lab: Lab) -> Iterator[Row]:
-    """Is each token a draw from the target? Its rank is then uniform. The lossy rule must fail."""
+    """Is each token a draw from the target? Its rank is then uniform. Lenience is a control."""
     drafter = drafters.DraftModel(lab.model("draft"), 4)
     rules = {"rejection": verifiers.Rejection(), "lenience 0.1, lossy": verifiers.Lenient(0.1)}
     for task, prompts, sampling, chat in _tasks(lab):

@@ -57,7 +57,7 @@ def test_similarity_ignores_width_and_rotation_but_not_content(probe):
     turned.states = lambda layer: probe.states(layer)[orders[layer]] @ rotation.T
     found = probe.similarity(turned)
     np.testing.assert_allclose(found.diagonal()[:4], 1, atol=1e-4)
-    assert abs(found[4, 4]) < 0.3 < found[0, 1] < 0.99
+    assert abs(found[4, 4]) < 0.2 < found[0, 1] < 0.99
 
 
 def test_plots_take_any_text(probe):
