@@ -117,4 +117,7 @@ def _draw(axes: Axes, study: Study, columns: Sequence[str], rows: Sequence[Row])
     if "speed-up" in columns:
         (axes.axvline if named else axes.axhline)(1, color="grey", linestyle="--", linewidth=1)
     if len(series) > 1:
-        axes.legend(frameon=False, fontsize=8, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+        across = 1 if max(map(len, axes.get_legend_handles_labels()[1])) > 16 else 2
+        axes.legend(
+            frameon=False, fontsize=8, ncols=across, loc="lower left", bbox_to_anchor=(0, 1)
+        )
