@@ -25,11 +25,7 @@ _CALIBRATING = ("small_checkpoint", "small_race", "small_splits", "tolerance", "
 @functools.cache
 def _splits(*sizes: int) -> list[list[training.Pair]]:
     """For training, calibration and testing. No two share a schema."""
-    found: list[list[training.Pair]] = []
-    for seed, size in enumerate(sizes):
-        taken = frozenset(pair.group for pairs in found for pair in pairs)
-        found.append(synthetic_sql.pairs(size, seed, taken))
-    return found
+    return synthetic_sql.disjoint(sizes, seeds=range(len(sizes)))
 
 
 def _model(lab: Lab) -> str:

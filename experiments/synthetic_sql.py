@@ -2,7 +2,7 @@
 
 # ruff: noqa: SIM905
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tokenizers
 
@@ -63,17 +63,19 @@ def pairs(count: int, seed: int, unlike: frozenset[str] = frozenset()) -> list[P
     return list(found.values())
 
 
-def splits(train: int, validation: int, test: int) -> dict[str, list[Pair]]:
-    """Three sets that share no schema. Settings are chosen on the validation set."""
-    found: dict[str, list[Pair]] = {}
-    for name, count, seed in (
-        ("validation", validation, 1),
-        ("train", train, 0),
-        ("test", test, 2),
-    ):
-        taken = frozenset(pair.group for each in found.values() for pair in each)
-        found[name] = pairs(count, seed, taken)
+def disjoint(sizes: Sequence[int], seeds: Sequence[int]) -> list[list[Pair]]:
+    """Sets that share no schema."""
+    found: list[list[Pair]] = []
+    for size, seed in zip(sizes, seeds, strict=True):
+        taken = frozenset(pair.group for each in found for pair in each)
+        found.append(pairs(size, seed, taken))
     return found
+
+
+def splits(train: int, validation: int, test: int) -> dict[str, list[Pair]]:
+    """Three such sets. Settings are chosen on the validation set."""
+    found = disjoint((validation, train, test), seeds=(1, 0, 2))
+    return dict(zip(("validation", "train", "test"), found, strict=True))
 
 
 def _endless(rng: random.Random) -> Iterator[Pair]:

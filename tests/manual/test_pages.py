@@ -62,8 +62,11 @@ def test_the_code_runs(page, given):
         exec(compile(block, f"{page.name}, block {number}", "exec"), given)
 
 
-def test_a_drafter_takes_under_30_lines():
-    assert max(block.count("\n") for block in blocks(ROOT / "docs" / "drafters.md")) < 30
+def test_the_drafter_page_shows_accepted_guesses_in_under_30_lines(capsys):
+    code = blocks(ROOT / "docs" / "drafters.md")
+    exec("\n".join(code), {"__name__": __name__})
+    assert "* [" in capsys.readouterr().out
+    assert max(block.count("\n") for block in code) < 30
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
