@@ -7,7 +7,7 @@ from absl import flags
 
 from specdec.cli import options
 from specdec.cli.main import COMMANDS
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 
 _OF_METHODS = {field.name for field in dataclasses.fields(Setup) if field.metadata["of_method"]}
 _HEAD = """\

@@ -19,12 +19,13 @@ import numpy as np
 from absl import app, flags
 from jax import lax
 
-from specdec import Nodes, SpecdecError, drafters, jobs, ops
+from specdec import Nodes, SpecdecError, drafters, ops
 from specdec.decoding import loop, parallel
 from specdec.decoding.stopping import Finish
 from specdec.models import Transformer, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
+from specdec.runtime import scheduling
 
 TARGET = flags.DEFINE_enum("target", "llama-3-8b", list(SHAPES), "The target's shape.")
 DRAFT = flags.DEFINE_enum("draft", "llama-3-1b", list(SHAPES), "The draft's shape.")
@@ -106,7 +107,7 @@ def time_passes(target: Transformer) -> None:
 def time_rounds(target: Transformer, draft: Transformer) -> None:
     drafter = drafters.DraftModel(draft, length=LENGTH.value)
     prompt, budget = list(range(CONTEXT.value)), (ROUNDS.value + 1) * (LENGTH.value + 1)
-    job = next(jobs.plan(target, [prompt], drafter=drafter, max_new_tokens=budget))
+    job = next(scheduling.plan(target, [prompt], drafter=drafter, max_new_tokens=budget))
     programs: Any = loop if MESH.value is None else parallel
 
     def start() -> loop.LoopState:

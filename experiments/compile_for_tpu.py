@@ -22,13 +22,14 @@ from absl import app, flags
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from specdec import drafters, inputs
+from specdec import drafters
 from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.decoding.decode import make_decoder
 from specdec.models import Transformer, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
+from specdec.runtime import inputs
 
 # One v5e chip, as Google publishes it.
 MEMORY_BYTES, BYTES_A_SECOND, FLOPS = 16 * 2**30, 819e9, 197e12

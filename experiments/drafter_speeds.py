@@ -12,7 +12,7 @@ from ml_collections import config_flags
 
 import specdec
 from specdec import analysis, drafters
-from specdec.analysis.workload import Workload
+from specdec.analysis.bench.workload import Workload
 from specdec.drafters import lengths
 from specdec.models import random_transformer
 

@@ -16,9 +16,11 @@ from lab import Lab, load
 from matplotlib.figure import Figure
 from studies import Row, Study, launch
 
-from specdec import jobs, training
-from specdec.analysis import exits, timing
-from specdec.setups import Setup
+from specdec import training
+from specdec.analysis import exits
+from specdec.analysis.bench import timing
+from specdec.methods.setups import Setup
+from specdec.runtime import scheduling
 
 _RECORDING = ("target", "draft", "prompts", "longest", "splits", "recorded_tokens")
 _RACING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
@@ -133,7 +135,9 @@ def _laps(lab: Lab) -> dict[str, list[dict[str, Any]]]:
     contestants = functools.cache(lambda: _contestants(lab))
 
     def race(prompt: str) -> dict[str, Any]:
-        planned = {k: next(jobs.plan(prompts=[prompt], **v)) for k, v in contestants().items()}
+        planned = {
+            k: next(scheduling.plan(prompts=[prompt], **v)) for k, v in contestants().items()
+        }
         for job in planned.values():
             timing.warm_up(job)
         return {

@@ -9,7 +9,7 @@ from absl import flags
 from lab import Lab
 
 from specdec import training
-from specdec.analysis.journal import Journal
+from specdec.analysis.bench.journal import Journal
 from specdec.cli.train import ProgressLines
 
 

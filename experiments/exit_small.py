@@ -13,9 +13,10 @@ from studies import Row
 
 import specdec
 from specdec import training
-from specdec.analysis import intervals, quality
+from specdec.analysis import quality
+from specdec.analysis.bench import intervals
+from specdec.methods.setups import Setup
 from specdec.models import TransformerConfig
-from specdec.setups import Setup
 
 _LONGEST_ANSWER, _RECORDED = 64, 256
 _OBJECTIVES = {"classifier": training.ExitClassifier, "ponder": training.Ponder}

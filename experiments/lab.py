@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 import specdec
 from specdec import analysis
 from specdec.analysis import acceptance
-from specdec.analysis.report import Figures
+from specdec.analysis.bench.report import Figures
 from specdec.io.prompts import read_prompts
 from specdec.models.config import declare_parameters
 

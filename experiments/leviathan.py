@@ -10,9 +10,10 @@ from lab import Lab, speed
 from studies import Row, Study, launch
 
 import specdec
-from specdec import Sampling, drafters, inputs, verifiers
+from specdec import Sampling, drafters, verifiers
 from specdec.analysis import Contestant, acceptance, theory
 from specdec.decoding.statistics import Stats
+from specdec.runtime import inputs
 from specdec.testing import TableModel
 
 _DRAFTS = ("draft", "middle")

@@ -19,8 +19,8 @@ import psutil
 from absl import app, flags
 
 import specdec
-from specdec import jobs
 from specdec.io.prompts import read_prompts
+from specdec.runtime import scheduling
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "It is offloaded.")
 DRAFT = flags.DEFINE_string("draft", "HuggingFaceTB/SmolLM2-135M-Instruct", "It stays in memory.")
@@ -64,7 +64,7 @@ def decode_cold(name: str, target: specdec.Model, prompts: list[Any], drafter: A
     """Prints the pace of the rounds alone, and returns the tokens."""
     process, mapping = psutil.Process(), weight_mapping()
     seconds, read, rounds, answers = 0.0, 0, 0, []
-    for job in jobs.plan(
+    for job in scheduling.plan(
         target, prompts, drafter=drafter, max_new_tokens=TOKENS.value, batch_size=1
     ):
         job.start()

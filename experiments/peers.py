@@ -37,7 +37,7 @@ def main(_: Sequence[str]) -> None:
     from huggingface_hub import hf_hub_download
 
     from specdec.analysis import Workload
-    from specdec.analysis.journal import Journal, environment
+    from specdec.analysis.bench.journal import Journal, environment
     from specdec.io.files import read_json
     from specdec.io.tokenizer import Tokenizer
 
@@ -107,8 +107,8 @@ def race(config: dict, bits: str, prompts: list[list[int]], eos: list[int], jour
 
 
 def summary(config: dict, entries: Entries) -> str:
-    from specdec.analysis.intervals import of_totals
-    from specdec.analysis.tables import render, table
+    from specdec.analysis.bench.intervals import of_totals
+    from specdec.analysis.bench.tables import render, table
 
     def timed(name: str) -> list[tuple[float, float]]:
         rows = [entry for _, entry in sorted(entries[name].items())]

@@ -11,10 +11,12 @@ import numpy as np
 from lab import Lab, speed
 from studies import Row, Study, launch
 
-from specdec import Sampling, jobs
-from specdec.analysis import acceptance, theory, timing
+from specdec import Sampling
+from specdec.analysis import acceptance, theory
+from specdec.analysis.bench import timing
 from specdec.decoding import loop
 from specdec.drafters import DraftModel, DraftTree
+from specdec.runtime import scheduling
 
 
 def rules(lab: Lab) -> Iterator[Row]:
@@ -53,7 +55,7 @@ def trees(lab: Lab) -> Iterator[Row]:
     }
 
     def loop_bytes(drafter: DraftTree | None) -> int:
-        job = next(jobs.plan(target, [[0]], drafter=drafter, max_new_tokens=128))
+        job = next(scheduling.plan(target, [[0]], drafter=drafter, max_new_tokens=128))
         state = loop.start.eval_shape(job.decoder, job.request)
         memory = loop.advance.lower(job.decoder, state, 1).compile().memory_analysis()
         return timing.state_bytes(job) + memory.temp_size_in_bytes
@@ -106,7 +108,7 @@ def driving(lab: Lab) -> Iterator[Row]:
         drafter, rounds = DraftModel(lab.model(draft), 4), lab.config.driven_rounds
         budget = 5 * rounds * (lab.config.driven_turns + 1)
         options = {"drafter": drafter, "max_new_tokens": budget, "eos_ids": ()}
-        job = next(jobs.plan(lab.model(target), lab.short_prompts[:1], **options))
+        job = next(scheduling.plan(lab.model(target), lab.short_prompts[:1], **options))
         states = {step: loop.start(job.decoder, job.request) for step in (rounds, 1)}
         seconds: dict[int, list[float]] = {step: [] for step in states}
         for _ in range(lab.config.driven_turns + 1):

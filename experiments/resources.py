@@ -16,10 +16,10 @@ import psutil
 from absl import app, flags, logging
 
 import specdec
-from specdec import jobs
-from specdec.analysis import timing
-from specdec.analysis.tables import render, table
-from specdec.setups import Setup
+from specdec.analysis.bench import timing
+from specdec.analysis.bench.tables import render, table
+from specdec.methods.setups import Setup
+from specdec.runtime import scheduling
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")
 DRAFT = flags.DEFINE_string("draft", "HuggingFaceTB/SmolLM2-135M-Instruct", "Its draft.")
@@ -45,11 +45,11 @@ def setup_of(method: str) -> Setup:
     )
 
 
-def job_of(method: str, prompt: str | list[int]) -> jobs.Job:
+def job_of(method: str, prompt: str | list[int]) -> scheduling.Job:
     setup = setup_of(method)
     target = setup.load_target(_load)
     options = setup.options(target, setup.load_drafts(_load))
-    return next(jobs.plan(target, [prompt], eos_ids=(), **options))
+    return next(scheduling.plan(target, [prompt], eos_ids=(), **options))
 
 
 def launch(method: str) -> tuple[float, int]:

@@ -18,14 +18,16 @@ from absl import app, flags, logging
 from ml_collections import ConfigDict, config_flags
 
 import specdec
-from specdec import jobs, methods, training
-from specdec.analysis import intervals, quality, timing
+from specdec import training
+from specdec.analysis import quality
+from specdec.analysis.bench import intervals, timing
 from specdec.cli.train import ProgressLines
 from specdec.decoding import loop
 from specdec.decoding.statistics import Stats
 from specdec.io.export import write_json
 from specdec.io.files import read_json
 from specdec.io.saved import read_manifest
+from specdec.runtime import scheduling
 
 SCORES_VERSION = 1
 _SPEEDUPS = ("speedup", "program_speedup", "call_speedup")
@@ -187,7 +189,7 @@ class Scoreboard:
         results = specdec.generate(model, prompts, seed=0, **self._options(entry))
         passes = sum(result.stats.rounds for result in results)
         plain, own = (
-            timing.state_bytes(next(jobs.plan(model, prompts[:1], **self._options(each))))
+            timing.state_bytes(next(scheduling.plan(model, prompts[:1], **self._options(each))))
             for each in (Entry(entry.model), entry)
         )
         counts = {
@@ -237,7 +239,7 @@ class Scoreboard:
     def _lap(self, entry: Entry, prompt: str, seed: int) -> list[float]:
         """The answer's tokens, and the seconds behind each of `_SPEEDUPS`."""
         model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
-        job = next(jobs.plan(model, [prompt], **options))
+        job = next(scheduling.plan(model, [prompt], **options))
         state = jax.block_until_ready(loop.start(job.decoder, job.request))
         _, decoding = _clocked(lambda: loop.advance(job.decoder, state, self._budget))
         _, program = _clocked(lambda: loop.run(job.decoder, job.request))

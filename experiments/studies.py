@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from ml_collections import config_flags
 
 import specdec
-from specdec.analysis.journal import Journal, environment
+from specdec.analysis.bench.journal import Journal, environment
 
 Row = dict[str, Any]
 

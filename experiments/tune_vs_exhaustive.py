@@ -13,10 +13,11 @@ from absl import app, flags, logging
 from ml_collections import config_flags
 
 import specdec
-from specdec.analysis import Space, Workload, tuning
-from specdec.analysis.search import evolve
-from specdec.analysis.tables import render, table
-from specdec.setups import Setup
+from specdec.analysis import Space, Workload
+from specdec.analysis.bench.tables import render, table
+from specdec.analysis.tuner import tuning
+from specdec.analysis.tuner.search import evolve
+from specdec.methods.setups import Setup
 
 CONFIG = config_flags.DEFINE_config_file("config", None, "See configs/tune_vs_exhaustive.py.")
 PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file.")

@@ -5,8 +5,6 @@ The names listed here are the public API.
 
 from specdec import display, drafters, early_exit, testing, verifiers
 from specdec.api import generate, stream
-from specdec.calibration import calibrate
-from specdec.compilation import cache_compilations
 from specdec.contracts import (
     Context,
     Drafter,
@@ -15,18 +13,20 @@ from specdec.contracts import (
     Outcome,
     Proposal,
     Review,
+    Sampling,
     Scores,
     Verifier,
 )
 from specdec.decoding.decode import decode
 from specdec.decoding.hosts import join_hosts
-from specdec.decoding.sampling import Sampling
+from specdec.early_exit.calibration import calibrate
 from specdec.errors import SpecdecError
-from specdec.loading import load
+from specdec.io.compilation import cache_compilations
+from specdec.io.loading import load
 from specdec.models.wrappers import wrap_flax, wrap_function
 from specdec.pytrees import pytree, static
 from specdec.results import Result
-from specdec.stepping import rounds
+from specdec.runtime.stepping import rounds
 
 __all__ = [  # noqa: RUF022
     # Decoding

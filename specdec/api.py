@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from specdec import inputs, jobs
-from specdec.contracts import Drafter, Model, Verifier
-from specdec.decoding.sampling import Sampling
-from specdec.errors import SpecdecError
-from specdec.inputs import Prompt
+from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.results import Piece
+from specdec.runtime import inputs, scheduling
+from specdec.runtime.inputs import Prompt
 
 
 def generate(
@@ -18,7 +16,7 @@ def generate(
     drafter: Drafter | None = None,
     verifier: Verifier | None = None,
     sampling: Sampling | None = None,
-    max_new_tokens: int = jobs.DEFAULT_TOKENS,
+    max_new_tokens: int = scheduling.DEFAULT_TOKENS,
     seed: int | Sequence[int] | None = None,
     stop: str | Sequence[str] | None = None,
     eos_ids: Sequence[int] | None = None,
@@ -45,7 +43,7 @@ def generate(
         SpecdecError: For bad input, before anything compiles.
     """
     listed, single = inputs.as_list(prompts)
-    batches = jobs.plan(
+    batches = scheduling.plan(
         target,
         listed,
         drafter=drafter,
@@ -67,17 +65,10 @@ def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Piece]:
 
     The pieces' texts add up to the text of `generate`, and the last piece carries the `Result`.
     """
-    return _pieces(single_job("stream", target, prompt, options))
+    return _pieces(scheduling.single_job("stream", target, prompt, options))
 
 
-def single_job(caller: str, target: Model, prompt: Prompt, options: dict[str, Any]) -> jobs.Job:
-    listed, single = inputs.as_list(prompt)
-    if not single:
-        raise SpecdecError(f"{caller} takes one prompt. Use generate for a list of them.")
-    return next(jobs.plan(target, listed, **options))
-
-
-def _pieces(job: jobs.Job) -> Iterator[Piece]:
+def _pieces(job: scheduling.Job) -> Iterator[Piece]:
     job.start()
     shown, count = 0, 0
     while not job.finished:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from specdec import markup
 from specdec.contracts import Drafter, Model
 from specdec.errors import SpecdecError
-from specdec.inputs import Prompt
-from specdec.markup import Html, element
-from specdec.racing import Race
+from specdec.io import markup
+from specdec.io.markup import Html, element
 from specdec.results import Result, spelled
+from specdec.runtime.inputs import Prompt
+from specdec.runtime.side_by_side import Race
 
 __all__ = ["race", "trajectory"]
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from specdec import markup
 from specdec.contracts import TextCodec
 from specdec.decoding.statistics import Stats
+from specdec.io import markup
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 8

@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 
 import specdec
-from specdec import analysis, drafters, markup, racing
-from specdec.analysis.intervals import Interval
-from specdec.analysis.simulation import Prediction
+from specdec import analysis, drafters
+from specdec.analysis.bench.intervals import Interval
+from specdec.analysis.tuner.simulation import Prediction
 from specdec.contracts import ModelInfo
 from specdec.decoding.statistics import Stats
-from specdec.stepping import Round
+from specdec.io import markup
+from specdec.runtime import side_by_side
+from specdec.runtime.stepping import Round
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp; </div><script>$x$\x1b[2J\u202e"
 SHOWN = HOSTILE.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
@@ -183,8 +185,8 @@ def test_a_race_outside_a_notebook_points_to_the_demo(model, monkeypatch):
 
 def test_the_side_with_less_time_plays_and_drawing_costs_neither(model, monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(racing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
-    race = racing.Race(model, [1], None, max_new_tokens=4)
+    monkeypatch.setattr(side_by_side, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    race = side_by_side.Race(model, [1], None, max_new_tokens=4)
     for side, cost in zip(race.sides, (1, 3), strict=True):
 
         def advance(rounds, advance=side.job.advance, cost=cost):

@@ -7,8 +7,8 @@ import pytest
 
 from specdec.errors import SpecdecError
 from specdec.io import memory
+from specdec.io.loading import load
 from specdec.io.tensors import INDEX, StoredTensor
-from specdec.loading import load
 from specdec.models.precision import Precision
 from tests.checkpoints import edit_json, edit_tensors, reference_logits, write_checkpoint
 from tests.models.passes import TOKENS, full_pass, need_kernels

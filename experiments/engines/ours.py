@@ -5,9 +5,9 @@ from typing import Any
 
 import specdec
 from engines import base
-from specdec import jobs
-from specdec.analysis.timing import warm_up
-from specdec.setups import Setup
+from specdec.analysis.bench.timing import warm_up
+from specdec.methods.setups import Setup
+from specdec.runtime import scheduling
 
 
 class Engine(base.Engine):
@@ -33,7 +33,9 @@ class Engine(base.Engine):
                 job.advance(rounds)
                 answer.add(job.tokens(0)[len(answer.tokens) :])
 
-    def _job(self, settings: base.Settings, prompt: list[int], answer: base.Answer) -> jobs.Job:
+    def _job(
+        self, settings: base.Settings, prompt: list[int], answer: base.Answer
+    ) -> scheduling.Job:
         drafts = () if settings["method"] == "plain" else (self.draft,)
         setup = Setup(target=self.target, draft=drafts, **settings)
         if setup not in self._built:
@@ -44,4 +46,4 @@ class Engine(base.Engine):
             )
         target, drafter = self._built[setup]
         limits = {"max_new_tokens": answer.limit, "eos_ids": answer.eos_ids}
-        return next(jobs.plan(target, [prompt], drafter=drafter, **limits))
+        return next(scheduling.plan(target, [prompt], drafter=drafter, **limits))

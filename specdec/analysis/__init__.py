@@ -1,13 +1,13 @@
 """Tells whether speculation pays, and which set-up is fastest. See docs/benchmarking.md."""
 
 from specdec.analysis import theory
-from specdec.analysis.benchmarking import Contestant, benchmark
-from specdec.analysis.estimation import Estimate, estimate
-from specdec.analysis.report import Report
-from specdec.analysis.search import Space
-from specdec.analysis.tuning import Tuning, tune
-from specdec.analysis.workload import Workload
-from specdec.setups import Setup
+from specdec.analysis.bench.benchmarking import Contestant, benchmark
+from specdec.analysis.bench.report import Report
+from specdec.analysis.bench.workload import Workload
+from specdec.analysis.tuner.estimation import Estimate, estimate
+from specdec.analysis.tuner.search import Space
+from specdec.analysis.tuner.tuning import Tuning, tune
+from specdec.methods.setups import Setup
 
 __all__ = [
     "Contestant",

@@ -10,10 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy import sparse
 
-from specdec.contracts import History, Model
-from specdec.decoding.sampling import Sampling
-from specdec.reading import as_history, summarize_logits
+from specdec.contracts import History, Model, Sampling
 from specdec.results import Result
+from specdec.runtime.scoring import as_history, summarize_logits
 
 _SIZE_STEP = 32
 

@@ -11,12 +11,12 @@ from scipy import optimize, special, stats
 
 from specdec.analysis.probes import as_examples
 from specdec.contracts import Model
-from specdec.decoding.reductions import at_token
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
-from specdec.reading import predictions
+from specdec.ops.reductions import at_token
 from specdec.results import Result
+from specdec.runtime.scoring import predictions
 from specdec.training.examples import Example
 from specdec.training.recording import Recording
 

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Model, Nodes
-from specdec.decoding.reductions import at_token
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
 from specdec.early_exit.parts import SUBLAYERS, check_transformer, only
 from specdec.early_exit.views import checked_skips, kept_sublayers
@@ -17,6 +16,7 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.models import Transformer
 from specdec.models.heads import unit_scale
 from specdec.models.layers import Hidden
+from specdec.ops.reductions import at_token
 from specdec.results import Result
 from specdec.training.examples import Example, check_examples
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
-from specdec.reading import predictions
 from specdec.results import Result
+from specdec.runtime.scoring import predictions
 from specdec.training.examples import Example, check_examples
 from specdec.training.repetition import is_repetitive
 

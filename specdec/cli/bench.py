@@ -14,16 +14,17 @@ from typing import Any
 
 from absl import flags
 
-from specdec import methods
-from specdec.analysis import Contestant, benchmark, tables
-from specdec.analysis.journal import environment
-from specdec.analysis.plots import write_plots
-from specdec.analysis.report import PLAIN
-from specdec.analysis.tuning import conditions
+from specdec.analysis import Contestant, benchmark
+from specdec.analysis.bench import tables
+from specdec.analysis.bench.journal import environment
+from specdec.analysis.bench.plots import write_plots
+from specdec.analysis.bench.report import PLAIN
+from specdec.analysis.tuner.tuning import conditions
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
-from specdec.loading import load
-from specdec.setups import Setup, read_config
+from specdec.io.loading import load
+from specdec.methods import registry
+from specdec.methods.setups import Setup, read_config
 
 _OWN_FIELDS = (*measuring.METHOD_FIELDS, *measuring.DRAFT_FIELDS, "quantize", "dtype")
 _KINDS = {field.name: field.metadata["kind"] for field in dataclasses.fields(Setup)}
@@ -52,7 +53,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         parts = setup.options(own, setup.load_drafts(loader))
         own = parts.get("target", own)
         contestants[name] = Contestant(parts["drafter"], parts["verifier"], own, identities[name])
-        options.note(f"Method {name}: {methods.describe_method(parts)}")
+        options.note(f"Method {name}: {registry.describe_method(parts)}")
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
         settings = conditions(baseline)
@@ -90,7 +91,7 @@ def _setup(baseline: Setup, offered: dict[str, Any], own: dict[str, Any]) -> Set
     own = {"method": "auto"} | own
     if "draft" not in own:
         # A method that takes fewer drafts than were named gets the smallest.
-        most = methods.look_up("method", methods.METHODS, own["method"]).drafts[-1]
+        most = registry.look_up("method", registry.METHODS, own["method"]).drafts[-1]
         own = {key: names[-most:] if most else () for key, names in offered.items()} | own
     setup = dataclasses.replace(baseline, **own)
     for key in _KINDS:

@@ -13,13 +13,14 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from specdec import inputs
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods import METHODS, describe_method, look_up
-from specdec.racing import Race, Side
-from specdec.setups import Setup
+from specdec.methods import METHODS
+from specdec.methods.registry import describe_method, look_up
+from specdec.methods.setups import Setup
+from specdec.runtime import inputs
+from specdec.runtime.side_by_side import Race, Side
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,10 +5,10 @@ Predicts what --method=draft will gain at each length, from a short run on a few
 
 from absl import flags
 
-from specdec.analysis import estimation
-from specdec.analysis.tuning import conditions
+from specdec.analysis.tuner import estimation
+from specdec.analysis.tuner.tuning import conditions
 from specdec.cli import measuring, options
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 
 
 def define(values: flags.FlagValues) -> None:

@@ -13,15 +13,15 @@ from typing import Any
 from absl import flags
 
 import specdec
-from specdec import inputs
 from specdec.cli import options
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.io.prompts import read_prompts
-from specdec.methods import describe_method
+from specdec.methods.registry import describe_method
+from specdec.methods.setups import Setup
 from specdec.results import Result
-from specdec.setups import Setup
+from specdec.runtime import inputs
 
 _FEW_TOKENS_A_ROUND = 1.1
 

@@ -8,7 +8,7 @@ from absl import flags
 from specdec.cli import options
 from specdec.drafters import CorpusIndex
 from specdec.errors import SpecdecError
-from specdec.loading import load
+from specdec.io.loading import load
 
 TAKES_ARGUMENTS = True
 

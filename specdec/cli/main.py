@@ -10,8 +10,8 @@ from typing import Any
 import jax
 from absl import flags
 
-from specdec.compilation import cache_compilations
 from specdec.errors import SpecdecError
+from specdec.io.compilation import cache_compilations
 from specdec.io.escaping import for_terminal
 
 # Each is a module of this package with `define(values)` and `main(values, arguments)`.

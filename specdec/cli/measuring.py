@@ -9,11 +9,12 @@ from absl import flags
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from specdec.analysis import Workload, benchmarking
+from specdec.analysis import Workload
+from specdec.analysis.bench import benchmarking
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.prompts import read_prompts
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 
 DRAFT_FIELDS = ("draft", "draft_quantize")
 METHOD_FIELDS = (

@@ -10,7 +10,7 @@ from absl import flags
 
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.setups import Setup, read_config
+from specdec.methods.setups import Setup, read_config
 
 _DEFINERS: dict[str, Any] = {
     "text": flags.DEFINE_string,

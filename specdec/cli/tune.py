@@ -10,10 +10,11 @@ from typing import Any
 
 from absl import flags
 
-from specdec.analysis import Space, tuning
+from specdec.analysis import Space
+from specdec.analysis.tuner import tuning
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 
 
 def define(values: flags.FlagValues) -> None:

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specdec.contracts import Drafter, History, Model, Verifier
+from specdec.contracts import Drafter, History, Model, Sampling, Verifier
 from specdec.decoding.loop import Decoded, Decoder, Request
 from specdec.decoding.parallel import run_anywhere
 from specdec.decoding.rounds import Plain
-from specdec.decoding.sampling import Sampling
 from specdec.decoding.verifiers.match import Match
 from specdec.errors import SpecdecError, check_integer
 

@@ -17,20 +17,21 @@ from specdec.contracts import (
     History,
     Model,
     Nodes,
+    Noise,
     Proposal,
+    Sampling,
     Scores,
+    Shape,
     State,
     Verifier,
-    write_rows,
 )
-from specdec.decoding.noise import Noise
+from specdec.contracts.trees import with_root
 from specdec.decoding.prefill import chunk_size, prefill
-from specdec.decoding.reductions import at_token, log_normalizer, pick
 from specdec.decoding.rounds import Played, play
-from specdec.decoding.sampling import Sampling
 from specdec.decoding.statistics import log_entries
 from specdec.decoding.stopping import Finish, cut
-from specdec.decoding.trees import Shape, with_root
+from specdec.ops.reductions import at_token, log_normalizer
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree
 
 

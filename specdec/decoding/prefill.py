@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specdec.contracts import Cache, History, Model, Nodes, write_rows
+from specdec.contracts import Cache, History, Model, Nodes
+from specdec.ops.rows import write_rows
 
 CHUNK = 128
 """Tokens a pass: enough to hide reading the weights, few enough to keep memory linear."""

@@ -11,18 +11,20 @@ from jaxtyping import Array, Int
 from specdec.contracts import (
     ROOT,
     Context,
+    Distributions,
     Drafter,
     Drawing,
     Proposal,
     Review,
+    Sampling,
     Scores,
+    Shape,
     State,
     Verifier,
 )
-from specdec.decoding.reductions import pick
-from specdec.decoding.sampling import Distributions, Sampling
-from specdec.decoding.trees import Shape, with_root
+from specdec.contracts.trees import with_root
 from specdec.errors import SpecdecError
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Carry = TypeVar("_Carry")

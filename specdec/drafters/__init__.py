@@ -1,11 +1,14 @@
 """Ways of guessing. None of them changes the output."""
 
+import sys
+
 from specdec.decoding.rounds import Plain
-from specdec.drafters import lengths
-from specdec.drafters.automatic import auto
+from specdec.drafters.adaptive import lengths
+from specdec.drafters.adaptive.auto import auto
+from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.common.corpus_index import CorpusIndex
+from specdec.drafters.common.translation import translate
 from specdec.drafters.corpus import Corpus
-from specdec.drafters.corpus_index import CorpusIndex
-from specdec.drafters.costs import Costs
 from specdec.drafters.draft_model import DraftModel
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
@@ -16,7 +19,9 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
-from specdec.drafters.translation import translate
+
+# So that `from specdec.drafters.lengths import Confidence` works too.
+sys.modules[f"{__name__}.lengths"] = lengths
 
 __all__ = [
     "Corpus",

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, State
-from specdec.drafters.corpus_index import CorpusIndex
+from specdec.drafters.common.corpus_index import CorpusIndex
 from specdec.errors import SpecdecError, set_integer
 from specdec.pytrees import pytree, static
 

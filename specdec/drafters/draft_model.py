@@ -13,22 +13,22 @@ from specdec.contracts import (
     Drawing,
     History,
     Model,
+    Noise,
     Proposal,
     Scores,
-    write_rows,
+    Shape,
 )
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, first_argmax
 from specdec.decoding.rounds import Plain, Played, play
-from specdec.decoding.trees import Shape
 from specdec.decoding.verifiers.match import Match
-from specdec.drafters.chances import agreement
-from specdec.drafters.follower import Follower
-from specdec.drafters.lengths import Progress
-from specdec.drafters.model_based import DraftState, ModelBased
-from specdec.drafters.vocabulary import fitted
+from specdec.drafters.adaptive.lengths import Progress
+from specdec.drafters.common.acceptance import agreement
+from specdec.drafters.common.draft_cache import Follower
+from specdec.drafters.common.model_based import DraftState, ModelBased
+from specdec.drafters.common.vocabulary import fitted
 from specdec.errors import SpecdecError, check_integer, set_integer
+from specdec.ops.reductions import at_token, first_argmax
+from specdec.ops.rows import write_rows
 from specdec.pytrees import pytree, static
 
 

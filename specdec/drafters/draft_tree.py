@@ -8,15 +8,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Proposal
-from specdec.decoding.reductions import log_normalizer, pick, top_k
-from specdec.drafters.chances import agreement
-from specdec.drafters.follower import Follower
-from specdec.drafters.growth import Children, Frontier, grow
-from specdec.drafters.lengths import Progress
-from specdec.drafters.model_based import DraftState, ModelBased
-from specdec.drafters.scouting import Scout
-from specdec.drafters.vocabulary import fitted
+from specdec.drafters.adaptive.lengths import Progress
+from specdec.drafters.common.acceptance import agreement
+from specdec.drafters.common.copy_ahead import Scout
+from specdec.drafters.common.draft_cache import Follower
+from specdec.drafters.common.model_based import DraftState, ModelBased
+from specdec.drafters.common.tree_growth import Children, Frontier, grow
+from specdec.drafters.common.vocabulary import fitted
 from specdec.errors import set_integer, set_number
+from specdec.ops.reductions import log_normalizer, top_k
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _SHORTLIST = 64

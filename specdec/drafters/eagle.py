@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import ROOT, Cache, Context, Nodes, Proposal, Review, write_rows
+from specdec.contracts import ROOT, Cache, Context, Nodes, Proposal, Review
+from specdec.contracts.trees import with_root
 from specdec.decoding.prefill import chunk_size
-from specdec.decoding.reductions import pick
-from specdec.decoding.trees import with_root
-from specdec.drafters.growth import Children, Frontier, grow
-from specdec.drafters.head_based import HeadBased
+from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.common.tree_growth import Children, Frontier, grow
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree
 
 _Hidden = Float[Array, "B T H"]

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specdec.contracts import MOST_SLOTS, Context, Drafter, Proposal, Review, write_rows
-from specdec.decoding.reductions import pick
-from specdec.decoding.sampling import Sampling
+from specdec.contracts import MOST_SLOTS, Context, Drafter, Proposal, Review, Sampling
 from specdec.errors import set_integer
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, static
 
 _CHANCE = 0.15

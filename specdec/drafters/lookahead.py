@@ -5,10 +5,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, Proposal, Review, write_rows
-from specdec.decoding.reductions import first_argmax, pick
+from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, Proposal, Review
 from specdec.drafters.jacobi import tokens_from_prompt
 from specdec.errors import check_integer, set_integer
+from specdec.ops.reductions import first_argmax
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, static
 
 _POOL = 2048

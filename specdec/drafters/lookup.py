@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, History, Proposal, State
-from specdec.decoding.reductions import pick
 from specdec.errors import set_integer
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _LONGEST_MATCH = 24

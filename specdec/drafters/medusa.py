@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from specdec.contracts import Context, Proposal, Review
-from specdec.decoding.reductions import pick
-from specdec.decoding.trees import with_root
-from specdec.drafters.growth import Children, Frontier, grow
-from specdec.drafters.head_based import HeadBased
+from specdec.contracts.trees import with_root
+from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.common.tree_growth import Children, Frontier, grow
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Hidden = Float[Array, "B H"]

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State
+from specdec.contracts.trees import fold_paths, with_root
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.reductions import pick
 from specdec.decoding.rounds import admit
-from specdec.decoding.trees import fold_paths, with_root
-from specdec.drafters.chances import Trust, step_chances
-from specdec.drafters.costs import Costs, Pace
-from specdec.drafters.gauge import Gauge
-from specdec.drafters.growth import best_nodes
+from specdec.drafters.adaptive.costs import Costs, Pace
+from specdec.drafters.adaptive.gauge import Gauge
+from specdec.drafters.common.acceptance import Trust, step_chances
+from specdec.drafters.common.tree_growth import best_nodes
 from specdec.errors import SpecdecError, set_integer, set_number
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _SUREST = 0.98

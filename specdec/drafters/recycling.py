@@ -7,10 +7,11 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, Review
-from specdec.decoding.reductions import pick, top_k
-from specdec.decoding.trees import with_root
-from specdec.drafters.growth import Children, Frontier, grow
+from specdec.contracts.trees import with_root
+from specdec.drafters.common.tree_growth import Children, Frontier, grow
 from specdec.errors import SpecdecError, set_integer
+from specdec.ops.reductions import top_k
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _KEPT = 8

@@ -10,13 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec import ops
-from specdec.contracts import Cache, Drawing, History, Model, Nodes, Scores
+from specdec.contracts import Cache, Drawing, History, Model, Nodes, Noise, Sampling, Scores
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, first_argmax, pick
-from specdec.decoding.sampling import Sampling
-from specdec.drafters.vocabulary import check_same_tokenizer, fitted
-from specdec.early_exit import supply
+from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
+from specdec.early_exit import skipped_kv
 from specdec.early_exit.heads import ExitHeads, check_heads, checked_layers, through_lens
 from specdec.early_exit.parts import check_transformer, reach, when
 from specdec.early_exit.policies import Exit, Policy, probabilities
@@ -24,6 +21,8 @@ from specdec.early_exit.views import Derived
 from specdec.errors import SpecdecError, check_integer, set_integer
 from specdec.models import KVCache
 from specdec.models.layers import Hidden
+from specdec.ops.reductions import at_token, first_argmax
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _RULED_OUT = -1e30
@@ -33,7 +32,7 @@ _LAST_LABEL = 2**32 - 1  # Sampling labels its noise by position, from the other
 @pytree
 class ExitCache:
     kv: KVCache
-    queue: supply.Queue | None
+    queue: skipped_kv.Queue | None
     draft: Cache
     prompt: Int[Array, " B"]
     """The position of the prompt's last token."""
@@ -46,7 +45,7 @@ class _Pass:
     """A pass between two stages."""
 
     kv: KVCache
-    queue: supply.Queue | None
+    queue: skipped_kv.Queue | None
     hidden: Hidden
     """Of a token that has left, its exit state."""
     going: Bool[Array, "B T"]
@@ -119,7 +118,9 @@ class EarlyExit(Derived):
         """A cache that continues the whole model's."""
         queue = None
         if self.queue:
-            queue = supply.Queue.empty(self.model, kv.length, len(self.layers), self.queue, slots)
+            queue = skipped_kv.Queue.empty(
+                self.model, kv.length, len(self.layers), self.queue, slots
+            )
         exits = jnp.zeros((len(kv.length), capacity + slots), jnp.int32)
         return ExitCache(kv, queue, None, kv.length, exits)
 
@@ -151,7 +152,7 @@ class EarlyExit(Derived):
         prompt = cache.prompt
         if nodes.is_prompt:
             prompt = jnp.where(nodes.count > 0, first + nodes.count, prompt)
-        exits = supply.write_ring(cache.exits, first, now.exits, nodes.count)
+        exits = skipped_kv.write_ring(cache.exits, first, now.exits, nodes.count)
         scores = Scores(self._logits(now, nodes, guess[0]), tuple(states[tap] for tap in taps))
         return scores, ExitCache(now.kv, now.queue, draft, prompt, exits)
 
@@ -162,7 +163,7 @@ class EarlyExit(Derived):
             queue=cache.queue and cache.queue.commit(length, count, path),
             draft=self.draft and self.draft.commit(cache.draft, count, path),
             prompt=cache.prompt,
-            exits=exits if path is None else supply.keep_path(exits, length, count, path),
+            exits=exits if path is None else skipped_kv.keep_path(exits, length, count, path),
         )
 
     def report(self, cache: ExitCache) -> dict[str, Array]:
@@ -235,7 +236,9 @@ class EarlyExit(Derived):
 
         def run(now: _Pass) -> _Pass:
             if now.queue is None:
-                states, kv = supply.run_going(model, now.hidden, now.kv, nodes, layers, now.going)
+                states, kv = skipped_kv.run_going(
+                    model, now.hidden, now.kv, nodes, layers, now.going
+                )
                 queue = None
             else:
                 states, kv, queue = now.queue.run(model, now.kv, nodes, stage, layers, wanted)
@@ -244,7 +247,7 @@ class EarlyExit(Derived):
             return decide(stage + 1, now, states[0])
 
         def fill(now: _Pass) -> _Pass:
-            kv = supply.fill(model, now.hidden, now.kv, nodes, layers, wanted)
+            kv = skipped_kv.fill(model, now.hidden, now.kv, nodes, layers, wanted)
             return dataclasses.replace(now, kv=kv)
 
         if nodes.is_prompt:

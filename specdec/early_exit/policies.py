@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from specdec.decoding.reductions import at_token, first_argmax
 from specdec.early_exit.heads import ExitHeads
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.models import Transformer
 from specdec.models.heads import unit_scale
 from specdec.models.layers import Hidden
 from specdec.ops import ordered_sum
+from specdec.ops.reductions import at_token, first_argmax
 from specdec.pytrees import pytree, static
 
 NEVER = 2.0

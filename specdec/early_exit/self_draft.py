@@ -17,18 +17,17 @@ from specdec.contracts import (
     Nodes,
     Proposal,
     Scores,
-    write_rows,
+    Shape,
 )
-from specdec.decoding.reductions import pick
-from specdec.decoding.trees import Shape
+from specdec.drafters.common.model_based import DraftState
 from specdec.drafters.draft_model import DraftModel
-from specdec.drafters.model_based import DraftState
 from specdec.early_exit.model import EarlyExit, ExitCache
 from specdec.early_exit.views import View
 from specdec.errors import SpecdecError
 from specdec.models import KVCache, Transformer
 from specdec.models.heads import Signature
 from specdec.models.layers import Hidden
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, replace_unchecked, static
 
 _REMEDY = "Use drafters.DraftModel, which keeps a cache of its own."

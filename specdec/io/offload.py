@@ -20,8 +20,8 @@ import filelock
 import jax
 import numpy as np
 
-from specdec.compilation import cache_folder
 from specdec.errors import SpecdecError
+from specdec.io.compilation import cache_folder
 
 VERSION = 1
 _MAGIC = b"specdecW"

@@ -14,8 +14,8 @@ from specdec.contracts import Nodes
 from specdec.models.layers import Block, Hidden
 from specdec.models.mamba_config import MambaConfig
 from specdec.models.recurrence import Recurrence, Route, sum_in_order
-from specdec.models.rows import marked_first, select, take
 from specdec.models.sharding import whole
+from specdec.ops.rows import marked_first, pick, select
 
 
 class MambaBlock(Block):
@@ -100,8 +100,8 @@ class MambaBlock(Block):
             if not self.native:
                 return self.mlp(expert, hidden, count=count)
             # The kernels compute only a row's first tokens, so the chosen ones move there.
-            moved = self.mlp(expert, take(hidden, marked_first(chosen)), chosen.sum(1))
-            return take(moved, jnp.cumsum(chosen, 1) - 1)
+            moved = self.mlp(expert, pick(hidden, marked_first(chosen)), chosen.sum(1))
+            return pick(moved, jnp.cumsum(chosen, 1) - 1)
 
         def add(index: int, expert: Any, chosen: Array, total: Hidden) -> Hidden:
             return select(chosen, total + shares[..., index, None] * answers(expert, chosen), total)

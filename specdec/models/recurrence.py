@@ -15,8 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec import ops
-from specdec.contracts import ROOT, Nodes, write_rows
-from specdec.models.rows import marked_first, select, take
+from specdec.contracts import ROOT, Nodes
+from specdec.ops.rows import marked_first, pick, select, write_rows
 from specdec.pytrees import pytree
 
 State = Float[Array, "B N I"]
@@ -40,12 +40,12 @@ class Route:
         (batch, width), size = nodes.tokens.shape, nodes.parents.shape[1]
         slots = nodes.start[:, None] + jnp.arange(width)
         lineage = ops.lineage_of(nodes.parents)
-        paths = take(lineage, slots)
+        paths = pick(lineage, slots)
         # A tip from `start` on is about to be overwritten.
         before = jnp.concatenate([tip[:, None], slots[:, :-1]], 1)
         usable = (before != ROOT) & (before < slots)
         goes_on = usable & (paths & (before[..., None] == jnp.arange(size))).any(-1)
-        needed = paths & ~(goes_on[..., None] & take(lineage, before))
+        needed = paths & ~(goes_on[..., None] & pick(lineage, before))
         needed &= (jnp.arange(width) < nodes.count[:, None])[..., None]
         order = marked_first(needed.reshape(batch, -1)) % size
 
@@ -54,8 +54,8 @@ class Route:
         above = jnp.concatenate([earlier, nodes.parents + past], 1)
         taps = [slots + past]
         for _ in range(past):
-            taps.insert(0, take(above, taps[0]))
-        restarts = take(nodes.parents, order) == ROOT
+            taps.insert(0, pick(above, taps[0]))
+        restarts = pick(nodes.parents, order) == ROOT
         return cls(order, restarts, needed.sum((1, 2)), jnp.stack(taps, -1))
 
 
@@ -83,7 +83,7 @@ class Recurrence:
         self, x: Float[Array, "B T I"], kernel: Float[Array, "K I"], nodes: Nodes, route: Route
     ) -> tuple[Float[Array, "B T I"], "Recurrence"]:
         inputs = write_rows(self.inputs, nodes.start + len(kernel) - 1, x, nodes.count)
-        mixed = sum_in_order(take(inputs, route.taps) * kernel, -2)
+        mixed = sum_in_order(pick(inputs, route.taps) * kernel, -2)
         return mixed, dataclasses.replace(self, inputs=inputs)
 
     def scan(
@@ -110,7 +110,7 @@ class Recurrence:
             state = select(going & route.restarts[:, i], cache.committed, state)
             state = cache.advance(state, rates, slot, going)
             node = slot - nodes.start
-            output = sum_in_order(state * take(reads, node)[..., None], 1)
+            output = sum_in_order(state * pick(reads, node)[..., None], 1)
             return state, write_rows(outputs, node, output[:, None], going & (node >= 0))
 
         latest, outputs = lax.fori_loop(
@@ -121,10 +121,10 @@ class Recurrence:
     def advance(
         self, state: State, rates: Rates, slot: Int[Array, " B"], going: Bool[Array, " B"]
     ) -> State:
-        decay = jnp.exp(take(self.steps, slot)[:, None] * rates)
-        drives = take(self.drives, slot)[:, None]
+        decay = jnp.exp(pick(self.steps, slot)[:, None] * rates)
+        drives = pick(self.drives, slot)[:, None]
         # Given two bare products, the CPU would fuse either one with the sum, by the pass's shape.
-        written = jnp.where(drives == 0, 0, take(self.writes, slot)[..., None] * drives)
+        written = jnp.where(drives == 0, 0, pick(self.writes, slot)[..., None] * drives)
         return select(going, decay * state + written, state)
 
 
@@ -140,7 +140,7 @@ def keep_path(
     done = jnp.where((path == tip[:, None]) & (depths < count[:, None]), depths + 1, 0).max(1)
 
     def replay(i: Array, states: list[State]) -> list[State]:
-        slot, going = take(path, done + i), done + i < count
+        slot, going = pick(path, done + i), done + i < count
         return [
             layer.advance(state, own, slot, going)
             for layer, state, own in zip(layers, states, rates, strict=True)
@@ -149,7 +149,7 @@ def keep_path(
     def moved_on(layer: Recurrence, state: State) -> Recurrence:
         past = layer.inputs.shape[1] - layer.steps.shape[1]
         index = count[:, None] + jnp.arange(past)
-        window = take(layer.inputs, jnp.where(index < past, index, past + take(path, index - past)))
+        window = pick(layer.inputs, jnp.where(index < past, index, past + pick(path, index - past)))
         inputs = layer.inputs.at[:, :past].set(window)
         return dataclasses.replace(layer, committed=state, inputs=inputs)
 

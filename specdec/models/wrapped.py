@@ -17,9 +17,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec import ops
-from specdec.contracts import Model, ModelInfo, Nodes, Scores, write_rows
+from specdec.contracts import Model, ModelInfo, Nodes, Scores
 from specdec.errors import SpecdecError
-from specdec.models.rows import marked_first, select, take
+from specdec.ops.rows import marked_first, pick, select, write_rows
 from specdec.pytrees import pytree, static
 
 Logits = Float[Array, "B T V"]
@@ -86,25 +86,25 @@ class _Wrapped(Model):
         return Scores(logits), cache
 
     def commit(self, cache: TextCache, count: Array, path: Array | None = None) -> TextCache:
-        cache = cache.with_branch(cache.slots if path is None else take(cache.slots, path), count)
+        cache = cache.with_branch(cache.slots if path is None else pick(cache.slots, path), count)
         return dataclasses.replace(cache, length=cache.length + count)
 
     def _read_tree(self, cache: TextCache, nodes: Nodes) -> tuple[Logits, TextCache]:
         batch, width = nodes.tokens.shape
         slots = nodes.start[:, None] + jnp.arange(width)
         live = jnp.arange(width) < nodes.count[:, None]
-        paths = take(ops.lineage_of(nodes.parents), slots) & live[:, :, None]
-        among_new = take(paths.swapaxes(1, 2), slots).swapaxes(1, 2) & live[:, None]
+        paths = pick(ops.lineage_of(nodes.parents), slots) & live[:, :, None]
+        among_new = pick(paths.swapaxes(1, 2), slots).swapaxes(1, 2) & live[:, None]
         is_leaf = among_new.sum(1) == 1
         leaves = marked_first(is_leaf)
 
         def read(i: Array, carry: tuple[Logits, TextCache]) -> tuple[Logits, TextCache]:
             logits, cache = carry
-            path = take(paths, leaves[:, i])
-            new = take(among_new, leaves[:, i]) & (i < is_leaf.sum(1))[:, None]
-            branch, count = take(cache.slots, marked_first(path)), new.sum(1)
+            path = pick(paths, leaves[:, i])
+            new = pick(among_new, leaves[:, i]) & (i < is_leaf.sum(1))[:, None]
+            branch, count = pick(cache.slots, marked_first(path)), new.sum(1)
             found, cache = self._read(cache, branch, path.sum(1) - count, count, width)
-            return select(new, take(found, jnp.cumsum(new, 1) - 1), logits), cache
+            return select(new, pick(found, jnp.cumsum(new, 1) - 1), logits), cache
 
         blank = jnp.zeros((batch, width, self.size), jnp.float32)
         return lax.fori_loop(0, is_leaf.sum(1).max(), read, (blank, cache))
@@ -125,7 +125,7 @@ class FunctionModel(_Wrapped):
     ) -> tuple[Logits, TextCache]:
         cache = cache.with_branch(branch, skip + count)
         wanted = (cache.length + skip)[:, None] + jnp.arange(width)
-        return take(self.call(self.params, cache.text), wanted).astype(jnp.float32), cache
+        return pick(self.call(self.params, cache.text), wanted).astype(jnp.float32), cache
 
 
 @pytree
@@ -156,7 +156,7 @@ class FlaxModel(_Wrapped):
             going = cache.known < stop
             # Near the end, a block steps back to fit, so the module's cache needs no spare room.
             origin = jnp.minimum(cache.known, size - block)
-            tokens = take(cache.text, origin[:, None] + jnp.arange(block))
+            tokens = pick(cache.text, origin[:, None] + jnp.arange(block))
             found, state = jax.vmap(self._step)(cache.state, tokens, origin)
             saved = cache.saved
             if not self.counter:
@@ -166,7 +166,7 @@ class FlaxModel(_Wrapped):
             index = (first - origin)[:, None] + jnp.arange(width)
             inside = going[:, None] & (index >= 0) & (index < block)
             cache = dataclasses.replace(cache, known=known, state=state, saved=saved)
-            return select(inside, take(found, index), logits), cache
+            return select(inside, pick(found, index), logits), cache
 
         blank = jnp.zeros((count.shape[0], width, self.size), jnp.float32)
         logits, cache = lax.while_loop(lambda c: (c[1].known < stop).any(), step, (blank, cache))

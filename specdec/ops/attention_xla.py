@@ -12,6 +12,7 @@ from specdec.ops.cache import KV, Layout, write_entries
 from specdec.ops.linear import precision_for
 from specdec.ops.native import vary, varying_axes
 from specdec.ops.norm import Norm, normalize
+from specdec.ops.rows import pick
 
 # Cache entries read at a time.
 BLOCK = 256
@@ -121,10 +122,6 @@ def prepare_heads(
     return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
 
-def _take(table: Array, index: Int[Array, "B I"]) -> Array:
-    return jax.vmap(lambda row, index: row.at[index].get(mode="clip"))(table, index)
-
-
 def lineage_of(parents: Int[Array, "B S"]) -> Bool[Array, "B S S"]:
     """Whether the second slot is the first or one of its ancestors, by repeated squaring."""
     slots = parents.shape[1]
@@ -148,7 +145,7 @@ def _visible(
 ) -> Bool[Array, "B T C"]:
     """Which of the cache entries `index` each token sees."""
     steps = jnp.arange(tokens)
-    paths = _take(lineage, layout.start[:, None] + steps)
+    paths = pick(lineage, layout.start[:, None] + steps)
     slot = index - layout.length[:, None]
     lies_at = jnp.arange(lineage.shape[1])[:, None] == slot[:, None]
     seen = (slot < 0)[:, None] | _follow(paths, lies_at)

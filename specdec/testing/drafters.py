@@ -6,17 +6,26 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from specdec import jobs
-from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, State, Verifier
+from specdec.contracts import (
+    ROOT,
+    Context,
+    Drafter,
+    Model,
+    Proposal,
+    Review,
+    Sampling,
+    State,
+    Verifier,
+)
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.reductions import at_token
 from specdec.decoding.rounds import check_shapes
-from specdec.decoding.sampling import Sampling
 from specdec.decoding.statistics import Stats
-from specdec.drafters.costs import replace_costs
-from specdec.inputs import Prompt, as_list
+from specdec.drafters.adaptive.costs import replace_costs
+from specdec.ops.reductions import at_token
 from specdec.pytrees import pytree
 from specdec.results import Result
+from specdec.runtime import scheduling
+from specdec.runtime.inputs import Prompt, as_list
 from specdec.testing.toys import TableModel
 from specdec.verifiers import Rejection
 
@@ -67,7 +76,7 @@ def check_drafter(
         order: int = 1,
         verifier: Verifier | None = None,
     ) -> list[Result]:
-        batches = jobs.plan(
+        batches = scheduling.plan(
             target,
             listed[::order],
             drafter=drafter,

@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import ROOT, Nodes
-from specdec.decoding.reductions import pick
-from specdec.decoding.trees import fold_paths
+from specdec.contracts.trees import fold_paths
 from specdec.models import Transformer
 from specdec.models.layers import Hidden
 from specdec.models.masked import Sight, masked_layer
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 

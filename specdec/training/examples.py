@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from specdec import inputs
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.prompts.fields import BadRecord, Fields, checked_text
 from specdec.io.prompts.formats import read_rows
 from specdec.io.prompts.source import Source
+from specdec.runtime import inputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specdec.decoding.reductions import at_token
+from specdec.ops.reductions import at_token
 
 Logits = Float[Array, "*places V"]
 Losses = Float[Array, "*places"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from specdec.decoding.sampling import Sampling
+from specdec.contracts import Sampling
 from specdec.errors import SpecdecError
-from specdec.loading import load
+from specdec.io.loading import load
 from specdec.models import Transformer, TransformerConfig
 from specdec.training.examples import Example, encode_pairs, read_pairs
 from specdec.training.objective import Objective, check_choice, check_trainable

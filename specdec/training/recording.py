@@ -12,11 +12,10 @@ from jaxtyping import Array, Float, Int
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from specdec import inputs
 from specdec.api import generate
-from specdec.contracts import Context, Model, Review, State, write_rows
+from specdec.contracts import Context, Model, Review, State
 from specdec.decoding.rounds import Plain
-from specdec.drafters.vocabulary import check_same_tokenizer, fitted
+from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import check_integer
@@ -24,8 +23,10 @@ from specdec.io.export import write_tensors
 from specdec.io.files import damaged
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
+from specdec.ops.rows import write_rows
 from specdec.pytrees import pytree, static
-from specdec.reading import predictions
+from specdec.runtime import inputs
+from specdec.runtime.scoring import predictions
 from specdec.training import runs
 from specdec.training.examples import Example, digest
 

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from specdec import inputs
 from specdec.api import generate
-from specdec.contracts import Model
-from specdec.decoding.sampling import Sampling
+from specdec.contracts import Model, Sampling
 from specdec.drafters import Jacobi
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.export import write_json
 from specdec.io.files import damaged, read_json
 from specdec.results import Result
+from specdec.runtime import inputs
 from specdec.training import runs
 from specdec.training.examples import Example, check_examples, digest
 from specdec.training.progress import Reporter, Timer

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from specdec.analysis import tuning
+from specdec.analysis.tuner import tuning
 from specdec.cli import bench
 from specdec.cli.main import main
-from specdec.setups import Setup, read_config
+from specdec.methods.setups import Setup, read_config
 
 CATEGORY = "=1+$\\frac{$\x1b[31m[/bold]"
 

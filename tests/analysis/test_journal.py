@@ -1,7 +1,7 @@
 import pytest
 
 from specdec import SpecdecError
-from specdec.analysis.journal import Journal
+from specdec.analysis.bench.journal import Journal
 
 
 def test_a_kill_at_any_byte_loses_only_the_torn_line(tmp_path):

@@ -2,9 +2,10 @@ import pytest
 
 import specdec
 from specdec import drafters
-from specdec.analysis import Space, estimate, traces
-from specdec.analysis.search import evolve
-from specdec.analysis.simulation import Candidate, Prices, Simulator
+from specdec.analysis import Space, estimate
+from specdec.analysis.tuner import traces
+from specdec.analysis.tuner.search import evolve
+from specdec.analysis.tuner.simulation import Candidate, Prices, Simulator
 from specdec.decoding.statistics import Stats
 
 PROMPTS = ["abc", "lkj", "ffa", "dd"]

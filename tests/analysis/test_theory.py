@@ -3,7 +3,7 @@ import pytest
 
 from specdec import SpecdecError
 from specdec.analysis import theory
-from specdec.analysis.intervals import of_totals
+from specdec.analysis.bench.intervals import of_totals
 
 
 @pytest.mark.parametrize(

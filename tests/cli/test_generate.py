@@ -9,8 +9,9 @@ import pytest
 
 import specdec
 from specdec.cli.main import main
-from specdec.methods import METHODS, describe
-from specdec.setups import Setup, read_config
+from specdec.methods import METHODS
+from specdec.methods.registry import describe
+from specdec.methods.setups import Setup, read_config
 from tests.checkpoints import write_checkpoint, write_tokenizer
 
 

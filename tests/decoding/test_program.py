@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import specdec
-from specdec import Sampling, SpecdecError, drafters, jobs
+from specdec import Sampling, SpecdecError, drafters
 from specdec.decoding import loop
 from specdec.models import TransformerConfig, random_transformer
+from specdec.runtime import scheduling
 from tests.drafters.table import DRAFTERS
 from tests.scripts import run
 
@@ -18,7 +19,7 @@ CONFIG = TransformerConfig(vocab_size=32, max_context=64)
 
 
 def lowered(model, drafter, budget=8):
-    job = next(jobs.plan(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget))
+    job = next(scheduling.plan(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget))
     return loop.run.lower(job.decoder, job.request)
 
 

@@ -7,9 +7,8 @@ import scipy.stats
 
 import specdec
 from specdec import Sampling, SpecdecError
-from specdec.contracts import History
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import first_argmax, log_normalizer, top_k
+from specdec.contracts import History, Noise
+from specdec.ops.reductions import first_argmax, log_normalizer, top_k
 from specdec.testing import TableModel
 
 

@@ -10,10 +10,11 @@ import scipy.stats
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import first_argmax, pick
+from specdec.contracts import Noise
 from specdec.decoding.verifiers.rejection import residual
 from specdec.drafters import lengths
+from specdec.ops.reductions import first_argmax
+from specdec.ops.rows import pick
 from specdec.testing import TableModel
 
 DRAWS, TOKENS = 30_000, 5

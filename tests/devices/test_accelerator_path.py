@@ -13,10 +13,11 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import specdec
-from specdec import drafters, jobs
+from specdec import drafters
 from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.models import TransformerConfig, layers, random_transformer
+from specdec.runtime import scheduling
 from tests.devices.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
 
@@ -29,7 +30,9 @@ def test_every_drafter_exports_for_tpu_and_cuda(name):
     settings = dict(dtype="bfloat16", native=False, mesh="data=2,model=4")
     target = random_transformer(CONFIG, **settings)
     draft = random_transformer(CONFIG, quantize="int8", replicate=True, **settings)
-    job = next(jobs.plan(target, [[1]], drafter=DRAFTERS[name](target, draft), max_new_tokens=600))
+    job = next(
+        scheduling.plan(target, [[1]], drafter=DRAFTERS[name](target, draft), max_new_tokens=600)
+    )
     # Export refuses host callbacks, and custom calls that XLA does not keep stable.
     exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.request)
     assert exported.nr_devices == 8

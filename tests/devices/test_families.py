@@ -4,8 +4,9 @@ import jax
 import pytest
 
 import specdec
-from specdec import drafters, jobs
+from specdec import drafters
 from specdec.decoding import parallel
+from specdec.runtime import scheduling
 from tests.checkpoints import SETTINGS, write_checkpoint
 
 pytestmark = pytest.mark.matrix
@@ -15,7 +16,7 @@ MESH = "data=2,model=4"
 @pytest.mark.parametrize("family", SETTINGS)
 def test_it_exports_for_tpu_and_cuda_as_target_and_draft(tmp_path, family):
     model = specdec.load(write_checkpoint(tmp_path, family), dtype="bfloat16", mesh=MESH)
-    job = next(jobs.plan(model, [[1]], drafter=drafters.DraftTree(model)))
+    job = next(scheduling.plan(model, [[1]], drafter=drafters.DraftTree(model)))
     exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.request)
     assert exported.nr_devices == 8
     assert "stablehlo.while" in exported.mlir_module()

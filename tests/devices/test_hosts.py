@@ -11,7 +11,7 @@ import pytest
 
 import specdec
 from specdec import SpecdecError
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 from tests.checkpoints import write_checkpoint, write_tokenizer
 
 PATIENCE_SECONDS = 600

@@ -8,7 +8,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import specdec
-from specdec import Sampling, SpecdecError, drafters, jobs
+from specdec import Sampling, SpecdecError, drafters
 from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.io.tensors import StoredTensor
@@ -16,6 +16,7 @@ from specdec.models import TransformerConfig, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
 from specdec.models.sharding import mesh_of
+from specdec.runtime import scheduling
 from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
 from tests.devices.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
@@ -184,7 +185,9 @@ def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split():
     config = TransformerConfig(vocab_size=48, kv_heads=4, layers=2)
     target = random_transformer(config, mesh=MESHES[2])
     draft = random_transformer(config, mesh=MESHES[2], replicate=True, native=False)
-    job = next(jobs.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600))
+    job = next(
+        scheduling.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600)
+    )
     state = parallel.start(job.decoder, job.request)
     keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.follower.cache)]
     assert [x.sharding.shard_shape(x.shape)[:2] for x in keys] == [(3, 1), (3, 4)]

@@ -10,8 +10,8 @@ import safetensors.numpy
 import tokenizers
 
 from specdec.contracts import Context, History, Model, ModelInfo
+from specdec.drafters.common.corpus_index import CorpusIndex
 from specdec.drafters.corpus import Corpus
-from specdec.drafters.corpus_index import CorpusIndex
 from specdec.errors import SpecdecError
 from specdec.io.tokenizer import Tokenizer
 

@@ -9,9 +9,9 @@ import pytest
 import specdec
 from specdec import Proposal, Sampling, drafters, pytree
 from specdec.contracts import History
-from specdec.drafters import gauge
+from specdec.drafters.adaptive import gauge
+from specdec.drafters.adaptive.pass_times import fit_roofline, roofline_curve
 from specdec.drafters.lookup import match_lengths
-from specdec.drafters.pass_times import fit_roofline, roofline_curve
 from specdec.models import random_transformer
 from specdec.testing import TableModel
 from tests.drafters.table import COSTS

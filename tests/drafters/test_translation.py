@@ -10,7 +10,7 @@ import specdec
 from specdec import SpecdecError, drafters, pytree, static
 from specdec.contracts import ModelInfo
 from specdec.io.tokenizer import Tokenizer
-from specdec.setups import Setup
+from specdec.methods.setups import Setup
 from specdec.testing import TableModel
 
 # The same words in the manner of SentencePiece and of GPT-2, in other orders.

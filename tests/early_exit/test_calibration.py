@@ -4,8 +4,8 @@ from scipy import stats
 
 import specdec
 from specdec import SpecdecError
-from specdec.calibration import lowest_safe, token_distance
 from specdec.early_exit import Calm, EarlyExit, Ponder
+from specdec.early_exit.calibration import lowest_safe, token_distance
 from tests.early_exit import tiny
 from tests.early_exit.tiny import EXITS, MODEL
 

@@ -3,8 +3,9 @@ import pytest
 from specdec import SpecdecError
 from specdec.cli import bench
 from specdec.cli.main import main
-from specdec.methods import METHODS, describe_method
-from specdec.setups import Setup
+from specdec.methods import METHODS
+from specdec.methods.registry import describe_method
+from specdec.methods.setups import Setup
 from tests.early_exit.tiny import DRAFT, MODEL
 
 CHANGES = dict(exit_layers=3, exit_threshold=0.5, exit_queue=0, exit_decay=4, length=2)

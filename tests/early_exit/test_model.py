@@ -6,8 +6,7 @@ import pytest
 
 import specdec
 from specdec import SpecdecError, drafters, testing
-from specdec.contracts import Drawing, Nodes
-from specdec.decoding.noise import Noise
+from specdec.contracts import Drawing, Nodes, Noise
 from specdec.early_exit import Calm, Confirm, Converged, EarlyExit, Exit, Ponder, View
 from specdec.models import Transformer, random_transformer
 from tests.early_exit import tiny

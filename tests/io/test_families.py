@@ -8,7 +8,7 @@ import pytest
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.io.families import FAMILIES, read_blueprint
-from specdec.loading import load
+from specdec.io.loading import load
 from tests import checkpoints
 from tests.checkpoints import edit_json, reference_logits, write_checkpoint
 from tests.models.passes import TOKENS, full_pass

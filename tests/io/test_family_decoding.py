@@ -7,7 +7,7 @@ import pytest
 
 import specdec
 from specdec import Proposal, Sampling, drafters
-from specdec.decoding.noise import Noise
+from specdec.contracts import Noise
 from specdec.io.families import FAMILIES
 from tests.checkpoints import CONTEXT, VOCAB, reference_logits, write_checkpoint
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from specdec.errors import SpecdecError
-from specdec.loading import load
+from specdec.io.loading import load
 from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
 
 NAME = "someone/tiny"

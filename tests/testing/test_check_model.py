@@ -8,8 +8,7 @@ import pytest
 
 import specdec
 from specdec import Scores, SpecdecError, ops, pytree
-from specdec.contracts import write_rows
-from specdec.models.rows import take
+from specdec.ops.rows import pick, write_rows
 from specdec.testing import TableModel, check_model
 
 VOCAB, CONTEXT = 7, 40
@@ -52,7 +51,7 @@ class Summing(specdec.Model):
         start = self.unless("ignores start", nodes.start, 0)
         slots = write_rows(slots, start, self.table[nodes.tokens], nodes.count)
         index = jnp.arange(nodes.parents.shape[1])
-        seen = take(ops.lineage_of(nodes.parents), own)
+        seen = pick(ops.lineage_of(nodes.parents), own)
         seen = self.unless("sees siblings", seen, index <= own[..., None])
         seen = self.unless("sees ahead", seen, index <= own[..., None] + 1)
         sums = self.unless("forgets the text", total, 0)[:, None] + seen @ slots[:, : len(index)]
@@ -66,7 +65,7 @@ class Summing(specdec.Model):
         count = self.unless("keeps rejected tokens", count, used)
         kept = slots
         if path is not None:
-            kept = self.unless("ignores the path", take(slots, path), slots[:, : path.shape[1]])
+            kept = self.unless("ignores the path", pick(slots, path), slots[:, : path.shape[1]])
         accepted = jnp.arange(kept.shape[1]) < count[:, None]
         return total + (kept * accepted[..., None]).sum(1), slots, used
 

@@ -8,7 +8,7 @@ import specdec
 from specdec import SpecdecError, training
 from specdec.cli.main import main
 from specdec.io.export import export
-from specdec.setups import read_config
+from specdec.methods.setups import Setup, read_config
 from specdec.training.recipes import Recipe
 from tests.checkpoints import edit_json, write_tokenizer
 from tests.training import tiny
@@ -81,7 +81,7 @@ def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
     command = ["train", f"--config={tmp_path / 'run.json'}", f"--out={tmp_path / 'heads'}"]
     assert main(command) == 0
     assert "Step 2 of 2, loss" in capsys.readouterr().err
-    setup = specdec.setups.Setup(str(model), method="medusa", heads=str(tmp_path / "heads"))
+    setup = Setup(str(model), method="medusa", heads=str(tmp_path / "heads"))
     assert setup.options(setup.load_target(), [])["drafter"].depth == 2
 
     assert main([*command, f"--export={tmp_path / 'x'}"]) == 2

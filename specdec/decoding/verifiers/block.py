@@ -4,13 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from specdec.contracts import ROOT, Drafter, Outcome, Proposal, Verifier
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, pick
-from specdec.decoding.sampling import Distributions
+from specdec.contracts import ROOT, Distributions, Drafter, Noise, Outcome, Proposal, Verifier
 from specdec.decoding.verifiers.rejection import draft_probs, draw_from, reject, residual
 from specdec.errors import SpecdecError
 from specdec.ops import ordered_sum
+from specdec.ops.reductions import at_token
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Carry = tuple[Array, Array, Array, Array]

@@ -6,13 +6,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from specdec.contracts import Outcome, Proposal, Verifier
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import log_normalizer, pick
-from specdec.decoding.sampling import Distributions
+from specdec.contracts import Distributions, Noise, Outcome, Proposal, Verifier
 from specdec.decoding.verifiers.match import descend
 from specdec.decoding.verifiers.rejection import reject
 from specdec.errors import set_number
+from specdec.ops.reductions import log_normalizer
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 

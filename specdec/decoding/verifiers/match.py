@@ -7,11 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specdec.contracts import ROOT, Outcome, Proposal, Verifier
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import pick
-from specdec.decoding.sampling import Distributions, Sampling
-from specdec.decoding.trees import with_root
+from specdec.contracts import ROOT, Distributions, Noise, Outcome, Proposal, Sampling, Verifier
+from specdec.contracts.trees import with_root
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 Choice = Callable[[Int[Array, " B"], Bool[Array, "B N"]], Int[Array, " B"]]

@@ -4,11 +4,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import ROOT, Outcome, Proposal, Verifier
-from specdec.decoding.noise import Noise
-from specdec.decoding.reductions import at_token, first_argmax, pick
-from specdec.decoding.sampling import Distributions
+from specdec.contracts import ROOT, Distributions, Noise, Outcome, Proposal, Verifier
 from specdec.ops import ordered_sum
+from specdec.ops.reductions import at_token, first_argmax
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 

@@ -7,8 +7,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from specdec.decoding.reductions import first_argmax, pick
 from specdec.errors import SpecdecError, set_integer, set_number
+from specdec.ops.reductions import first_argmax
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch, Row
 from specdec.training.collapse import watch_for_collapse

@@ -3,9 +3,9 @@
 from jax import lax
 from jaxtyping import Array
 
-from specdec.decoding.reductions import first_argmax
 from specdec.errors import SpecdecError, set_number
 from specdec.models import Transformer
+from specdec.ops.reductions import first_argmax
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch
 from specdec.training.losses import DIVERGENCES

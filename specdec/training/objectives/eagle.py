@@ -7,10 +7,11 @@ from jax import lax
 from jaxtyping import Array
 
 from specdec.contracts import ROOT
-from specdec.decoding.reductions import first_argmax, pick
 from specdec.errors import set_number
 from specdec.models.heads import EagleHead, unit_scale
 from specdec.models.masked import masked_layer
+from specdec.ops.reductions import first_argmax
+from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 from specdec.training.batches import Batch
 from specdec.training.losses import forward_kl

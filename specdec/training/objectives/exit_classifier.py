@@ -3,7 +3,7 @@
 from jax import lax
 from jaxtyping import Array
 
-from specdec.decoding.reductions import first_argmax
+from specdec.ops.reductions import first_argmax
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch
 from specdec.training.losses import forward_kl

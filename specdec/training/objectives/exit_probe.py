@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specdec.decoding.reductions import first_argmax
-from specdec.drafters.vocabulary import check_same_tokenizer
+from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.early_exit.heads import ExitHeads
 from specdec.errors import SpecdecError
-from specdec.loading import load
+from specdec.io.loading import load
 from specdec.models.layers import Hidden
+from specdec.ops.reductions import first_argmax
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch
 from specdec.training.objective import Metrics, Params, check_choice, check_trainable

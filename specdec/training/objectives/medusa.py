@@ -6,9 +6,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from specdec.decoding.reductions import first_argmax
 from specdec.errors import set_integer, set_number
 from specdec.models.heads import MedusaHeads
+from specdec.ops.reductions import first_argmax
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch, Row
 from specdec.training.examples import Example

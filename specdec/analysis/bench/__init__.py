@@ -1,0 +1,1 @@
+"""Measures methods against plain decoding, and reports the result."""

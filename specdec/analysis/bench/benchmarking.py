@@ -1,0 +1,274 @@
+"""Races drafters against plain decoding, and keeps the results as it goes."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specdec.analysis.bench import timing
+from specdec.analysis.bench.journal import Journal, environment
+from specdec.analysis.bench.report import PLAIN, Report
+from specdec.analysis.bench.workload import Question, Workload
+from specdec.contracts import Drafter, Model, Sampling, Verifier
+from specdec.decoding.decode import make_decoder
+from specdec.decoding.loop import Decoder
+from specdec.decoding.statistics import Stats
+from specdec.drafters import DraftModel, Plain
+from specdec.errors import SpecdecError, check_integer
+from specdec.methods.registry import describe
+from specdec.results import Result
+from specdec.runtime import inputs, scheduling
+from specdec.runtime.scoring import predictions
+
+_PROBES = 7
+
+Progress = Callable[[str, int, int], None]
+"""Is told what is being done, and how many steps of how many are finished."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contestant:
+    """A method that needs more than a drafter.
+
+    Attributes:
+        target: Another form of the target, such as its int8 weights.
+        identity: JSON values that tell whether stored results are this method's. By default,
+            the description of its parts.
+    """
+
+    drafter: Drafter
+    verifier: Verifier | None = None
+    target: Model | None = None
+    identity: Any = None
+
+
+def benchmark(
+    target: Model,
+    methods: Mapping[str, Drafter | Contestant],
+    prompts: Any,
+    *,
+    sampling: Sampling | None = None,
+    max_new_tokens: int = 128,
+    seed: int = 0,
+    stop: str | Sequence[str] | None = None,
+    chat: bool = True,
+    batch_size: int = 1,
+    out: str | os.PathLike[str] | None = None,
+    progress: Progress = lambda *_: None,
+) -> Report:
+    """Measures named methods against plain decoding. `print` the report to read it.
+
+    Args:
+        target: The model whose output is wanted.
+        methods: Drafters by name. "plain" is added.
+        prompts: A `Workload`, or what one takes.
+        out: A folder for `results.jsonl`. The same call continues it where it ended.
+        progress: Is called before each step.
+
+    The other arguments are those of `generate`.
+    """
+    check_integer("max_new_tokens", max_new_tokens, 1)
+    check_integer("batch_size", batch_size, 1)
+    check_integer("seed", seed, 0, 2**64 - 1)
+    if not isinstance(methods, Mapping) or not all(isinstance(name, str) for name in methods):
+        raise SpecdecError("methods must map names to drafters, as in {'lookup': Lookup()}.")
+    if PLAIN in methods:
+        raise SpecdecError(f"{PLAIN!r} is the baseline, which always runs. Use another name.")
+    contestants = {
+        name: method if isinstance(method, Contestant) else Contestant(method)
+        for name, method in {PLAIN: Plain(), **methods}.items()
+    }
+    decoders = {
+        name: make_decoder(each.target or target, each.drafter, each.verifier, sampling)
+        for name, each in contestants.items()
+    }
+    workload = prompts if isinstance(prompts, Workload) else Workload(prompts)
+    for question in workload:
+        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}")
+    options = {
+        "max_new_tokens": max_new_tokens,
+        "stop": inputs.stop_strings(target, stop),
+        "chat": chat,
+        "batch_size": batch_size,
+    }
+    config = options | {
+        "target": target.info.name,
+        "target bytes": timing.weight_bytes(target),
+        "methods": {name: _identity(contestants[name], decoders[name]) for name in decoders},
+        "prompts": f"{len(workload)} with digest {workload.digest}",
+        "sampling": vars(decoders[PLAIN].sampling),
+        "seed": seed,
+        **environment(),
+    }
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
+        _Run(decoders, options, journal, progress).finish(workload, seed)
+        return Report.from_entries(config, journal)
+
+
+def _identity(contestant: Contestant, decoder: Decoder) -> Any:
+    if contestant.identity is not None:
+        return contestant.identity
+    size = timing.weight_bytes(decoder.target, decoder.drafter)
+    return f"{describe(decoder.drafter)}, {describe(decoder.verifier)}, {size} bytes"
+
+
+@dataclasses.dataclass
+class _Run:
+    decoders: dict[str, Decoder]
+    options: dict[str, Any]
+    journal: Journal
+    progress: Progress
+    warm: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+
+    def finish(self, workload: Workload, seed: int) -> None:
+        size = self.options["batch_size"]
+        done = np.zeros(math.ceil(len(workload) / size), bool)
+        probes = 0
+        for entry in self.journal:
+            probes += "probe" in entry
+            if "batch" in entry:
+                done[entry["batch"]] = True
+        if done.any():
+            warnings.warn(
+                f"{done.sum()} of {len(done)} batches are already in {self.journal.path}, and "
+                "are not measured again.",
+                stacklevel=3,
+            )
+        for index, questions in enumerate(workload.batches(size)):
+            if not done[index]:
+                # Spread over the run, so that one slow spell cannot set every pass's price.
+                if probes < _PROBES:
+                    self.progress("Timing single passes", int(done.sum()), len(done))
+                    self.journal.append({"probe": self._probe(max(1, 4 // len(done)))})
+                    probes += 1
+                self.progress("Decoding", int(done.sum()), len(done))
+                seeds = inputs.seeds_for(seed, len(questions), index * size)
+                self.journal.append(self._converse(index, questions, seeds))
+                done[index] = True
+        self.progress("Finished", len(done), len(done))
+
+    def _probe(self, repeats: int) -> dict[str, Any]:
+        """What is known of each method before it runs, with the costs of its passes."""
+        baseline = self.decoders[PLAIN].target
+        widest = min(32, max(8, *(each.drafter.slots + 1 for each in self.decoders.values())))
+        drafts = {
+            name: each.drafter.model
+            for name, each in self.decoders.items()
+            if isinstance(each.drafter, DraftModel) and each.drafter.drafter is None
+        }
+        models = {id(model): (model, 1) for model in drafts.values()}
+        models |= {id(each.target): (each.target, widest) for each in self.decoders.values()}
+        curves = timing.pass_seconds(list(models.values()), self.options["batch_size"], repeats)
+        seconds = dict(zip(models, curves, strict=True))
+        return {
+            name: {
+                "description": describe(each.drafter),
+                "exact": each.target is baseline and baseline.exact and each.verifier.exact,
+                "same_noise": each.verifier.shares_noise or bool(each.sampling.is_greedy),
+                "weight_bytes": timing.weight_bytes(each.target, each.drafter),
+                "pass_seconds": seconds[id(each.target)],
+                "draft_seconds": seconds[id(drafts[name])][0] if name in drafts else None,
+                # Only the native kernels skip a proposal's empty slots.
+                "paid_slots": None if each.target.skips_dead_tokens else each.drafter.slots,
+            }
+            for name, each in self.decoders.items()
+        }
+
+    def _converse(self, index: int, questions: list[Question], seeds: list[int]) -> dict[str, Any]:
+        """Plays every turn. All methods continue plain's answer, so that they get one prompt."""
+        target, chat = self.decoders[PLAIN].target, self.options["chat"]
+        prompts = {row: question.prompt for row, question in enumerate(questions)}
+        turns: list[dict[str, Any]] = []
+        while prompts:
+            measured, answers = self._race(
+                index, list(prompts.values()), [seeds[r] for r in prompts]
+            )
+            asked, prompts = prompts, {}
+            for (row, prompt), answer in zip(asked.items(), answers, strict=True):
+                for follow_up in questions[row].follow_ups[len(turns) :][:1]:
+                    longer = _continued(target, prompt, answer, follow_up, chat)
+                    try:
+                        inputs.encode(target, longer, chat, f"A turn of {questions[row].id}")
+                        prompts[row] = longer
+                    except SpecdecError as error:
+                        warnings.warn(f"Skipped: {error}", stacklevel=1)
+            turns.append(measured)
+        categories = {question.category for question in questions}
+        return {
+            "batch": index,
+            "ids": [question.id for question in questions],
+            "category": categories.pop() if len(categories) == 1 else "mixed",
+            "turns": turns,
+        }
+
+    def _race(
+        self, index: int, prompts: list[Any], seeds: list[int]
+    ) -> tuple[dict[str, Any], list[Result]]:
+        names = list(self.decoders)
+        first = index % len(names)  # No method always reads its prompt first.
+        planned = {}
+        for name in names[first:] + names[:first]:
+            each = self.decoders[name]
+            parts = {key: getattr(each, key) for key in ("drafter", "verifier", "sampling")}
+            planned[name] = next(
+                scheduling.plan(each.target, prompts, seed=seeds, **parts, **self.options)
+            )
+        shape, compiling = planned[PLAIN].request.prompts.tokens.shape, dict.fromkeys(names, 0.0)
+        if shape not in self.warm:
+            self.warm.add(shape)
+            compiling = {name: timing.warm_up(job) for name, job in planned.items()}
+        sizes = {name: timing.state_bytes(job) for name, job in planned.items()}
+        timing.check_room(sum(sizes.values()))
+        laps = timing.race(planned, single_rounds=bool(self.options["stop"]))
+        plain = laps[PLAIN].results
+        return {
+            name: _measured(laps[name], plain)
+            | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
+            | {"logprob": self._logprob(name, laps[name].results)}
+            for name in names
+        }, plain
+
+    def _logprob(self, name: str, results: list[Result]) -> float:
+        """Under the baseline, since a lossy target thinks well of its own answers."""
+        baseline = self.decoders[PLAIN].target
+        if self.decoders[name].target is baseline:
+            return sum(sum(result.logprobs) for result in results)
+        read = (predictions(baseline, result.prompt_tokens, result.tokens) for result in results)
+        return float(sum(each.logprobs.sum() for each in read))
+
+
+def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat: bool) -> Any:
+    tokenizer = target.info.tokenizer
+    if isinstance(prompt, str):
+        if not (chat and tokenizer and tokenizer.has_chat_template):
+            return f"{prompt}{answer.text}\n\n{follow_up}"
+        prompt = [{"role": "user", "content": prompt}]
+    exchange = (("assistant", answer.text), ("user", follow_up))
+    return [*prompt, *({"role": role, "content": text} for role, text in exchange)]
+
+
+def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:
+    stats = Stats.pooled([result.stats for result in lap.results])
+    return {
+        "answers": len(plain),
+        "matched": sum(a.tokens == b.tokens for a, b in zip(lap.results, plain, strict=True)),
+        "prompt_tokens": sum(len(result.prompt_tokens) for result in plain),
+        "tokens": lap.tokens,
+        "rounds": stats.rounds,
+        "batch_rounds": lap.rounds,
+        "drafted": stats.drafted,
+        "offered_by_depth": stats.offered_by_depth,
+        "accepted_by_depth": stats.accepted_by_depth,
+        "prefill_seconds": lap.prefill_seconds,
+        "first_token_seconds": lap.prefill_seconds + lap.first_round_seconds,
+        "decode_seconds": lap.decode_seconds,
+    }

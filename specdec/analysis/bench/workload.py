@@ -1,0 +1,133 @@
+"""The prompts of a measurement: sampled, counted and fingerprinted before anything runs."""
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+import json
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from specdec.errors import SpecdecError, check_integer
+from specdec.io.prompts import PromptRecord, read_prompts
+from specdec.runtime import inputs
+
+_MT_BENCH_IDS = {str(number) for number in range(81, 161)}
+_MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
+MOST_CATEGORIES = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    id: str
+    category: str
+    prompt: Any
+    follow_ups: list[str]
+
+    def serialized(self) -> bytes:
+        try:
+            return json.dumps(vars(self), default=lambda array: array.tolist()).encode() + b"\n"
+        except AttributeError:
+            raise SpecdecError(f"Prompt {self.id} is not text, ids or chat messages.") from None
+
+
+class Workload:
+    """Questions kept in a temporary file, so that a pipe can be read twice in little memory.
+
+    Args:
+        prompts: The `Path` of a prompt file, records of `read_prompts`, or what `generate` takes.
+        per_category: Keep this many of each category. The choice depends only on their text.
+        limit: Keep this many in all, taken from the categories in turn.
+        turns: Keep this many turns of each conversation.
+    """
+
+    def __init__(
+        self,
+        prompts: Any,
+        *,
+        per_category: int | None = None,
+        limit: int | None = None,
+        turns: int | None = None,
+    ) -> None:
+        for name, value in (("per_category", per_category), ("limit", limit), ("turns", turns)):
+            if value is not None:
+                check_integer(name, value, 1)
+        questions: Iterable[Question] = _questions(prompts, turns)
+        if size := per_category or limit:
+            questions = _sample(questions, size)[:limit]
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as this object.
+        weakref.finalize(self, self._file.close)
+        digest, self._count = hashlib.sha256(), 0
+        for question in questions:
+            line = question.serialized()
+            self._file.write(line)
+            digest.update(line)
+            self._count += 1
+        if not self._count:
+            raise SpecdecError("There are no prompts to measure with. Pass at least one.")
+        self.digest = digest.hexdigest()[:16]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Question]:
+        offset = 0
+        for _ in range(self._count):
+            self._file.seek(offset)
+            line = self._file.readline()
+            offset += len(line)
+            yield Question(**json.loads(line))
+
+    def batches(self, size: int) -> Iterator[list[Question]]:
+        questions = iter(self)
+        while batch := list(itertools.islice(questions, size)):
+            yield batch
+
+
+def _questions(prompts: Any, turns: int | None) -> Iterator[Question]:
+    if isinstance(prompts, os.PathLike):
+        prompts = read_prompts(prompts)
+    listed = isinstance(prompts, list | tuple) and prompts and isinstance(prompts[0], PromptRecord)
+    if not (listed or isinstance(prompts, Iterator)):
+        prompts = inputs.as_list(prompts)[0]
+    categories: set[str] = set()
+    for number, item in enumerate(prompts, 1):
+        if not isinstance(item, PromptRecord):
+            prompt = item.tolist() if isinstance(item, np.ndarray) else item
+            yield Question(str(number), "", prompt, [])
+            continue
+        # Spec-Bench reports MT-Bench's eight categories as one of its six groups.
+        merged = item.category in _MT_BENCH and item.id in _MT_BENCH_IDS
+        category = "mt_bench" if merged else item.category or ""
+        if len(categories) < MOST_CATEGORIES:
+            categories.add(category)
+        category = category if category in categories else "other"
+        yield Question(item.id, category, item.first_prompt(), list(item.turns[1:turns]))
+
+
+def _sample(questions: Iterable[Question], size: int) -> list[Question]:
+    """Those with the lowest hashes, so that a larger sample contains a smaller one."""
+
+    def rank(question: Question) -> bytes:
+        return hashlib.sha256(repr(question.prompt).encode()).digest()
+
+    kept: dict[str, list[tuple[bytes, Question]]] = {}
+    for question in questions:
+        group = kept.setdefault(question.category, [])
+        bisect.insort(group, (rank(question), question), key=lambda entry: entry[0])
+        del group[size:]
+    return [entry[1] for row in itertools.zip_longest(*kept.values()) for entry in row if entry]

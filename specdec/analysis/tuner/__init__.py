@@ -1,0 +1,1 @@
+"""Predicts what a set-up gains by simulation, and searches for the fastest."""

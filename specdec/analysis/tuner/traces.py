@@ -1,0 +1,111 @@
+"""What each drafter would guess at every position of the target's own text."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int
+
+from specdec.contracts import Context, History, Model, Noise, Sampling
+from specdec.decoding.loop import Request
+from specdec.drafters import DraftTree, Lookup
+from specdec.drafters.common.acceptance import agreement
+from specdec.drafters.common.vocabulary import fitted
+from specdec.results import Result
+from specdec.runtime import inputs
+from specdec.runtime.scoring import summarize_logits
+
+LONGEST_DRAFT = 15
+_BLOCK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Guesses:
+    """A draft model's best few tokens for each position, and its own estimate of their chances.
+
+    The lists end where the model's context does.
+    """
+
+    tokens: list[list[int]]
+    chances: list[list[float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """One answer, with the guesses of each draft and, in `copies`, those of `Lookup`."""
+
+    tokens: list[int]
+    budget: int
+    drafts: Mapping[Any, Guesses]
+    copies: list[list[int]]
+
+
+def record(
+    target: Model, drafts: Mapping[Any, Model], answer: Result, sampling: Sampling, budget: int
+) -> Trace:
+    """Feeds the answer to each draft, under the noise that it was sampled with."""
+    text, first = answer.prompt_tokens + answer.tokens, len(answer.prompt_tokens)
+    request = inputs.make_request([text], [answer.seed], 0, 1, inputs.bucket(target, len(text)))
+    guesses = {}
+    for key, draft in drafts.items():
+        stop = min(len(text), draft.max_context + 1)
+        found = jax.device_get(_follow(fitted(draft, target), sampling, request, first, stop))
+        guesses[key] = Guesses(*(values[: max(stop - first, 0)].tolist() for values in found))
+    copies: list[list[int]] = []
+    for start in range(first, len(text), _BLOCK):
+        tokens, counts = jax.device_get(_copies(request.prompts.tokens, start))
+        copies += [row[:count].tolist() for row, count in zip(tokens, counts, strict=True)]
+    return Trace(answer.tokens, budget, guesses, copies[: len(answer.tokens)])
+
+
+@jax.jit
+def _follow(
+    model: Model, sampling: Sampling, request: Request, first: int, stop: int
+) -> tuple[Array, ...]:
+    """The best tokens and their chances, at the positions from `first` to `stop`."""
+    history, noise = request.prompts, Noise.from_seeds(request.seeds)
+    choices = min(DraftTree.branching, model.vocab_size)
+
+    def guess(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits, position = inputs
+        before = History(history.tokens, position[None])
+        penalized = sampling.penalized(logits[None], before, history.tokens[:, :0])
+        perturbed = sampling.perturbed(penalized, noise, position[None])
+        chances, tokens = lax.top_k(agreement(perturbed, sampling)[0], choices)
+        return tokens, chances
+
+    capacity = history.tokens.shape[1]
+    return summarize_logits(
+        model, history, first, stop, lambda *block: lax.map(guess, block), capacity
+    )
+
+
+@jax.jit
+def _copies(text: Int[Array, "1 C"], start: int) -> tuple[Array, Array]:
+    """Lookup's proposals at a block of positions, each as a row of its own."""
+    history = History(jnp.repeat(text, _BLOCK, 0), start + jnp.arange(_BLOCK))
+    unread: Any = None
+    context = Context(history, unread, history.length, unread, unread, unread, unread)
+    proposal, _ = Lookup(length=LONGEST_DRAFT).propose(None, context)
+    return proposal.tokens, proposal.count
+
+
+def agreement_rate(traces: Sequence[Trace], draft: Any) -> float:
+    """The share of positions at which that draft's first choice is right."""
+    right = sum(
+        token == choices[0]
+        for trace in traces
+        for token, choices in zip(trace.tokens, trace.drafts[draft].tokens, strict=False)
+    )
+    return right / sum(len(trace.tokens) for trace in traces)
+
+
+def prefix_length(guess: Sequence[int], truth: Sequence[int]) -> int:
+    """How many leading tokens agree."""
+    for count, (a, b) in enumerate(zip(guess, truth, strict=False)):
+        if a != b:
+            return count
+    return min(len(guess), len(truth))

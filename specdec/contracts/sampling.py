@@ -1,0 +1,120 @@
+"""From logits to tokens: the logits processors that target and drafters share."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts.history import History
+from specdec.contracts.noise import Noise
+from specdec.errors import set_integer, set_number
+from specdec.ops import ordered_sum
+from specdec.ops.reductions import first_argmax, log_normalizer, smallest_cover
+from specdec.pytrees import pytree
+
+_LARGEST = float(jnp.finfo(jnp.float32).max)
+_WHOLE_MASS = 2**30
+
+
+@pytree
+class Sampling:
+    """How tokens are chosen. The default is greedy. Changing a value compiles nothing.
+
+    The steps run in the order penalty, temperature, top-k, top-p, min-p, as in transformers. Ties
+    at a filter's edge are all kept, and greedy ties go to the lowest id.
+
+    Attributes:
+        temperature: 0 is greedy.
+        top_k: Keep this many tokens. 0 keeps all.
+        top_p: Keep the fewest tokens whose probability reaches this.
+        min_p: Keep tokens with at least this share of the top probability.
+        repetition_penalty: Divides the positive and multiplies the negative logits of tokens that
+            occur in the prompt or the output.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        set_number(self, "temperature", 0, 1e6)
+        set_integer(self, "top_k", 0)
+        set_number(self, "top_p", 1e-9, 1)
+        set_number(self, "min_p", 0, 1)
+        set_number(self, "repetition_penalty", 1e-6, 1e6)
+
+    def penalized(
+        self, logits: Float[Array, "B V"], history: History, path: Int[Array, "B N"]
+    ) -> Float[Array, "B V"]:
+        """Finite logits after the penalty. `path` holds tokens beyond the history, or -1."""
+        size = logits.shape[-1]
+
+        def penalize(logits: Array) -> Array:
+            text = history.window(0 * history.length, history.tokens.shape[1])
+            used = jnp.concatenate([text, path], 1)
+            seen = jax.vmap(lambda ids: jnp.zeros(size, bool).at[ids].set(True, mode="drop"))(
+                jnp.where(used < 0, size, used)
+            )
+            penalty = self.repetition_penalty
+            return jnp.where(
+                seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits
+            )
+
+        logits = lax.cond(self.repetition_penalty != 1, penalize, lambda same: same, logits)
+        return jnp.where(jnp.isnan(logits), -_LARGEST, jnp.clip(logits, -_LARGEST, _LARGEST))
+
+    def log_probs(self, penalized: Float[Array, "B V"]) -> Float[Array, "B V"]:
+        """The distribution that tokens are drawn from. Greedy is one-hot."""
+
+        def sampled(logits: Array) -> Array:
+            kept = self.filtered(logits)
+            return kept - log_normalizer(kept)[:, None]
+
+        def greedy(logits: Array) -> Array:
+            chosen = jnp.arange(logits.shape[-1]) == first_argmax(logits)[:, None]
+            return jnp.where(chosen, jnp.zeros_like(logits), -jnp.inf)
+
+        return lax.cond(self.is_greedy, greedy, sampled, penalized)
+
+    def perturbed(
+        self, penalized: Float[Array, "B V"], noise: Noise, position: Int[Array, " B"]
+    ) -> Float[Array, "B V"]:
+        """`log p + G`, up to a constant a row: its argmax is the token at `position`."""
+
+        def sampled(logits: Array) -> Array:
+            return self.filtered(logits) + noise.gumbel(position, logits.shape[-1])
+
+        return lax.cond(self.is_greedy, lambda same: same, sampled, penalized)
+
+    @property
+    def logit_scale(self) -> Array:
+        """The factor that brings `perturbed` back to the scale of the logits."""
+        return jnp.where(self.is_greedy, 1.0, self.temperature)
+
+    @property
+    def is_greedy(self) -> Array:
+        # Below this, float32 flushes a temperature or its inverse.
+        return jnp.asarray(self.temperature) < 1e-30
+
+    def filtered(self, logits: Array) -> Array:
+        """`log p` up to a constant a row, for a temperature above 0."""
+
+        def cut(gaps: Array, widest: Array) -> Array:
+            return jnp.where(gaps <= widest[..., None], gaps, jnp.inf)
+
+        def top_k(gaps: Array) -> Array:
+            ones = jnp.ones(gaps.shape, jnp.int32)
+            return cut(gaps, smallest_cover(gaps, ones, jnp.asarray(self.top_k)))
+
+        def top_p(gaps: Array) -> Array:
+            odds = jnp.exp(-gaps)
+            mass = jnp.rint(odds * (_WHOLE_MASS / ordered_sum(odds))[:, None]).astype(jnp.int32)
+            needed = jnp.ceil(self.top_p * mass.sum(-1).astype(jnp.float32)).astype(jnp.int32)
+            return cut(gaps, smallest_cover(gaps, mass, needed))
+
+        gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
+        gaps = lax.cond(self.top_k > 0, top_k, lambda same: same, gaps)
+        gaps = lax.cond(self.top_p < 1, top_p, lambda same: same, gaps)
+        return -cut(gaps, -jnp.log(jnp.asarray(self.min_p, jnp.float32)))

@@ -1,0 +1,1 @@
+"""Choosing the drafter and the draft length from measured costs."""

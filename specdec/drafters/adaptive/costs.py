@@ -1,0 +1,115 @@
+"""What passes cost on this device, for drafters that weigh tokens against time."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specdec import ops
+from specdec.contracts import Model
+from specdec.drafters.adaptive.pass_times import (
+    fit_roofline,
+    pass_seconds,
+    rising_curve,
+    roofline_curve,
+)
+from specdec.errors import SpecdecError, check_integer
+from specdec.models.sharding import mesh_of
+from specdec.pytrees import pytree, static
+
+_Part = TypeVar("_Part")
+_WIDTHS = (1, 2, 4, 6, 8, 12, 16)
+_PACE_MEMORY = 0.95
+
+
+@pytree
+class Costs:
+    """Times in units of one plain decoding step.
+
+    Attributes:
+        widths: The target's pass over the root and 0, 1, 2, ... guesses a row. Wider passes are
+            extrapolated in proportion.
+        draft_step: One pass of the draft model.
+        batch_size: The rows that they were measured with. For another batch they are rescaled, as
+            if only a pass's total of tokens mattered. None takes them as they are.
+        roofline: Set by `measure` on the native kernels. `Merge` then goes on timing the passes.
+    """
+
+    widths: Float[Array, " W"]
+    draft_step: float = 0.0
+    batch_size: int | None = static(default=None)
+    roofline: Float[Array, " 2"] | None = None
+
+    def __post_init__(self) -> None:
+        if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
+            return
+        widths = np.asarray(self.widths, np.float32)
+        valid = widths.ndim == 1 and widths.size and np.isfinite(widths).all() and widths.min() > 0
+        if not (valid and 0 <= self.draft_step < np.inf):
+            raise SpecdecError(
+                "Costs need a list of positive pass times and a draft step of at least 0. "
+                "Costs.measure(target, draft) makes them."
+            )
+        object.__setattr__(self, "widths", widths)
+        object.__setattr__(self, "draft_step", float(self.draft_step))
+
+    @classmethod
+    def measure(
+        cls, target: Model, draft: Model | None = None, *, batch_size: int = 1, repeats: int = 2
+    ) -> "Costs":
+        """Times real passes, up to the width at which one costs three plain steps."""
+        check_integer("batch_size", batch_size, 1)
+        check_integer("repeats", repeats, 1)
+        plans = [(target, _WIDTHS)] + ([] if draft is None else [(draft, (1,))])
+        checks, *steps = pass_seconds(plans, batch_size, repeats, limit=3)
+        # XLA changes its way of multiplying with the width, so its times follow no simple law.
+        widths, roofline = rising_curve(checks, _WIDTHS[-1]), None
+        if target.skips_dead_tokens:
+            fitted = fit_roofline({batch_size * width: time for width, time in checks.items()})
+            widths = roofline_curve(fitted, batch_size * np.arange(1, _WIDTHS[-1] + 1))
+            # Devices that share a pass must not each follow a clock of their own.
+            if ops.native_available() and mesh_of(target) is None:
+                roofline = jnp.asarray(fitted, jnp.float32)
+        step = steps[0][1] if steps else 0.0
+        return cls(widths / widths[0], step / widths[0], batch_size, roofline)
+
+    def of_pass(self, guesses: Int[Array, "..."], batch: int) -> Float[Array, "..."]:
+        """The cost of checking that many guesses in each of `batch` rows."""
+        widths, scale = jnp.asarray(self.widths), batch / (self.batch_size or batch)
+
+        def at(tokens: Array | float) -> Array:
+            index = jnp.minimum(jnp.ceil(tokens).astype(jnp.int32), len(widths)) - 1
+            return widths[index] * jnp.maximum(tokens / len(widths), 1)
+
+        return at((guesses + 1) * scale) * widths[0] / at(scale)
+
+
+def replace_costs(part: _Part, change: Callable[[Costs], Costs]) -> _Part:
+    """A plug-in with `change` applied to all the costs in it."""
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, Costs) else node,
+        part,
+        is_leaf=lambda node: isinstance(node, Costs),
+    )
+
+
+@pytree
+class Pace:
+    """Recent tokens per unit of cost: what a row gives up by spending time on a guess."""
+
+    tokens: Float[Array, " B"]
+    cost: Float[Array, " B"]
+
+    @classmethod
+    def start(cls, batch: int) -> "Pace":
+        return cls(jnp.full(batch, 4.0, jnp.float32), jnp.full(batch, 2.0, jnp.float32))
+
+    @property
+    def rate(self) -> Float[Array, " B"]:
+        return jnp.maximum(self.tokens / self.cost, 1)
+
+    def after(self, tokens: Array, cost: Array) -> "Pace":
+        return Pace(_PACE_MEMORY * self.tokens + tokens, _PACE_MEMORY * self.cost + cost)

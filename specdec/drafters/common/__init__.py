@@ -1,0 +1,1 @@
+"""What several drafters share: the draft's KV cache, tree growth and acceptance estimates."""

@@ -1,0 +1,96 @@
+"""Estimating which guesses will be accepted. Estimates change the speed, never the output."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from specdec.contracts import Context, Proposal, Review, Sampling
+from specdec.contracts.trees import fold_paths, with_root
+from specdec.ops import ordered_sum
+from specdec.ops.rows import pick
+from specdec.pytrees import pytree
+
+_SHARPNESS = 1.1
+"""A draft's top choices match the target's a little more often than its own probabilities say."""
+_UNKNOWN_CHANCE = 0.5
+_MEMORY = 0.98
+_PRIOR_WEIGHT = 1.5
+_PRIOR_ACCEPTANCE = 0.75
+
+
+def agreement(perturbed: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:
+    """The chance that the target picks each token, from the draft's `log q + G`."""
+    gaps = perturbed.max(-1, keepdims=True) - perturbed
+    odds = jnp.exp(-gaps * sampling.logit_scale * _SHARPNESS)
+    return odds / ordered_sum(odds)[..., None]
+
+
+def step_chances(proposal: Proposal) -> Float[Array, "B N"]:
+    """Each node's chance once its parent is accepted; 0 for nodes that cannot be."""
+    if proposal.chances is None:
+        return proposal.candidates * jnp.float32(_UNKNOWN_CHANCE)
+    above = pick(with_root(proposal.chances, 1), proposal.parents + 1)
+    steps = jnp.clip(jnp.nan_to_num(proposal.chances / above), 0, 1)
+    return jnp.where(proposal.candidates, steps, 0)
+
+
+def depths_of(proposal: Proposal) -> Array:
+    return fold_paths(jnp.add, jnp.ones_like(proposal.parents), proposal.parents)
+
+
+@pytree
+class Trust:
+    """How a drafter's recent guesses fared against its own estimates, row by row.
+
+    Old rounds fade, so a drafter that was dropped is tried again after a while.
+    """
+
+    hits: Float[Array, " B"]
+    expected: Float[Array, " B"]
+    trials: Float[Array, " B"]
+    pending: Proposal
+    """The last proposal, with step chances. It is judged by the text, scored or not."""
+
+    @classmethod
+    def start(cls, batch: int, slots: int) -> "Trust":
+        none, nodes = jnp.zeros(batch, jnp.float32), jnp.zeros((batch, slots), jnp.int32)
+        pending = Proposal(
+            nodes, nodes - 1, jnp.zeros(batch, jnp.int32), chances=jnp.float32(nodes)
+        )
+        return cls(none, none, none, pending)
+
+    @property
+    def factor(self) -> Float[Array, " B"]:
+        """Hits over expected hits."""
+        return (self.hits + _PRIOR_WEIGHT) / (self.expected + _PRIOR_WEIGHT)
+
+    @property
+    def acceptance(self) -> Float[Array, " B"]:
+        """The chance that a position with guesses has the right one."""
+        return (self.hits + _PRIOR_WEIGHT * _PRIOR_ACCEPTANCE) / (self.trials + _PRIOR_WEIGHT)
+
+    def expect(self, proposal: Proposal) -> "Trust":
+        steps = step_chances(proposal)
+        pending = Proposal(proposal.tokens, proposal.parents, proposal.count, chances=steps)
+        return dataclasses.replace(self, pending=pending)
+
+    def observe(self, context: Context, review: Review) -> "Trust":
+        pending, history = self.pending, context.history
+        steps, depths = pending.chances, depths_of(pending)
+        assert steps is not None
+        positions = review.distributions.history.length[:, None] + depths - 1
+        known = (steps > 0) & (positions < history.length[:, None])
+        right = known & (pending.tokens == pick(history.tokens, positions))
+        right = fold_paths(jnp.logical_and, right, pending.parents)
+        tested = known & pick(with_root(right, True), pending.parents + 1)
+        news = (
+            jnp.where(right, depths, 0).max(1),
+            jnp.where(tested, steps, 0).sum(1),
+            jnp.where(tested, depths, 0).max(1),
+        )
+        hits, expected, trials = jax.tree.map(
+            lambda old, new: _MEMORY * old + new, (self.hits, self.expected, self.trials), news
+        )
+        return Trust(hits, expected, trials, pending)

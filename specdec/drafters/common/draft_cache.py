@@ -1,0 +1,168 @@
+"""Keeps a draft model's cache in step with a history that others decide.
+
+The follower compares tokens and never looks at a verdict. So it stays right when its proposal was
+merged, cut or skipped, and when its own target is a draft whose tokens are later taken back.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specdec.contracts import (
+    ROOT,
+    Cache,
+    Context,
+    Drawing,
+    History,
+    Model,
+    Nodes,
+    Proposal,
+    Scores,
+    Shape,
+)
+from specdec.contracts.trees import fold_paths, with_root
+from specdec.decoding.prefill import chunk_size, prefill
+from specdec.ops.rows import pick, write_rows
+from specdec.pytrees import pytree, static
+
+_LAG = 3
+"""Settled tokens that may ride along with the root. A longer backlog gets a pass of its own."""
+
+
+def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
+    """The rows that want a draft and that the model can still read."""
+    return (context.room > 0) & (context.history.length <= model.max_context)
+
+
+@pytree
+class Follower:
+    """A cache, and a record of the tree in its tentative slots."""
+
+    cache: Cache
+    committed: Int[Array, " B"]
+    settled: Int[Array, " B"]
+    tokens: Int[Array, "B S"]
+    parents: Int[Array, "B S"]
+    depths: Int[Array, "B S"]
+    used: Int[Array, " B"]
+    lead: int = static()
+    """The most tokens of history, the root included, that one pass may have to read."""
+    nodes: int = static()
+    """The most slots that one proposal fills besides."""
+    is_chain: bool = static()
+
+    @classmethod
+    def start(cls, model: Model, context: Context, nodes: int, is_chain: bool) -> "Follower":
+        """Reads the prompt."""
+        history = context.history
+        batch, capacity = history.tokens.shape
+        lead = _LAG + context.horizon + 1
+        # A nested draft proposes several times between commits, and reuses its earlier nodes.
+        slots = lead + nodes * min(context.horizon + 1, 4)
+        cache = model.init_cache(
+            batch, min(capacity, model.max_context), max(slots, chunk_size(capacity))
+        )
+        zeros = jnp.zeros(batch, jnp.int32)
+        stop = within_context(model, context) * (history.length - 1)
+        cache, _ = prefill(model, cache, history, zeros, stop)
+        tree = jnp.zeros((batch, slots), jnp.int32)
+        parents = tree + jnp.arange(slots) - 1
+        is_chain = is_chain and context.horizon == 0
+        return cls(cache, stop, zeros, tree, parents, tree, zeros, lead, nodes, is_chain)
+
+    def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "Follower":
+        """Commits what has been settled since the last proposal, and makes room for the next."""
+        goal = context.settled - 1
+        moved = active & (context.settled != self.settled)
+        spelled = self._spelling(context.history, goal) & moved[:, None]
+        count = jnp.where(spelled, self.depths + 1, 0).max(1)
+        levels = jnp.arange(self.depths.shape[1])[None, :, None]
+        path = (spelled[:, None, :] & (self.depths[:, None, :] == levels)).argmax(-1)
+        cache = model.commit(self.cache, count, None if self.is_chain else path)
+        committed = self.committed + count
+        stop = jnp.where(moved & (goal - committed > _LAG), goal, committed)
+        cache, _ = prefill(model, cache, context.history, committed, stop)
+        full = self.used + self.lead + self.nodes > self.tokens.shape[1]
+        return dataclasses.replace(
+            self,
+            cache=cache,
+            committed=stop,
+            settled=jnp.where(moved, context.settled, self.settled),
+            used=jnp.where(moved | (active & full), 0, self.used),
+        )
+
+    def score(
+        self,
+        model: Model,
+        history: History,
+        proposal: Proposal,
+        shape: Shape,
+        active: Bool[Array, " B"],
+        taps: tuple[int, ...] = (),
+        drawing: Drawing | None = None,
+    ) -> tuple[Scores, "Follower"]:
+        """Scores the root and a proposal, in one pass with any history that the cache lacks."""
+        spelled = self._spelling(history, history.length - 1)
+        reach = jnp.where(spelled, self.depths + 1, 0)
+        known = reach.max(1)
+        anchor = jnp.where(known > 0, reach.argmax(1), ROOT)[:, None]
+        missing = history.length - self.committed - known
+
+        size = proposal.tokens.shape[1]
+        column = jnp.arange(self.lead + size)[None, :]
+        node = column - (missing[:, None] - 1)  # 0 at the root, negative before it
+        root_slot = (self.used + missing - 1)[:, None]
+        text = history.window(history.length - missing, self.lead + size)
+        above = pick(with_root(proposal.parents + 1, 0), node)
+        parents = root_slot + jnp.where(node > 0, above, node - 1)
+        depths = (known + missing - 1)[:, None] + jnp.where(
+            node > 0, pick(shape.depths, node), node
+        )
+        scores, follower = self.extend(
+            model,
+            jnp.where(node > 0, pick(with_root(proposal.tokens, 0), node), text),
+            jnp.where(column == 0, anchor, parents),
+            depths,
+            active * (missing + proposal.count),
+            taps,
+            drawing,
+        )
+        wanted = missing[:, None] - 1 + jnp.arange(size + 1)
+        return Scores(
+            pick(scores.logits, wanted), tuple(pick(t, wanted) for t in scores.taps)
+        ), follower
+
+    def extend(
+        self,
+        model: Model,
+        tokens: Int[Array, "B T"],
+        parents: Int[Array, "B T"],
+        depths: Int[Array, "B T"],
+        count: Int[Array, " B"],
+        taps: tuple[int, ...] = (),
+        drawing: Drawing | None = None,
+    ) -> tuple[Scores, "Follower"]:
+        """Scores `count` more nodes in the slots from `used` on. `parents` are slots."""
+        tree = write_rows(self.parents, self.used, parents, count)
+        positions = self.committed[:, None] + jnp.maximum(depths, 0)
+        nodes = Nodes(jnp.maximum(tokens, 0), positions, tree, self.used, count, self.is_chain)
+        scores, cache = model.extend(self.cache, dataclasses.replace(nodes, drawing=drawing), taps)
+        return scores, dataclasses.replace(
+            self,
+            cache=cache,
+            tokens=write_rows(self.tokens, self.used, tokens, count),
+            parents=tree,
+            depths=write_rows(self.depths, self.used, depths, count),
+            used=self.used + count,
+        )
+
+    def _spelling(self, history: History, stop: Int[Array, " B"]) -> Bool[Array, "B S"]:
+        """The slots whose whole path agrees with the history before `stop`."""
+        positions = self.committed[:, None] + self.depths
+        agrees = (
+            (jnp.arange(self.tokens.shape[1]) < self.used[:, None])
+            & (positions < stop[:, None])
+            & (self.tokens == pick(history.tokens, positions))
+        )
+        return fold_paths(jnp.logical_and, agrees, self.parents)

@@ -1,0 +1,55 @@
+"""What the drafters that run a draft model share."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specdec.contracts import Context, Drafter, Model, Review, Sampling, State
+from specdec.decoding.decode import check_plugin
+from specdec.drafters.adaptive.lengths import Fixed, Progress
+from specdec.drafters.common.draft_cache import Follower, within_context
+from specdec.drafters.common.vocabulary import check_same_tokenizer
+from specdec.pytrees import pytree
+
+
+@pytree
+class DraftState:
+    follower: Follower
+    rule: State
+    inner: State = None
+
+
+@pytree
+class ModelBased(Drafter):
+    """A drafter with a model, sampling settings of its own, and a rule for the length."""
+
+    model: Model
+    _: dataclasses.KW_ONLY
+    sampling: Sampling | None = None
+    rule: Fixed = Fixed()
+
+    def __post_init__(self) -> None:
+        check_plugin("The draft", self.model, Model, "specdec.load(name)")
+        check_plugin("rule", self.rule, Fixed, "specdec.drafters.lengths.Confidence()")
+        if self.sampling is not None:
+            check_plugin("sampling", self.sampling, Sampling, "specdec.Sampling()")
+
+    def check(self, target: Model) -> None:
+        check_same_tokenizer(self.model, target)
+
+    def observe(self, state: DraftState, context: Context, review: Review) -> DraftState:
+        return dataclasses.replace(state, rule=self.rule.observe(state.rule, context, review))
+
+    def _sampling(self, context: Context) -> Sampling:
+        return context.sampling if self.sampling is None else self.sampling
+
+    def _plan(
+        self, state: DraftState, context: Context
+    ) -> tuple[Int[Array, " B"], Bool[Array, " B"]]:
+        """The depth that each row has room for, and whether it drafts at all this round."""
+        # The target adds a token of its own, so the last place needs no guess.
+        limit = jnp.minimum(self.depth, context.room - 1)
+        sure = jnp.ones(limit.shape, jnp.float32)
+        wanted = self.rule.go_on(state.rule, Progress(0 * limit, sure, sure, 0 * limit))
+        return limit, within_context(self.model, context) & (limit > 0) & wanted

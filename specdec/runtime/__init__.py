@@ -1,0 +1,1 @@
+"""From prompts to results: input checks, scheduling, stepping through rounds, scoring text."""

@@ -1,0 +1,91 @@
+"""One prompt, decoded plainly and speculatively in a fair race. Others draw it."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from specdec.contracts import Drafter, Model
+from specdec.errors import SpecdecError
+from specdec.io.markup import Span
+from specdec.results import Result
+from specdec.runtime import inputs
+from specdec.runtime.inputs import Prompt
+from specdec.runtime.scheduling import Job, single_job
+
+
+@dataclasses.dataclass
+class Side:
+    """A contestant, with the seconds of its own turns."""
+
+    title: str
+    job: Job
+    seconds: float = 0.0
+
+    @property
+    def result(self) -> Result:
+        """The answer as far as it has come."""
+        return self.job.results()[0]
+
+    @property
+    def spans(self) -> list[Span]:
+        return self.result._spans()
+
+    @property
+    def speed(self) -> float:
+        return len(self.job.tokens(0)) / self.seconds if self.seconds else 0.0
+
+    @property
+    def figures(self) -> str:
+        return f"{len(self.job.tokens(0))} tokens, {self.speed:.1f} tokens/s"
+
+
+class Race:
+    """The sides take turns on the machine. Making one compiles both and reads the prompt, untimed.
+
+    Takes the options of `generate`. A `target` among them is a lossy model for the second side.
+    """
+
+    def __init__(
+        self, target: Model, /, prompt: Prompt, drafter: Drafter | None, **options: Any
+    ) -> None:
+        if options.get("max_new_tokens") == 0:
+            raise SpecdecError("A race needs max_new_tokens of at least 1.")
+        options["seed"] = inputs.seeds_for(options.get("seed"), 1)
+        rival = options.pop("target", target)
+        self.plain, self.fast = self.sides = [
+            Side(title, single_job("A race", model, prompt, options | {"drafter": each}))
+            for title, model, each in (("Plain", target, None), ("Speculative", rival, drafter))
+        ]
+        for side in self.sides:
+            side.job.start()
+            # Twice, since a drafter whose state changes type in the first slice compiles again.
+            side.job.advance(0)
+            side.job.advance(0)
+
+    def turns(self) -> Iterator[Side]:
+        """Gives a round to the side that has had less time, and yields it. No clock runs then."""
+        while running := [side for side in self.sides if not side.job.finished]:
+            side = min(running, key=lambda side: side.seconds)
+            began = time.perf_counter()
+            side.job.advance(1)
+            side.seconds += time.perf_counter() - began
+            yield side
+
+    def verdict(self) -> tuple[str, str]:
+        """The speed-up, and the sentences that follow it."""
+        plain, fast, result = self.plain, self.fast, self.fast.result
+        if plain.result.tokens == result.tokens:
+            sameness = "The tokens are the same."
+        elif not result.exact:
+            sameness = "The tokens differ: this method is lossy."
+        elif not fast.job.decoder.verifier.shares_noise:
+            sameness = "The tokens differ: this verifier keeps the distribution, not the sample."
+        else:
+            sameness = "The tokens differ. Outside the CPU kernels, rounding can flip a near tie."
+        return (
+            f"Speed-up: {fast.speed / plain.speed:.2f}x",
+            f" ({fast.speed:.1f} against {plain.speed:.1f} tokens/s). {sameness} "
+            f"{result.stats.accepted} of {len(result.tokens)} were drafted, which made "
+            f"{result.stats.tokens_per_round:.2f} tokens a pass of the target.",
+        )

@@ -1,0 +1,104 @@
+"""Rounds one at a time, for looking at what a drafter does."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from specdec.contracts import ROOT, Model, State, TextCodec
+from specdec.decoding import loop
+from specdec.decoding.stopping import Finish
+from specdec.errors import SpecdecError
+from specdec.io import markup
+from specdec.results import spelled
+from specdec.runtime.inputs import Prompt
+from specdec.runtime.scheduling import single_job
+
+_TOKENS_BEFORE = 3
+_compiled_round = jax.jit(loop.Decoder.round)
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    """One round of one prompt. A notebook draws its tree. `str` stars the accepted path.
+
+    Attributes:
+        guesses: The live nodes' tokens.
+        parents: Each node's parent, or -1 for the root.
+        path: The nodes that were accepted.
+        tokens: What the round added to the answer.
+        state: The drafter's state afterwards.
+    """
+
+    guesses: list[int]
+    parents: list[int]
+    path: list[int]
+    tokens: list[int]
+    state: State = dataclasses.field(repr=False)
+    _tokenizer: TextCodec | None = dataclasses.field(repr=False)
+    _before: list[int] = dataclasses.field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        def quoted(tokens: list[int]) -> str:
+            return repr(self._tokenizer.decode(tokens) if self._tokenizer else tokens)
+
+        def below(parent: int, depth: int) -> Iterator[str]:
+            for node in (node for node, above in enumerate(self.parents) if above == parent):
+                mark = "*" if node in self.path else "-"
+                yield f"{'  ' * depth}{mark} {quoted([self.guesses[node]])}"
+                yield from below(node, depth + 1)
+
+        return "\n".join([*below(ROOT, 0), f"=> {quoted(self.tokens)}"])
+
+    def _repr_html_(self) -> str:
+        tokens, parents = list(self.guesses), list(self.parents)
+        kinds = [markup.GUESSED if n in self.path else markup.DROPPED for n in range(len(tokens))]
+        if len(self.tokens) > len(self.path):
+            tokens.append(self.tokens[-1])
+            parents.append(self.path[-1] if self.path else ROOT)
+            kinds.append(markup.OWN)
+        shown = self._before[-_TOKENS_BEFORE:]
+        root = self._tokenizer.decode(shown) if self._tokenizer else " ".join(map(str, shown))
+        labels, texts = [f"…{root}"], {ROOT: self._before}
+        for node, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
+            labels.append(spelled(self._tokenizer, texts[parent], token))
+            texts[node] = [*texts[parent], token]
+        drawn = markup.tree(labels, [markup.KNOWN, *kinds], [0, *(node + 1 for node in parents)])
+        return markup.page(drawn, markup.legend(markup.KNOWN, *kinds))._repr_html_()
+
+
+def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any) -> Iterator[Round]:
+    """Decodes one prompt round by round. Takes the options of `generate`, but for `stop`.
+
+    If `eager`, the drafter's methods run outside `jit`, so `print` and a debugger see real values.
+    That is slow: turn it off to only look at the rounds.
+    """
+    if options.get("stop"):
+        raise SpecdecError(
+            "rounds takes no stop strings. Leave the loop when you have seen enough."
+        )
+    job = single_job("rounds", target, prompt, options)
+    return _stepped(job.decoder, jax.device_put(job.request), eager)
+
+
+def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Iterator[Round]:
+    start, step = (
+        (loop.Decoder.start, loop.Decoder.round) if eager else (loop.start, _compiled_round)
+    )
+    state = start(decoder, request)
+    while state.finish[0] == Finish.RUNNING:
+        before = int(state.history.length[0])
+        text = jax.device_get(state.history.tokens)[0, :before].tolist()
+        state, played = step(decoder, state)
+        proposal, added = played.review.proposal, int(state.history.length[0]) - before
+        live, accepted = int(proposal.count[0]), int(played.review.accepted[0])
+        yield Round(
+            guesses=proposal.tokens.tolist()[0][:live],
+            parents=proposal.parents.tolist()[0][:live],
+            path=played.review.path.tolist()[0][: min(accepted, added)],
+            tokens=played.tokens.tolist()[0][:added],
+            state=state.drafter,
+            _tokenizer=decoder.target.info.tokenizer,
+            _before=text,
+        )
