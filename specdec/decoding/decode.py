@@ -1,5 +1,6 @@
 """The pure function under `generate`: arrays in, arrays out."""
 
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -34,6 +35,12 @@ def make_decoder(
     check_plugin("sampling", sampling, Sampling, "specdec.Sampling(temperature=0.7)")
     drafter.check(target)
     verifier.check(drafter)
+    if type(verifier).exact is Verifier.exact:
+        warnings.warn(
+            f"{type(verifier).__name__} does not declare `exact`, so its output counts as lossy. "
+            "Set `exact = True` in the class if specdec.testing.check_verifier passes, else False.",
+            stacklevel=2,
+        )
     if not isinstance(eos_ids, Sequence | np.ndarray | set | frozenset):
         raise SpecdecError(f"eos_ids must be a list of token ids, not {eos_ids!r:.60}.")
     for token in eos_ids:

@@ -23,6 +23,8 @@ class Block(Verifier):
     token can make up for an unlikely earlier one.
     """
 
+    exact = True
+
     def check(self, drafter: Drafter) -> None:
         if drafter.branches:
             raise SpecdecError(

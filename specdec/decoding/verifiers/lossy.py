@@ -43,13 +43,10 @@ class Lenient(Verifier):
     """
 
     lenience: float = 0.5
+    exact = False
 
     def __post_init__(self) -> None:
         set_number(self, "lenience", 1e-9, 1.0)
-
-    @property
-    def exact(self) -> bool:
-        return False
 
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
         def floor(logits: Array) -> Array:
@@ -70,17 +67,11 @@ class Threshold(Verifier):
     """
 
     probability: float = 0.1
+    exact = False
+    shares_noise = True
 
     def __post_init__(self) -> None:
         set_number(self, "probability", 0.0, 1.0)
-
-    @property
-    def exact(self) -> bool:
-        return False
-
-    @property
-    def shares_noise(self) -> bool:
-        return True
 
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
         def floor(logits: Array) -> Array:

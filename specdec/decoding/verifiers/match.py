@@ -45,9 +45,8 @@ class Match(Verifier):
     sampling's, token for token, whatever the drafter.
     """
 
-    @property
-    def shares_noise(self) -> bool:
-        return True
+    exact = True
+    shares_noise = True
 
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
         return descend(proposal, lambda node, _: target.draw(node, noise))

@@ -69,5 +69,7 @@ class Rejection(Verifier):
     target's distribution, but for one seed its tokens depend on the drafter.
     """
 
+    exact = True
+
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
         return reject(proposal, target, noise)
