@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core test-install test-manual test-notebooks test-devices compile-for-tpu lint format clean
+.PHONY: demo test test-core test-install test-manual test-notebooks test-devices compile-for-tpu docs lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
@@ -41,6 +41,10 @@ test-manual: $(VENV)/.installed-test
 test-notebooks: $(VENV)/.installed-test-notebooks
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 tests/notebooks.py $(FLAGS)
 
+# The manual and the API reference, in site/. A broken link or a page outside the nav fails it.
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict $(FLAGS)
+
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,7 +56,7 @@ format: $(VENV)/.installed-lint
 	$(BIN)/python docs/list_flags.py > docs/flags.md
 
 clean:
-	rm -rf $(VENV) $(VENV)-tpu build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-tpu build dist site *.egg-info .pytest_cache .mypy_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specdec needs Python 3.11 or newer: pass PYTHON=...")'
