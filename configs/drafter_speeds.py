@@ -63,5 +63,18 @@ def get_config() -> ConfigDict:
             "tour_prompts": 6,
             "batch_size": 16,
             "edit": _EDIT,
+            "edit_tokens": 512,
+            "tour_methods": (),  # The names of those to time. By default, all.
+            "quick": {
+                **dict.fromkeys(("target", "middle", "draft"), "<tiny>"),
+                **dict.fromkeys(("max_new_tokens", "short_tokens", "edit_tokens"), 8),
+                "per_category": 1,
+                "fixed_lengths": (4,),
+                "useless_prompts": 1,
+                "tour_prompts": 1,
+                "tour_methods": ("lookup",),
+                "batch_size": 2,
+                "edit": "Rename values: def mean(values)",
+            },
         }
     )

@@ -1,4 +1,7 @@
-"""Whether early exit can work. A race's entry is a label, flags of the command, and thresholds."""
+"""The settings of experiments/early_exit.py.
+
+An entry of `race` is a method to time: its label, its flags of the command, and its thresholds.
+"""
 
 import runpy
 from pathlib import Path
@@ -61,15 +64,15 @@ def get_config() -> ConfigDict:
         ),
         quick={
             "splits": (2, 1, 1),
-            "recorded_tokens": 8,
+            "recorded_tokens": 32,
             "batch_size": 1,
-            "layers": (2,),
-            "lens_layers": (2,),
+            "layers": (1,),
+            "lens_layers": (1,),
             "lens": {"steps": 2, "length": 8},
             "probe": {"steps": 2, "length": 8},
             "probe_rates": (1e-3,),
             "count": 1,
-            "race": (("probe", _confirm("probe", 2, "probe"), (0.9, 0.5)),),
+            "race": (("probe", _confirm("probe", 1, "probe"), (0.9, 0.5)),),
             "small_model": {"width": 32, "layers": 2, "head_dim": 8, "mlp_width": 32},
             "small_training": {"steps": 2, "rows": 1, "optimizer": "adamw"},
             "small_splits": (8, 5, 3),

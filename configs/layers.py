@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
         lens={"steps": 52, "rows": 1, "length": 64, "learning_rate": 5e-4},
         quick={
             "skipped": 1,
-            "lens_model": "EleutherAI/pythia-70m",
+            "lens_model": "<tiny>",
             "lens_texts": (2, 2),
             "lens_tokens": 8,
             "lens": {"steps": 2, "length": 8},

@@ -25,8 +25,9 @@ def get_config() -> ConfigDict:
         driven_rounds=4,
         driven_turns=12,
         quick={
-            "small_target": ("EleutherAI/pythia-70m", None),
-            "dear_draft": ("EleutherAI/pythia-70m", "int4"),
+            "small_target": ("<tiny>", None),
+            "dear_draft": ("<tiny>", "int4"),
+            "tiny": ("<tiny>", None),
             "temperatures": (0.5, 1.0),
             "chain_lengths": (4,),
             "tree_nodes": (4,),

@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct".format
-_TINY = "EleutherAI/pythia-70m"
+_TINY = "<tiny>"  # The launcher puts a tiny random checkpoint in its place.
 QUICK_PROMPTS = str(Path(__file__).with_name("quick_prompts.jsonl"))
 
 

@@ -21,5 +21,19 @@ def get_config() -> ConfigDict:
             },
             "evaluations": (100, 200, 600),
             "seeds": 20,
+            "quick": {
+                "target": "<tiny>",
+                "max_new_tokens": 8,
+                "prompts": 2,
+                "space": {
+                    "drafts": ("<tiny>",),
+                    "quantize": ("int4",),
+                    "lengths": (1, 2),
+                    "nodes": (3,),
+                    "confidences": (),
+                },
+                "evaluations": (3, 9),
+                "seeds": 2,
+            },
         }
     )

@@ -2,8 +2,9 @@
 
     python experiments/accelerator.py --target=llama-3-8b --draft=llama-3-1b --mesh=model=4
 
-It times the target's pass by width against the limit that memory sets, and the compiled loop
-against the same round driven from Python. Random drafts are never right, so it reports no speedup.
+It times the target's forward pass by width against the limit that memory bandwidth sets, and the
+compiled loop against the same round driven from Python. A random draft's tokens are not accepted,
+so it reports no speed-up.
 """
 
 import dataclasses
@@ -17,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
+from common.experiment import Experiment
+from common.launcher import launch
 from jax import lax
 
 from specdec import Nodes, SpecdecError, drafters, ops
@@ -33,14 +36,24 @@ LAYERS = flags.DEFINE_integer("layers", None, "Cuts both models to this many.", 
 DTYPE = flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], "By default, the device's.")
 QUANTIZE = flags.DEFINE_enum("draft_quantize", None, ["int8", "int4"], "The draft's weights.")
 MESH = flags.DEFINE_string("mesh", None, "Such as model=4. By default, one device.")
-WIDTHS = flags.DEFINE_list("widths", "1,2,4,8,16,32,64,128", "Tokens in a pass.")
-CONTEXT = flags.DEFINE_integer("context", 256, "Tokens already in the cache.", 1, 4096)
-LENGTH = flags.DEFINE_integer("length", 4, "The depth of a draft.", 1, 16)
+WIDTHS = flags.DEFINE_list("widths", "1,2,4,8,16,32,64,128", "Tokens in a forward pass.")
+CONTEXT = flags.DEFINE_integer("context", 256, "Tokens already in the KV cache.", 1, 4096)
+LENGTH = flags.DEFINE_integer("length", 4, "Draft tokens per round.", 1, 16)
 ROUNDS = flags.DEFINE_integer("rounds", 32, "Passes or rounds in each timing.", 1, 128)
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
 BANDWIDTH = flags.DEFINE_float("bandwidth", None, "A device's GB/s. By default, measured.", 0.1)
 
 _SIDE = 16_384  # Its square in float32 is 1 GB, far more than any processor caches.
+_QUICK_SIDE = 1024
+_QUICK = {
+    "target": "smollm2-135m",
+    "draft": "smollm2-135m",
+    "layers": 1,
+    "widths": "1,4",
+    "context": 16,
+    "rounds": 3,
+    "repeats": 1,
+}
 
 Trial = tuple[Callable[[], Any], Callable[[Any], Any]]
 """What prepares an input, and what is then timed on it."""
@@ -60,14 +73,14 @@ def median_seconds(trials: Sequence[Trial]) -> list[float]:
     return [statistics.median(each) for each in zip(*sweeps[1:], strict=True)]
 
 
-@jax.jit
-def products(matrix: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="side")
+def products(matrix: Any, side: int) -> jax.Array:
     """Products of one row, which do little but read their matrix."""
 
     def product(_: int, row: jax.Array) -> jax.Array:
         return ops.linear(row, matrix) if isinstance(matrix, ops.Packed) else row @ matrix
 
-    return lax.fori_loop(0, ROUNDS.value, product, jnp.ones((1, 1, _SIDE)))
+    return lax.fori_loop(0, ROUNDS.value, product, jnp.ones((1, 1, side)))
 
 
 @functools.partial(jax.jit, static_argnames="width")
@@ -83,21 +96,21 @@ def passes(model: Transformer, width: int) -> jax.Array:
     return lax.fori_loop(0, ROUNDS.value, one_pass, (jnp.arange(width)[None], cache))[0]
 
 
-def time_passes(target: Transformer) -> None:
+def time_passes(target: Transformer, side: int) -> None:
     widths = [int(width) for width in WIDTHS.value]
     trials: list[Trial] = [(lambda: target, functools.partial(passes, width=w)) for w in widths]
     if not BANDWIDTH.value:
-        values = np.full((_SIDE, _SIDE), 1 / _SIDE, np.float32)
+        values = np.full((side, side), 1 / side, np.float32)
         matrix = jax.device_put(ops.make_weight(values, "float32", native=target.native))
-        trials.append((lambda: matrix, products))
+        trials.append((lambda: matrix, functools.partial(products, side=side)))
     timings = median_seconds(trials)
-    bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else 4 * _SIDE**2 / timings.pop()
+    bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else 4 * side**2 / timings.pop()
     tied = target.config.tied_head
     size = device_bytes({k: v for k, v in target.params.items() if k != "embedding" or tied})
     limit = size / bandwidth
     source = "given" if BANDWIDTH.value else "measured"
     print(
-        f"A device reads {size / 1e9:.2f} GB of weights a pass: {1e3 * limit:.2f} ms at the "
+        f"A device reads {size / 1e9:.2f} GB of weights per pass: {1e3 * limit:.2f} ms at the "
         f"{source} {bandwidth / 1e9:.0f} GB/s"
     )
     for width, seconds in zip(widths, timings, strict=True):
@@ -125,8 +138,8 @@ def time_rounds(target: Transformer, draft: Transformer) -> None:
         return state
 
     inside, outside = median_seconds([(start, compiled), (start, driven)])
-    print(f"One compiled loop:  {1e3 * inside:9.2f} ms a round")
-    print(f"Driven from Python: {1e3 * outside:9.2f} ms a round, {outside / inside:.2f} x")
+    print(f"One compiled loop:  {1e3 * inside:9.2f} ms per round")
+    print(f"Driven from Python: {1e3 * outside:9.2f} ms per round, {outside / inside:.2f} x")
 
 
 def shaped(name: str, seed: int, **settings: Any) -> Transformer:
@@ -134,24 +147,19 @@ def shaped(name: str, seed: int, **settings: Any) -> Transformer:
     return random_transformer(config, seed, dtype=DTYPE.value, mesh=MESH.value, **settings)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+def main(experiment: Experiment) -> None:
     if not all(width.isdecimal() and int(width) > 0 for width in WIDTHS.value):
         raise app.UsageError("--widths takes whole numbers above 0.")
-    try:
-        target = shaped(TARGET.value, 0)
-        print(
-            f"{TARGET.value} in {target.config.layers} layers on {jax.devices()[0].device_kind}, "
-            f"mesh {MESH.value}, {'native kernels' if target.native else 'XLA'}, "
-            f"JAX {jax.__version__}"
-        )
-        time_passes(target)
-        replicate = MESH.value is not None
-        time_rounds(target, shaped(DRAFT.value, 1, quantize=QUANTIZE.value, replicate=replicate))
-    except SpecdecError as error:
-        raise app.UsageError(str(error)) from None
+    target = shaped(TARGET.value, 0)
+    print(
+        f"{TARGET.value} in {target.config.layers} layers on {jax.devices()[0].device_kind}, "
+        f"mesh {MESH.value}, {'native kernels' if target.native else 'XLA'}, "
+        f"JAX {jax.__version__}"
+    )
+    time_passes(target, _QUICK_SIDE if experiment.quick else _SIDE)
+    replicate = MESH.value is not None
+    time_rounds(target, shaped(DRAFT.value, 1, quantize=QUANTIZE.value, replicate=replicate))
 
 
 if __name__ == "__main__":
-    app.run(main)
+    launch(main, quick=_QUICK)

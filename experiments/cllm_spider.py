@@ -9,10 +9,12 @@ import json
 import random
 from pathlib import Path
 
-import synthetic_sql
 from absl import flags
+from common import synthetic_sql
+from common.cllm_runs import CllmRuns, Entry
+from common.experiment import Experiment
+from common.launcher import launch
 from ml_collections import ConfigDict
-from scoreboard import Entry, Scoreboard, launch
 
 import specdec
 from specdec import drafters, training
@@ -46,38 +48,42 @@ def stand_ins(config: ConfigDict, out: Path) -> tuple[Transformer, Path]:
     return training.fresh_model(sizes, info), path
 
 
-def run(config: ConfigDict, out: Path) -> None:
+def main(experiment: Experiment) -> None:
+    config = experiment.config
     if config.stand_in.prompts:
-        model, data = stand_ins(config, out)
+        model, data = stand_ins(config, experiment.out)
     elif data := _DATA.value:
         model = specdec.load(config.model, native=False, dtype="float32")
     else:
         raise specdec.SpecdecError("Name Spider's records with --data, or try --quick.")
     pairs, test = split(data, config)
-    board = Scoreboard(out, test, config.max_new_tokens, config.timed)
+    cllms = CllmRuns(experiment, test)
     examples = training.encode_pairs(model, pairs)
     objective = training.NextToken(model, lora=config.lora)
-    board.train("base", objective, examples, training.Settings(**config.base))
-    board.write_test()
+    experiment.train("base", objective, examples, **config.base)
+    cllms.write_test()
 
     # A long schema would leave little of its row for states.
     examples = [example for example in examples if len(example.prompt) <= config.longest_tuned]
     random.Random(0).shuffle(examples)
-    board.tune("base", examples, config.rounds)
+    cllms.tune("base", examples, config.rounds)
 
     jacobi, runs = drafters.Jacobi(config.block), tuple(each["name"] for each in config.rounds)
     labels = ["fine-tuned", *(f"after round {n}" for n in range(1, len(runs))), "CLLM"]
     models = enumerate(zip(labels, ("base", *runs), strict=True))
     entries = {label: Entry(model, jacobi, runs=runs[:n]) for n, (label, model) in models}
     task = "Stand-in data" if config.stand_in.prompts else "Spider"
-    rows = board.show(f"{task}, {len(test)} questions on unseen databases", entries, "base")
+    rows = cllms.show(f"{task}, {len(test)} questions on unseen databases", entries, "base")
     ratio, sound = (
         rows["CLLM"][name] / rows["fine-tuned"]["tokens_per_pass"]
         for name in ("tokens_per_pass", "without_loops")
     )
-    print(f"The CLLM has {ratio:.2f} times the tokens a pass, or {sound:.2f} without its loops.")
-    board.write_report()
+    print(
+        f"The CLLM has {ratio:.2f} times the acceptance length, "
+        f"or {sound:.2f} without its repetitive answers."
+    )
+    cllms.write_report()
 
 
 if __name__ == "__main__":
-    launch(run, "cllm_spider.py")
+    launch(main, config="cllm_spider.py", out="cllm_spider")

@@ -3,7 +3,7 @@
     make compile-for-tpu FLAGS="--target=llama-3-70b --topology=v5e:4x4"
 
 libtpu looks for a cloud metadata server, so this runs only where there is no network. It exits
-with an error if a round copies a cache, gathers weights or calls the host, if weights are held
+with an error if a round copies a KV cache, gathers weights or calls the host, if weights are held
 twice, if a layer has more than two all-reduces, or if memory runs out.
 """
 
@@ -12,13 +12,14 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from absl import app, flags
+from common.experiment import Experiment
+from common.launcher import launch
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
@@ -47,10 +48,10 @@ QUANTIZE = flags.DEFINE_enum("draft_quantize", None, ["int8", "int4"], "The draf
 SHARD_DRAFT = flags.DEFINE_bool("shard_draft", False, "Split the draft instead of copying it.")
 OFFLOAD = flags.DEFINE_bool("offload", False, "Keep the target's layers in host memory.")
 METHOD = flags.DEFINE_enum("method", "draft", list(METHODS), "The drafter.")
-LENGTH = flags.DEFINE_integer("length", 4, "The depth of a draft.", lower_bound=1)
+LENGTH = flags.DEFINE_integer("length", 4, "The draft length.", lower_bound=1)
 BATCH = flags.DEFINE_integer("batch_size", 1, "Rows on each data shard.", lower_bound=1)
 CAPACITY = flags.DEFINE_integer("capacity", 2048, "Room for prompt and answer.", lower_bound=2)
-ACCEPTANCE = flags.DEFINE_float("acceptance", 0.75, "Assumed in the estimate.", 0, 1)
+ACCEPTANCE = flags.DEFINE_float("acceptance", 0.75, "The estimate's acceptance rate.", 0, 1)
 HLO = flags.DEFINE_string("hlo", None, "A file for the optimised program.")
 
 
@@ -97,9 +98,7 @@ def pass_seconds(model: Transformer, caches: list[programs.Shape], tokens: int) 
     return max(reading, 2 * weights * tokens * BATCH.value / FLOPS)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+def main(_: Experiment) -> None:
     mesh = tpu_mesh()
     target = shaped(TARGET.value, mesh=mesh, on_host=OFFLOAD.value)
     draft = shaped(DRAFT.value, mesh=mesh, replicate=not SHARD_DRAFT.value, quantize=QUANTIZE.value)
@@ -142,24 +141,25 @@ def main(argv: Sequence[str]) -> None:
     print(
         f"Memory on a chip: {total / 1e9:.2f} GB of {MEMORY_BYTES / 1e9:.1f}: "
         f"target {device_bytes(target) / 1e9:.2f}, draft {device_bytes(draft) / 1e9:.2f}, "
-        f"caches and temporaries {memory.temp_size_in_bytes / 1e9:.2f}"
+        f"KV caches and temporaries {memory.temp_size_in_bytes / 1e9:.2f}"
     )
     print(f"Collectives in a round of {target.config.layers} layers:", end=" ")
     print(programs.collectives(one_round))
     if not OFFLOAD.value:
         plain = pass_seconds(target, caches[0], 1)
-        checking = pass_seconds(target, caches[0], drafter.slots + 1)
-        round_seconds = checking + LENGTH.value * pass_seconds(draft, caches[1], 1)
+        verification = pass_seconds(target, caches[0], drafter.slots + 1)
+        round_seconds = verification + LENGTH.value * pass_seconds(draft, caches[1], 1)
         tokens = sum(ACCEPTANCE.value**depth for depth in range(LENGTH.value + 1))
         print(
             f"ESTIMATE, a roofline with free collectives: a row gets at most {1 / plain:.0f} "
             f"tokens/s plainly, and {tokens / round_seconds:.0f} with a chain that has an assumed "
-            f"acceptance of {ACCEPTANCE.value}"
+            f"acceptance rate of {ACCEPTANCE.value}"
         )
     if faults:
         sys.exit("\n".join(f"FAULT: a round {fault}" for fault in faults))
-    print("A round copies no cache, gathers no weights and never calls the host.")
+    print("A round copies no KV cache, gathers no weights and never calls the host.")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    # A cached program would hide the compiler's time, and its refusals.
+    launch(main, quick={"layers": 2, "data": 2}, cache_compilations=False)

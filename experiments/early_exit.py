@@ -9,12 +9,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import exit_small
 import numpy as np
-from exit_lab import kept, out, train
-from lab import Lab, load
+from common import small_exit_model
+from common.experiment import Experiment, load
+from common.parts import Part, launch_parts
+from common.tables import Row, speedup_columns
 from matplotlib.figure import Figure
-from studies import Row, Study, launch
 
 from specdec import training
 from specdec.analysis import exits
@@ -23,45 +23,50 @@ from specdec.methods.setups import Setup
 from specdec.runtime import scheduling
 
 _RECORDING = ("target", "draft", "prompts", "longest", "splits", "recorded_tokens")
-_RACING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
+_TIMING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
 _SIGNALS = ("draft's confidence", "logit lens", "tuned lens", "probe", "probe and confidence")
 
 
-def _prompts(lab: Lab) -> list[list]:
+def _prompts(experiment: Experiment) -> list[list]:
     """For training, validation and testing, dealt out in turn."""
-    sizes = lab.config.splits
-    prompts = lab.prompts(sum(sizes), lab.config.longest)
+    sizes = experiment.config.splits
+    prompts = experiment.prompts(sum(sizes), experiment.config.longest)
     turns = sorted(((i + 0.5) / size, part) for part, size in enumerate(sizes) for i in range(size))
     return [[p for p, (_, own) in zip(prompts, turns, strict=True) if own == k] for k in range(3)]
 
 
-def _recording(lab: Lab, part: int) -> Any:
-    config = lab.config
+def _recording(experiment: Experiment, part: int) -> Any:
+    config = experiment.config
     return training.record(
-        lab.model("target"),
-        _prompts(lab)[part],
-        out("recordings", ("train", "validation", "test")[part]),
+        experiment.model("target"),
+        _prompts(experiment)[part],
+        experiment.out / "recordings" / ("train", "validation", "test")[part],
         config.layers,
-        draft=lab.model("draft"),
+        draft=experiment.model("draft"),
         max_new_tokens=config.recorded_tokens,
         batch_size=config.batch_size,
     )
 
 
-def _lens(lab: Lab) -> str:
-    data = _recording(lab, 0)
-    objective = training.TunedLens(lab.model("target"), lab.config.lens_layers, recording=data)
-    return train("heads/lens", objective, data.examples(), **lab.config.lens)
+def _lens(experiment: Experiment) -> str:
+    data = _recording(experiment, 0)
+    objective = training.TunedLens(
+        experiment.model("target"), experiment.config.lens_layers, recording=data
+    )
+    return experiment.train("heads/lens", objective, data.examples(), **experiment.config.lens)
 
 
-def _probes(lab: Lab, confidence: bool) -> dict[str, str]:
+def _probes(experiment: Experiment, confidence: bool) -> dict[str, str]:
     """By layer, the folder of the probe that does best on the validation prompts."""
 
     def choose() -> dict[str, str]:
-        data, held, target = _recording(lab, 0), _recording(lab, 1), lab.model("target")
+        target = experiment.model("target")
+        data, held = _recording(experiment, 0), _recording(experiment, 1)
         objective = training.ExitProbe(target, confidence=confidence, recording=data)
         folders = [
-            train(f"{name}-{rate}", objective, data.examples(), learning_rate=rate, **config.probe)
+            experiment.train(
+                f"{name}-{rate}", objective, data.examples(), learning_rate=rate, **config.probe
+            )
             for rate in config.probe_rates
         ]
 
@@ -71,15 +76,16 @@ def _probes(lab: Lab, confidence: bool) -> dict[str, str]:
 
         return {str(i): max(folders, key=functools.partial(score, i)) for i in config.layers}
 
-    config, name = lab.config, "heads/probe" + "-and-confidence" * confidence
-    return kept(lab, name, (*_RECORDING, "layers", "probe", "probe_rates"), choose)
+    config, name = experiment.config, "heads/probe" + "-and-confidence" * confidence
+    return experiment.cached(name, (*_RECORDING, "layers", "probe", "probe_rates"), choose)
 
 
-def prediction(lab: Lab) -> Iterator[Row]:
-    """AUROC, in percent, of each signal for "the target picks the draft's token"."""
-    target, held, test = lab.model("target"), _recording(lab, 1), _recording(lab, 2)
-    truth, lens = test.proposed == test.tokens, _lens(lab)
-    probes = [_probes(lab, confidence) for confidence in (False, True)]
+def prediction(experiment: Experiment) -> Iterator[Row]:
+    """AUROC, in percent, of each signal for "the target accepts the draft token"."""
+    target = experiment.model("target")
+    held, test = _recording(experiment, 1), _recording(experiment, 2)
+    truth, lens = test.proposed == test.tokens, _lens(experiment)
+    probes = [_probes(experiment, confidence) for confidence in (False, True)]
     print(f"The target accepts {truth.mean():.1%} of {len(truth):,} held-out tokens.\n")
 
     def signals(data: Any, layer: int) -> dict[str, np.ndarray]:
@@ -87,12 +93,12 @@ def prediction(lab: Lab) -> Iterator[Row]:
             name: load(folders[str(layer)])
             for name, folders in zip(_SIGNALS[3:], probes, strict=True)
         }
-        if layer in lab.config.lens_layers:
+        if layer in experiment.config.lens_layers:
             heads["tuned lens"] = load(lens)
         found = {name: exits.confidences(target, data, layer, each) for name, each in heads.items()}
         return found | {_SIGNALS[0]: data.confidence}
 
-    for layer in lab.config.layers:
+    for layer in experiment.config.layers:
         scores, known = signals(test, layer), signals(held, layer)
         together = exits.combined(
             list(known.values()), held.proposed == held.tokens, list(scores.values())
@@ -111,33 +117,37 @@ def prediction(lab: Lab) -> Iterator[Row]:
         }
 
 
-def _contestants(lab: Lab) -> dict[str, dict[str, Any]]:
+def _methods(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """The arguments of `generate`, as the command would make them."""
-    target, found = lab.model("target"), {}
-    name, quantize = lab.config.target
-    for label, fields, thresholds in (("plain", {"method": "plain"}, ()), *lab.config.race):
-        fields = dict(fields, quantize=quantize, max_new_tokens=lab.config.max_new_tokens, seed=0)
+    target, found = experiment.model("target"), {}
+    name, quantize = experiment.config.target
+    for label, fields, thresholds in (("plain", {"method": "plain"}, ()), *experiment.config.race):
+        fields = dict(
+            fields, quantize=quantize, max_new_tokens=experiment.config.max_new_tokens, seed=0
+        )
         if fields.get("heads") == "probe":
-            fields["heads"] = _probes(lab, True)[str(fields["exit_layers"][0])]
+            fields["heads"] = _probes(experiment, True)[str(fields["exit_layers"][0])]
         elif fields.get("heads"):
-            fields["heads"] = _lens(lab)
+            fields["heads"] = _lens(experiment)
         if fields["method"] in ("draft", "confirm"):
-            fields["draft"] = lab.config.draft[0]
-        drafts = [lab.model("draft")] if "draft" in fields else Setup(name, **fields).load_drafts()
+            fields["draft"] = experiment.config.draft[0]
+        drafts = (
+            [experiment.model("draft")]
+            if "draft" in fields
+            else Setup(name, **fields).load_drafts()
+        )
         for threshold in thresholds or [None]:
             options = Setup(name, **fields, exit_threshold=threshold).options(target, drafts)
             found[f"{label}, {threshold}" if thresholds else label] = {"target": target} | options
     return found
 
 
-def _laps(lab: Lab) -> dict[str, list[dict[str, Any]]]:
-    """Each contestant's answers and times. They take turns every fraction of a second."""
-    contestants = functools.cache(lambda: _contestants(lab))
+def _timings(experiment: Experiment) -> dict[str, list[dict[str, Any]]]:
+    """Each method's answers and times. They take turns every fraction of a second."""
+    methods = functools.cache(lambda: _methods(experiment))
 
-    def race(prompt: str) -> dict[str, Any]:
-        planned = {
-            k: next(scheduling.plan(prompts=[prompt], **v)) for k, v in contestants().items()
-        }
+    def measure(prompt: str) -> dict[str, Any]:
+        planned = {k: next(scheduling.plan(prompts=[prompt], **v)) for k, v in methods().items()}
         for job in planned.values():
             timing.warm_up(job)
         return {
@@ -150,39 +160,41 @@ def _laps(lab: Lab) -> dict[str, list[dict[str, Any]]]:
             for label, lap in timing.race(planned).items()
         }
 
-    prompts = enumerate(_prompts(lab)[2][: lab.config.count])
-    races = [kept(lab, f"race-{i}", _RACING, functools.partial(race, p)) for i, p in prompts]
-    return {label: [each[label] for each in races] for label in races[0]}
+    prompts = enumerate(_prompts(experiment)[2][: experiment.config.count])
+    measured = [
+        experiment.cached(f"race-{i}", _TIMING, functools.partial(measure, p)) for i, p in prompts
+    ]
+    return {label: [each[label] for each in measured] for label in measured[0]}
 
 
-def speed(lab: Lab) -> Iterator[Row]:
+def speed(experiment: Experiment) -> Iterator[Row]:
     """Against plain decoding on held-out prompts, greedy, at batch 1 and without prefill."""
-    laps = _laps(lab)
-    totals = {k: [(len(x["answer"]), x["seconds"]) for x in own] for k, own in laps.items()}
-    for label, own in laps.items():
+    timings = _timings(experiment)
+    totals = {k: [(len(x["answer"]), x["seconds"]) for x in own] for k, own in timings.items()}
+    for label, own in timings.items():
         depths = [x["layers"] for x in own], [len(x["answer"]) for x in own]
         yield {
             "method": label,
-            "tokens a second": float(np.divide(*np.sum(totals[label], 0))),
+            "tokens/s": float(np.divide(*np.sum(totals[label], 0))),
             "mean exit layer": own[0]["layers"] and float(np.average(depths[0], weights=depths[1])),
-            **exit_small.speedup(totals[label], totals["plain"]),
+            **speedup_columns(totals[label], totals["plain"]),
         }
 
 
-def tradeoff(lab: Lab) -> list[Row]:
-    """Those speeds, beside the percentage of tokens that are the whole model's own choice."""
-    laps, rows = _laps(lab), list(speed(lab))
-    judge = functools.cache(functools.partial(exits.fidelity, lab.model("target")))
+def tradeoff(experiment: Experiment) -> list[Row]:
+    """Those speeds, beside the top-1 agreement with the full model, in percent."""
+    timings, rows = _timings(experiment), list(speed(experiment))
+    judge = functools.cache(functools.partial(exits.fidelity, experiment.model("target")))
     texts = {
         label: tuple(training.Example(tuple(x["prompt"]), tuple(x["answer"])) for x in own)
-        for label, own in laps.items()
+        for label, own in timings.items()
     }
     for row in rows:
         own = texts[row["method"]]
         same = sum(a == b for a, b in zip(own, texts["plain"], strict=True))
-        row |= {"own choice": 100 * judge(own).agreement, "perplexity": judge(own).perplexity}
+        row |= {"top-1 agreement": 100 * judge(own).agreement, "perplexity": judge(own).perplexity}
         row["same answers"] = f"{same} of {len(own)}"
-    _scatter(rows).savefig(out("speed_and_quality.png"), dpi=90)
+    experiment.write_figure("speed_and_quality.png", _scatter(rows))
     return rows
 
 
@@ -193,25 +205,29 @@ def _scatter(rows: list[Row]) -> Figure:
         families.setdefault(row["method"].partition(", ")[0], []).append(row)
     for family, own in families.items():
         style = "o-" if own[0]["mean exit layer"] is not None else "*"
-        x, y = ([row[key] for row in own] for key in ("speed-up", "own choice"))
+        x, y = ([row[key] for row in own] for key in ("speed-up", "top-1 agreement"))
         axes.plot(x, y, style, label=family, markersize=14 if style == "*" else 5)
         for row, *place in zip(own, x, y, strict=True):
             text = row["method"].partition(", ")[2]
             axes.annotate(text, place, (4, 3), textcoords="offset points", fontsize=7)
-    axes.set(xlabel="Speed-up (labels: thresholds)", ylabel="Tokens that are the model's own, %")
+    axes.set(
+        xlabel="Speed-up (labels: thresholds)", ylabel="Top-1 agreement with the full model, %"
+    )
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
 
 if __name__ == "__main__":
-    launch(
+    launch_parts(
         "early_exit",
         [
-            Study(prediction, "layers run", [[*_SIGNALS, "all together"], ["gain"]]),
-            Study(speed, "method", [["speed-up"]]),
-            Study(tradeoff, "method", [["speed-up"], ["own choice"]]),
-            Study(exit_small.small_quality, "method", [["mean exit layer"], ["changed answers"]]),
-            Study(exit_small.small_speed, "method", [["speed-up"]]),
+            Part(prediction, "layers run", [[*_SIGNALS, "all together"], ["gain"]]),
+            Part(speed, "method", [["speed-up"]]),
+            Part(tradeoff, "method", [["speed-up"], ["top-1 agreement"]]),
+            Part(
+                small_exit_model.small_quality, "method", [["mean exit layer"], ["changed answers"]]
+            ),
+            Part(small_exit_model.small_speed, "method", [["speed-up"]]),
         ],
     )

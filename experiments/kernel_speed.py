@@ -3,19 +3,21 @@
     python experiments/kernel_speed.py --model=1.7B --formats=bfloat16,int8 --rows=1,6,16,128
     python experiments/kernel_speed.py --model=1.7B --formats= --entries=4000 --rows=1,6
 
-A pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
+A forward pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
 """
 
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import flags
+from common.experiment import Experiment
+from common.launcher import launch
 from jax import lax
 
 from specdec import ops
@@ -37,12 +39,17 @@ class Shapes:
         return self.width // HEAD_SIZE // self.kv_heads
 
 
-MODELS = {"135M": Shapes(30, 576, 1536, 3), "1.7B": Shapes(24, 2048, 8192, 32)}
+MODELS = {
+    "135M": Shapes(30, 576, 1536, 3),
+    "1.7B": Shapes(24, 2048, 8192, 32),
+    "tiny": Shapes(1, 128, 256, 1),
+}
+_QUICK = {"model": "tiny", "rows": "1,4", "entries": "64", "repeats": 1}
 
 MODEL = flags.DEFINE_enum("model", "1.7B", list(MODELS), "Whose shapes to use.")
 FORMATS = flags.DEFINE_list("formats", "bfloat16,int8,int4", "Weight formats for linear.")
-ROWS = flags.DEFINE_list("rows", "1,4,6,8,16,128", "Live tokens in a pass.")
-ENTRIES = flags.DEFINE_list("entries", "", "Cache lengths at which to time attention.")
+ROWS = flags.DEFINE_list("rows", "1,4,6,8,16,128", "Live tokens in a forward pass.")
+ENTRIES = flags.DEFINE_list("entries", "", "KV cache lengths at which to time attention.")
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
 
 # Runs a number of passes with a number of live tokens.
@@ -146,11 +153,9 @@ def time_attention(shapes: Shapes, entries: int, native: bool) -> None:
     report(f"attention, {entries} long", passes, 4 * floats, floats * shapes.group)
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+def main(_: Experiment) -> None:
     shapes, native = MODELS[MODEL.value], ops.native_available()
-    print(f"SmolLM2-{MODEL.value} shapes on {ops.instruction_set()}, JAX {jax.__version__}")
+    print(f"The {MODEL.value} shapes on {ops.instruction_set()}, JAX {jax.__version__}")
     for format in FORMATS.value:
         time_linear(shapes, format, native)
     for entries in ENTRIES.value:
@@ -158,4 +163,4 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    launch(main, quick=_QUICK)

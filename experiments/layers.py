@@ -8,9 +8,9 @@ import functools
 from collections.abc import Iterator
 
 import numpy as np
-from exit_lab import kept, out, train
-from lab import Lab, load
-from studies import Row, Study, launch
+from common.experiment import Experiment, load
+from common.parts import Part, launch_parts
+from common.tables import Row
 
 import specdec
 from specdec import training
@@ -23,43 +23,45 @@ _SEARCHED, _HELD_OUT = 0, 1
 _probed = functools.cache(lambda name, quantize, texts: Probe(load(name, quantize=quantize), texts))
 
 
-def _prompts(lab: Lab, half: int) -> list:
-    return lab.prompts(2 * lab.config.count, lab.config.longest)[half::2]
+def _prompts(experiment: Experiment, half: int) -> list:
+    return experiment.prompts(2 * experiment.config.count, experiment.config.longest)[half::2]
 
 
-def _probe(lab: Lab, half: int, role: str = "target") -> Probe:
-    """A model's states on the target's greedy answers."""
+def _probe(experiment: Experiment, half: int, role: str = "target") -> Probe:
+    """A model's hidden states on the target's greedy answers."""
 
     def answer() -> list:
-        results = lab.answers(_prompts(lab, half), specdec.Sampling())
+        results = experiment.answers(_prompts(experiment, half), specdec.Sampling())
         return [(result.prompt_tokens, result.tokens) for result in results]
 
-    texts = kept(lab, f"answers-{half}", _ANSWERING, answer)
-    return _probed(*lab.config[role], tuple(training.Example(*map(tuple, x)) for x in texts))
+    texts = experiment.cached(f"answers-{half}", _ANSWERING, answer)
+    return _probed(*experiment.config[role], tuple(training.Example(*map(tuple, x)) for x in texts))
 
 
 def _columns(closeness: Closeness, name: str = "") -> Row:
     return {f"{name}agreement": 100 * closeness.agreement, f"{name}KL": closeness.kl}
 
 
-def tuned_lens(lab: Lab) -> Iterator[Row]:
+def tuned_lens(experiment: Experiment) -> Iterator[Row]:
     """The logit lens and a tuned lens on held-out text. Agreement is in percent."""
-    config = lab.config
+    config = experiment.config
     model = load(config.lens_model, native=False, dtype="float32")
-    texts = sorted({str(r.first_prompt()) for r in lab.records()}, key=lambda t: (-len(t), t))
+    texts = sorted(
+        {str(r.first_prompt()) for r in experiment.records()}, key=lambda t: (-len(t), t)
+    )
     encoded = [model.info.tokenizer.encode(text) for text in texts[: sum(config.lens_texts)]]
     starts = dict.fromkeys(tuple(ids[: config.lens_tokens + 1]) for ids in encoded)
     examples = [training.Example(ids[:1], ids[1:]) for ids in starts]
     examples = [examples[i] for i in np.random.default_rng(0).permutation(len(examples))]
     held, seen = examples[: config.lens_texts[1]], examples[config.lens_texts[1] :]
     objective = training.TunedLens(model, range(model.config.layers))
-    heads = load(train("lens", objective, seen, **config.lens))
+    heads = load(experiment.train("lens", objective, seen, **config.lens))
 
     probe = Probe(load(config.lens_model), held)
     plain, tuned = probe.lens(), probe.lens(heads)
     curves = {"logit lens": plain, "tuned lens": tuned}
-    probe_plots.lenses(curves).savefig(out("lenses.png"), dpi=90)
-    probe_plots.picture(probe.picture(0, heads)).savefig(out("tuned_picture.png"), dpi=90)
+    experiment.write_figure("lenses.png", probe_plots.lenses(curves))
+    experiment.write_figure("tuned_picture.png", probe_plots.picture(probe.picture(0, heads)))
     for layer in plain:
         yield (
             {"layers run": layer}
@@ -68,75 +70,80 @@ def tuned_lens(lab: Lab) -> Iterator[Row]:
         )
 
 
-def logit_lens(lab: Lab) -> Iterator[Row]:
+def logit_lens(experiment: Experiment) -> Iterator[Row]:
     """The target's untrained exits, on its own answers. Agreement is in percent."""
-    probe = _probe(lab, _HELD_OUT)
-    probe_plots.picture(probe.picture()).savefig(out("picture.png"), dpi=90)
+    probe = _probe(experiment, _HELD_OUT)
+    experiment.write_figure("picture.png", probe_plots.picture(probe.picture()))
     return ({"layers run": layer} | _columns(each) for layer, each in probe.lens().items())
 
 
-def _damage(lab: Lab) -> dict[int | str, Closeness]:
+def _damage(experiment: Experiment) -> dict[int | str, Closeness]:
     def measure() -> list:
-        return [dataclasses.astuple(each) for each in _probe(lab, _SEARCHED).damage().values()]
+        found = _probe(experiment, _SEARCHED).damage()
+        return [dataclasses.astuple(each) for each in found.values()]
 
-    return {i: Closeness(*x) for i, x in enumerate(kept(lab, "damage", _ANSWERING, measure))}
+    stored = experiment.cached("damage", _ANSWERING, measure)
+    return {layer: Closeness(*each) for layer, each in enumerate(stored)}
 
 
-def damage(lab: Lab) -> Iterator[Row]:
+def damage(experiment: Experiment) -> Iterator[Row]:
     """The target without each single layer. Agreement is in percent."""
-    found = _damage(lab)
-    probe_plots.damage(found).savefig(out("damage_by_layer.png"), dpi=90)
-    return ({"left out": layer} | _columns(each) for layer, each in found.items())
+    found = _damage(experiment)
+    experiment.write_figure("damage_by_layer.png", probe_plots.damage(found))
+    return ({"skipped": layer} | _columns(each) for layer, each in found.items())
 
 
-def coherence(lab: Lab) -> Iterator[Row]:
+def coherence(experiment: Experiment) -> Iterator[Row]:
     """The target without a set of layers, on prompts that the search has not seen."""
-    target, config, prompts = lab.model("target"), lab.config, _prompts(lab, _HELD_OUT)
+    target, config = experiment.model("target"), experiment.config
+    prompts = _prompts(experiment, _HELD_OUT)
     depth, count = target.config.layers, config.skipped
 
     def search() -> tuple:
-        return list(_probe(lab, _SEARCHED).search(count, _damage(lab), config.shortlist))[-1]
+        probe = _probe(experiment, _SEARCHED)
+        return list(probe.search(count, _damage(experiment), config.shortlist))[-1]
 
     sets = {
         "none": [],
-        "searched": kept(lab, "search", (*_ANSWERING, "skipped", "shortlist"), search),
+        "searched": experiment.cached("search", (*_ANSWERING, "skipped", "shortlist"), search),
         "the first": range(count),
         "the last": range(depth - count, depth),
     }
     for name, skip in sets.items():
-        view, probe = View(target, skip), _probe(lab, _HELD_OUT)
+        view, probe = View(target, skip), _probe(experiment, _HELD_OUT)
         answers = probe.examples
         if skip:
             results = specdec.generate(view, prompts, max_new_tokens=config.max_new_tokens)
             answers = [training.Example(result.prompt_tokens, result.tokens) for result in results]
+        repetitive = sum(quality.is_repetitive(each.answer) for each in answers)
         yield {
-            "left out": name,
+            "skipped": name,
             "layers": " ".join(map(str, skip)),
             **_columns(probe.without(skip)),
             "perplexity under the whole model": exits.fidelity(target, answers).perplexity,
-            "loops": f"{sum(quality.is_repetitive(a.answer) for a in answers)} of {len(answers)}",
+            "repetitive answers": f"{repetitive} of {len(answers)}",
         }
         texts = (repr(target.info.tokenizer.decode(each.answer)) for each in answers)
-        out(f"answers without {name}.txt").write_text("\n".join(texts) + "\n", "utf-8")
+        experiment.write_text(f"answers without {name}.txt", "\n".join(texts) + "\n")
 
 
-def similarity(lab: Lab) -> Iterator[Row]:
-    """For each state of the target, the draft's most similar one, by CKA."""
-    found = _probe(lab, _HELD_OUT).similarity(_probe(lab, _HELD_OUT, "draft"))
-    figure = probe_plots.similarity(found, lab.label("target"), lab.label("draft"))
-    figure.savefig(out("cka.png"), dpi=90)
+def similarity(experiment: Experiment) -> Iterator[Row]:
+    """For each hidden state of the target, the draft's most similar one, by CKA."""
+    found = _probe(experiment, _HELD_OUT).similarity(_probe(experiment, _HELD_OUT, "draft"))
+    figure = probe_plots.similarity(found, experiment.label("target"), experiment.label("draft"))
+    experiment.write_figure("cka.png", figure)
     for layer, row in enumerate(found):
         yield {"layers run": layer, "draft's layers": int(row.argmax()), "CKA": float(row.max())}
 
 
 if __name__ == "__main__":
-    launch(
+    launch_parts(
         "layers",
         [
-            Study(tuned_lens, "layers run", [["logit KL", "tuned KL"]]),
-            Study(logit_lens, "layers run", [["agreement"], ["KL"]]),
-            Study(damage, "left out", [["agreement"], ["KL"]]),
-            Study(coherence, "left out", [["agreement"], ["KL"]]),
-            Study(similarity, "layers run", [["draft's layers"], ["CKA"]]),
+            Part(tuned_lens, "layers run", [["logit KL", "tuned KL"]]),
+            Part(logit_lens, "layers run", [["agreement"], ["KL"]]),
+            Part(damage, "skipped", [["agreement"], ["KL"]]),
+            Part(coherence, "skipped", [["agreement"], ["KL"]]),
+            Part(similarity, "layers run", [["draft's layers"], ["CKA"]]),
         ],
     )

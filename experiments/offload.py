@@ -3,7 +3,7 @@
     python experiments/offload.py --prompts=prompts.jsonl
 
 Before each round, the pages of the weights' file are dropped from this process and from the page
-cache. So every pass reads the disk, and the report says how much it read.
+cache. So every forward pass reads the disk, and the report says how much it read.
 """
 
 import ctypes
@@ -12,11 +12,12 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import psutil
-from absl import app, flags
+from absl import flags
+from common.experiment import Experiment
+from common.launcher import TINY, launch
 
 import specdec
 from specdec.io.prompts import read_prompts
@@ -61,7 +62,7 @@ def evict(mapping: Any) -> None:
 
 
 def decode_cold(name: str, target: specdec.Model, prompts: list[Any], drafter: Any) -> list[Any]:
-    """Prints the pace of the rounds alone, and returns the tokens."""
+    """Prints the speed without prefill, and returns the tokens."""
     process, mapping = psutil.Process(), weight_mapping()
     seconds, read, rounds, answers = 0.0, 0, 0, []
     for job in scheduling.plan(
@@ -79,20 +80,17 @@ def decode_cold(name: str, target: specdec.Model, prompts: list[Any], drafter: A
         answers.append(job.tokens(0))
     tokens = sum(map(len, answers))
     print(
-        f"{name:>6}: {tokens / seconds:.2f} tokens/s, {tokens / rounds:.2f} tokens a round, "
-        f"{seconds / rounds:.2f} s and {read / rounds / 1e9:.2f} GB from the disk a round"
+        f"{name:>6}: {tokens / seconds:.2f} tokens/s, acceptance length {tokens / rounds:.2f}, "
+        f"{seconds / rounds:.2f} s and {read / rounds / 1e9:.2f} GB from the disk per round"
     )
     return answers
 
 
-def main(argv: Sequence[str]) -> None:
-    if len(argv) > 1:
-        raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
+def main(_: Experiment) -> None:
     prompts: list[Any] = ["Why is the sky blue?"]
     if PROMPTS.value:
         records = itertools.islice(read_prompts(PROMPTS.value), COUNT.value)
         prompts = [record.first_prompt() for record in records]
-    specdec.cache_compilations()
     (peak := PeakMemory()).start()
 
     began = time.perf_counter()
@@ -107,4 +105,4 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    launch(main, quick={"target": TINY, "draft": TINY, "max_new_tokens": 8, "nodes": 8})

@@ -1,75 +1,103 @@
-"""Races specdec against transformers and llama.cpp, on the same token ids.
+"""Benchmarks specdec against transformers and llama.cpp, on the same token ids.
 
-    python experiments/peers.py --config=configs/peers.py --prompts=FILE --out=peers.jsonl
+    python experiments/peers.py --prompts=FILE --out=peers.jsonl
     python experiments/peers.py ... --only='specdec/*,llama.cpp/16/*' --config.max_new_tokens=32
 
-It needs the `peers` extra. The same command continues an interrupted run.
+It needs the `peers` extra, but `--quick` leaves out the libraries that are not installed. The same
+command continues an interrupted run.
 """
 
 import collections
 import contextlib
 import fnmatch
 import importlib.metadata
+import importlib.util
 import itertools
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from absl import app, flags, logging
+from absl import app, flags
+from common.launcher import QUICK_PROMPTS, launch
+from engines.files import checkpoint_file
 from engines.workers import Worker
-from ml_collections import config_flags
 
-CONFIG = config_flags.DEFINE_config_file("config", None, "See configs/peers.py.")
+# The engines' processes import this file too, so specdec and JAX are imported only in functions.
+if TYPE_CHECKING:
+    from common.experiment import Experiment
+
 PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file. First turns are used.")
 LIMIT = flags.DEFINE_integer("limit", None, "Sample this many prompts.", lower_bound=1)
-ONLY = flags.DEFINE_list("only", "*", "Patterns of the contestants to run.")
-OUT = flags.DEFINE_string("out", "results/peers.jsonl", "Results are appended here.")
+ONLY = flags.DEFINE_list("only", "*", "Patterns of the methods to run, named ENGINE/BITS/METHOD.")
 
+_MODULES = {"llama.cpp": ["llama_cpp", "gguf"], "transformers": ["transformers", "torch"]}
 _PACKAGES = {"llama.cpp": ["llama-cpp-python"], "transformers": ["transformers", "torch"]}
 
 Entries = dict[str, dict[int, dict[str, Any]]]
+"""The timings of each method, by the number of the prompt."""
 
 
-def main(_: Sequence[str]) -> None:
-    # Imported here, because the engines' processes import this file too.
-    from huggingface_hub import hf_hub_download
+def main(experiment: "Experiment") -> None:
+    from common.stored_results import open_results
 
     from specdec.analysis import Workload
-    from specdec.analysis.bench.journal import Journal, environment
     from specdec.io.files import read_json
     from specdec.io.tokenizer import Tokenizer
 
-    config = CONFIG.value.to_dict()
-    for part in ("contestants", "prefill"):
-        config[part] = {
-            name: settings
-            for name, settings in config[part]
-            if any(fnmatch.fnmatch(name, pattern) for pattern in ONLY.value)
-        }
-    names = [*config["contestants"], *config["prefill"]]
-    if not names:
-        raise app.UsageError("--only matches no contestant of the config.")
-    hf_hub_download(config["target"], "tokenizer_config.json")
-    tokenizer = Tokenizer.from_folder(
-        Path(hf_hub_download(config["target"], "tokenizer.json")).parent
+    config = experiment.config.to_dict()
+    names = chosen(
+        [name for name, _ in (*config["contestants"], *config["prefill"])], experiment.quick
     )
-    eos = read_json(Path(hf_hub_download(config["target"], "config.json")))["eos_token_id"]
+    for part in ("contestants", "prefill"):
+        config[part] = {name: settings for name, settings in config[part] if name in names}
+    checkpoint_file(config["target"], "tokenizer_config.json")
+    tokenizer = Tokenizer.from_folder(checkpoint_file(config["target"], "tokenizer.json").parent)
+    eos = read_json(checkpoint_file(config["target"], "config.json")).get("eos_token_id")
+    eos_ids = [eos] if isinstance(eos, int) else eos or []
     workload = Workload(Path(PROMPTS.value), limit=LIMIT.value, turns=1)
     prompts = [
         tokenizer.encode_chat([{"role": "user", "content": p}] if isinstance(p, str) else p)
         for p in (question.prompt for question in workload)
     ]
     packages = {package for name in names for package in _PACKAGES.get(name.split("/")[0], [])}
-    header = config | environment() | {"prompts": workload.digest}
-    header |= {package: importlib.metadata.version(package) for package in sorted(packages)}
+    versions = {package: importlib.metadata.version(package) for package in sorted(packages)}
+    total = (
+        len(config["contestants"]) * len(prompts)
+        + len(config["prefill"]) * config["prefill_repeats"]
+    )
 
-    with Journal(OUT.value, header) as journal:
+    def is_finished(entries: Iterable[dict[str, Any]]) -> bool:
+        return len(list(entries)) == total
+
+    settings = config | {"prompts": workload.digest}
+    with open_results(experiment.out, settings, is_finished, versions) as journal:
         # One width of weights at a time, which halves the memory. No ratio spans two.
         for bits in dict.fromkeys(name.split("/")[1] for name in names):
-            race(config, bits, prompts, eos if isinstance(eos, list) else [eos], journal)
+            measure(config, bits, prompts, eos_ids, journal)
         print(summary(config, by_name(journal)))
+
+
+def chosen(names: list[str], skip_missing: bool) -> list[str]:
+    """The methods that `--only` selects, and whose libraries are installed."""
+    from specdec import SpecdecError
+
+    names = [name for name in names if any(fnmatch.fnmatch(name, each) for each in ONLY.value)]
+    for engine, modules in _MODULES.items():
+        own = fnmatch.filter(names, f"{engine}/*")
+        missing = [module for module in modules if not importlib.util.find_spec(module)]
+        if own and missing:
+            cause = f"{engine} cannot run, because {missing[0]} is not installed."
+            if not skip_missing:
+                raise SpecdecError(
+                    f"{cause} Install the `peers` extra, or leave it out with --only."
+                )
+            print(f"{cause} It is left out.\n", flush=True)
+            names = [name for name in names if name not in own]
+    if not names:
+        raise app.UsageError("--only matches no method of the config that can run.")
+    return names
 
 
 def by_name(entries: Iterable[dict[str, Any]]) -> Entries:
@@ -79,17 +107,19 @@ def by_name(entries: Iterable[dict[str, Any]]) -> Entries:
     return found
 
 
-def race(config: dict, bits: str, prompts: list[list[int]], eos: list[int], journal: Any) -> None:
-    """Every contestant answers a prompt before any gets the next, in alternating order."""
+def measure(
+    config: dict, bits: str, prompts: list[list[int]], eos: list[int], journal: Any
+) -> None:
+    """Every method answers a prompt before any gets the next, in alternating order."""
     text = list(
         itertools.islice(itertools.cycle(itertools.chain(*prompts)), config["prefill_tokens"])
     )
-    heats = [(config["contestants"], i, p, config["max_new_tokens"]) for i, p in enumerate(prompts)]
-    heats += [(config["prefill"], index, text, 1) for index in range(config["prefill_repeats"])]
-    context = max(len(prompt) + limit for group, _, prompt, limit in heats if group) + 32
+    turns = [(config["contestants"], i, p, config["max_new_tokens"]) for i, p in enumerate(prompts)]
+    turns += [(config["prefill"], index, text, 1) for index in range(config["prefill_repeats"])]
+    context = max(len(prompt) + limit for group, _, prompt, limit in turns if group) + 32
     done, workers = by_name(journal), {}
     with contextlib.ExitStack() as stack:
-        for group, index, prompt, limit in heats:
+        for group, index, prompt, limit in turns:
             for name in list(group)[:: -1 if index % 2 else 1]:
                 engine, width, _ = name.split("/")
                 if width != bits or index in done[name]:
@@ -137,7 +167,7 @@ def summary(config: dict, entries: Entries) -> str:
             met = "met" if ratio.value >= goal else "MISSED"
             ratios.append([first, second, f"{ratio:.2f}", f"{goal:.2f}", met])
     return render(
-        table(["contestant", "tokens/s", "same answers", "same tokens"], speeds),
+        table(["method", "tokens/s", "same answers", "same tokens"], speeds),
         f"Answers and leading tokens are compared with those of {config['reference']}.",
         table(["this", "against", "ratio", "goal", ""], ratios, labels=2),
     )
@@ -152,16 +182,11 @@ def agreement(own: dict[int, dict], reference: dict[int, dict]) -> list[str]:
     return [f"{sum(a == b for a, b in pairs)}/{len(pairs)}", f"{leading}/{total}"]
 
 
-def run(arguments: Sequence[str]) -> None:
-    from specdec import SpecdecError
-
-    try:
-        main(arguments)
-    except SpecdecError as error:
-        sys.exit(str(error))
-
-
 if __name__ == "__main__":
-    flags.mark_flags_as_required(["config", "prompts"])
-    logging.set_verbosity(logging.WARNING)
-    app.run(run)
+    launch(
+        main,
+        config="peers.py",
+        out="peers.jsonl",
+        quick={"prompts": QUICK_PROMPTS},
+        required=["prompts"],
+    )

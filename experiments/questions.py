@@ -8,23 +8,25 @@ from collections.abc import Iterator
 
 import jax
 import numpy as np
-from lab import Lab, speed
-from studies import Row, Study, launch
+from common import acceptance
+from common.experiment import Experiment
+from common.parts import Part, launch_parts
+from common.tables import Row, speed_columns
 
 from specdec import Sampling
-from specdec.analysis import acceptance, theory
+from specdec.analysis import theory
 from specdec.analysis.bench import timing
 from specdec.decoding import loop
 from specdec.drafters import DraftModel, DraftTree
 from specdec.runtime import scheduling
 
 
-def rules(lab: Lab) -> Iterator[Row]:
-    """Is the rejection rule better than matching a greedy draft? Acceptance, by temperature."""
-    for temperature in lab.config.temperatures:
+def rules(experiment: Experiment) -> Iterator[Row]:
+    """Is rejection sampling better than matching a greedy draft? These are acceptance rates."""
+    for temperature in experiment.config.temperatures:
         sampling = Sampling(temperature)
-        answers = lab.answers(lab.short_prompts, sampling)
-        p, q = (lab.distributions(role, answers, sampling) for role in ("target", "draft"))
+        answers = experiment.answers(experiment.short_prompts, sampling)
+        p, q = (experiment.distributions(role, answers, sampling) for role in ("target", "draft"))
         yield {
             "temperature": temperature,
             "rejection": acceptance.by_rejection(p, q).mean(),
@@ -33,22 +35,22 @@ def rules(lab: Lab) -> Iterator[Row]:
         }
 
 
-def chains(lab: Lab) -> Iterator[Row]:
-    """Does a chain of three models beat the best pair?"""
-    small, middle = lab.model("draft"), lab.model("middle")
+def chains(experiment: Experiment) -> Iterator[Row]:
+    """Does staged speculation with three models beat the best pair?"""
+    small, middle = experiment.model("draft"), experiment.model("middle")
     methods = {}
-    for length in lab.config.chain_lengths:
+    for length in experiment.config.chain_lengths:
         methods[f"small draft, {length}"] = DraftModel(small, length)
         methods[f"middle draft, {length}"] = DraftModel(middle, length)
         methods[f"chain, {length}"] = DraftModel(middle, length, drafter=DraftModel(small, 3))
-    for name, found in lab.race(methods, lab.short_prompts).items():
-        yield {"drafter and length": name, **speed(found)}
+    for name, found in experiment.benchmark(methods, experiment.short_prompts).items():
+        yield {"drafter and length": name, **speed_columns(found)}
 
 
-def trees(lab: Lab) -> Iterator[Row]:
-    """Does the draft's second choice pay for its place? What does a tree add to plain's memory?"""
-    target, draft = lab.model("target"), lab.model("draft")
-    shapes = {f"{n}, {k}": (n, k) for n in lab.config.tree_nodes for k in (1, 2)}
+def trees(experiment: Experiment) -> Iterator[Row]:
+    """Is a token tree faster than a chain, and how much memory does it add to plain decoding?"""
+    target, draft = experiment.model("target"), experiment.model("draft")
+    shapes = {f"{n}, {k}": (n, k) for n in experiment.config.tree_nodes for k in (1, 2)}
     methods = {
         name: DraftTree(draft, nodes=nodes, length=nodes, branching=choices, beam=choices)
         for name, (nodes, choices) in shapes.items()
@@ -61,57 +63,70 @@ def trees(lab: Lab) -> Iterator[Row]:
         return timing.state_bytes(job) + memory.temp_size_in_bytes
 
     plain = loop_bytes(None)
-    for name, found in lab.race(methods, lab.short_prompts).items():
+    for name, found in experiment.benchmark(methods, experiment.short_prompts).items():
         nodes, choices = shapes[name]
         extra = (loop_bytes(methods[name]) - plain) / 1e6
-        yield {"nodes": nodes, "choices": choices, **speed(found), "extra MB": extra}
+        yield {
+            "nodes": nodes,
+            "branching factor": choices,
+            **speed_columns(found),
+            "extra MB": extra,
+        }
 
 
-def losing(lab: Lab) -> Iterator[Row]:
-    """Why can 70% acceptance still lose? One draft, before a large and before a small target."""
+def losing(experiment: Experiment) -> Iterator[Row]:
+    """Why can an acceptance rate of 70% still lose? One draft, for a large and a small target."""
     for target, draft in (("target", "draft"), ("small_target", "dear_draft")):
-        methods = {str(n): DraftModel(lab.model(draft), n) for n in lab.config.losing_lengths}
-        for length, found in lab.race(methods, lab.short_prompts, target).items():
+        methods = {
+            str(n): DraftModel(experiment.model(draft), n) for n in experiment.config.losing_lengths
+        }
+        for length, found in experiment.benchmark(
+            methods, experiment.short_prompts, target
+        ).items():
             yield {
-                "pair": f"{lab.label(draft)} for {lab.label(target)}",
-                "length": int(length),
-                "acceptance": found.acceptance,
-                "draft step": found.draft_step,
-                "needs acceptance": theory.break_even(int(length), found.draft_step, found.widths),
-                **speed(found),
+                "pair": f"{experiment.label(draft)} for {experiment.label(target)}",
+                "draft length": int(length),
+                "acceptance rate": found.acceptance,
+                "cost coefficient": found.draft_step,
+                "break-even acceptance rate": theory.break_even(
+                    int(length), found.draft_step, found.widths
+                ),
+                **speed_columns(found),
             }
 
 
-def batches(lab: Lab) -> Iterator[Row]:
-    """At what batch size does speculation stop helping, and what arithmetic does it spend?"""
-    config, draft = lab.config, lab.model("draft")
-    share = lab.parameters("draft") / lab.parameters("target")
+def batches(experiment: Experiment) -> Iterator[Row]:
+    """At what batch size does speculation stop helping, and how many operations does it add?"""
+    config, draft = experiment.config, experiment.model("draft")
+    share = experiment.parameters("draft") / experiment.parameters("target")
     methods = {str(length): DraftModel(draft, length) for length in config.batch_lengths}
     for size in config.batch_sizes:
-        prompts = lab.prompts(max(size, config.count), config.longest_in_batches)
+        prompts = experiment.prompts(max(size, config.count), config.longest_in_batches)
         options = {"batch_size": size, "max_new_tokens": config.batch_tokens}
-        for length, found in lab.race(
+        for length, found in experiment.benchmark(
             methods, prompts[: len(prompts) // size * size], **options
         ).items():
             yield {
                 "batch": size,
-                "length": int(length),
+                "draft length": int(length),
                 "speed-up": found.speedup.value,
                 "tokens/s": found.tokens_per_second.value,
-                "arithmetic": (found.rounds + found.drafted * (1 + share)) / found.tokens,
+                "relative operations": (found.rounds + found.drafted * (1 + share)) / found.tokens,
             }
 
 
-def driving(lab: Lab) -> Iterator[Row]:
+def driving(experiment: Experiment) -> Iterator[Row]:
     """What does one compiled loop gain over the same compiled round, called from Python?"""
     for target, draft in (("target", "draft"), ("small_target", "draft"), ("tiny", "tiny")):
-        drafter, rounds = DraftModel(lab.model(draft), 4), lab.config.driven_rounds
-        budget = 5 * rounds * (lab.config.driven_turns + 1)
+        drafter, rounds = DraftModel(experiment.model(draft), 4), experiment.config.driven_rounds
+        budget = 5 * rounds * (experiment.config.driven_turns + 1)
         options = {"drafter": drafter, "max_new_tokens": budget, "eos_ids": ()}
-        job = next(scheduling.plan(lab.model(target), lab.short_prompts[:1], **options))
+        job = next(
+            scheduling.plan(experiment.model(target), experiment.short_prompts[:1], **options)
+        )
         states = {step: loop.start(job.decoder, job.request) for step in (rounds, 1)}
         seconds: dict[int, list[float]] = {step: [] for step in states}
-        for _ in range(lab.config.driven_turns + 1):
+        for _ in range(experiment.config.driven_turns + 1):
             for step in states:
                 began = time.perf_counter()
                 for _ in range(rounds // step):
@@ -121,23 +136,23 @@ def driving(lab: Lab) -> Iterator[Row]:
         # The first turn compiles.
         inside, outside = (1e3 * np.array(each[1:]) for each in seconds.values())
         yield {
-            "target": lab.label(target),
-            "ms a round": np.median(inside),
+            "target": experiment.label(target),
+            "ms per round": np.median(inside),
             "ms more from Python": np.median(outside - inside),
             "speed-up": np.median(outside / inside),
         }
 
 
 if __name__ == "__main__":
-    speeds = [["tokens a round"], ["speed-up"]]
-    launch(
+    speeds = [["acceptance length"], ["speed-up"]]
+    launch_parts(
         "questions",
         [
-            Study(rules, "temperature", [["rejection", "shared noise", "greedy draft"]]),
-            Study(chains, "drafter and length", speeds),
-            Study(trees, "nodes", [*speeds, ["extra MB"]], by="choices"),
-            Study(losing, "length", [["acceptance"], ["speed-up"]], by="pair"),
-            Study(batches, "batch", [["speed-up"], ["arithmetic"]], by="length"),
-            Study(driving, "target", [["speed-up"]]),
+            Part(rules, "temperature", [["rejection", "shared noise", "greedy draft"]]),
+            Part(chains, "drafter and length", speeds),
+            Part(trees, "nodes", [*speeds, ["extra MB"]], by="branching factor"),
+            Part(losing, "draft length", [["acceptance rate"], ["speed-up"]], by="pair"),
+            Part(batches, "batch", [["speed-up"], ["relative operations"]], by="draft length"),
+            Part(driving, "target", [["speed-up"]]),
         ],
     )

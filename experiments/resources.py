@@ -4,18 +4,18 @@ python experiments/resources.py
 python experiments/resources.py --parts=contexts --context_methods=plain,draft
 """
 
-import functools
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import psutil
-from absl import app, flags, logging
+from absl import flags
+from common.experiment import Experiment, load
+from common.launcher import TINY, define_parts, launch
 
-import specdec
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.tables import render, table
 from specdec.methods.setups import Setup
@@ -24,14 +24,13 @@ from specdec.runtime import scheduling
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")
 DRAFT = flags.DEFINE_string("draft", "HuggingFaceTB/SmolLM2-135M-Instruct", "Its draft.")
 QUANTIZE = flags.DEFINE_string("quantize", "none", "The target's weights.")
-PARTS = flags.DEFINE_list("parts", "start,widths,contexts", "What to measure.")
 METHODS = flags.DEFINE_list("methods", "plain,draft,auto", "Those whose start is timed.")
 CONTEXTS = flags.DEFINE_list("contexts", "200,1000,4000", "Prompt lengths, in tokens.")
 CONTEXT_METHODS = flags.DEFINE_list("context_methods", "plain", "Those run at these lengths.")
 
 _PROMPT = "Why is the sky blue?"
 _NEW_TOKENS = 16
-_load = functools.cache(specdec.load)
+_QUICK = {"target": TINY, "draft": TINY, "methods": "draft", "contexts": "24"}
 
 
 def setup_of(method: str) -> Setup:
@@ -47,12 +46,12 @@ def setup_of(method: str) -> Setup:
 
 def job_of(method: str, prompt: str | list[int]) -> scheduling.Job:
     setup = setup_of(method)
-    target = setup.load_target(_load)
-    options = setup.options(target, setup.load_drafts(_load))
+    target = setup.load_target(load)
+    options = setup.options(target, setup.load_drafts(load))
     return next(scheduling.plan(target, [prompt], eos_ids=(), **options))
 
 
-def launch(method: str) -> tuple[float, int]:
+def time_start(method: str) -> tuple[float, int]:
     """The seconds until `specdec generate` prints something, and its peak resident bytes."""
     with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
         print(setup_of(method).to_json(), file=config, flush=True)
@@ -71,9 +70,16 @@ def launch(method: str) -> tuple[float, int]:
 
 
 def start() -> Iterator[list[str]]:
-    yield ["method", "first run s", "second run s", "peak GB", "weights + caches GB", "excess GB"]
+    yield [
+        "method",
+        "first run s",
+        "second run s",
+        "peak GB",
+        "weights + KV caches GB",
+        "excess GB",
+    ]
     # All of them before this process loads a model: a child's peak starts at its parent's size.
-    runs = {method: (launch(method), launch(method)) for method in METHODS.value}
+    runs = {method: (time_start(method), time_start(method)) for method in METHODS.value}
     for method, ((first, _), (second, peak)) in runs.items():
         job = job_of(method, _PROMPT)
         needed = timing.weight_bytes(job.decoder) + timing.state_bytes(job)
@@ -82,16 +88,16 @@ def start() -> Iterator[list[str]]:
 
 
 def widths() -> Iterator[list[str]]:
-    yield ["tokens in a pass", "ms", "against one token"]
-    (seconds,) = timing.pass_seconds([(setup_of("plain").load_target(_load), 16)], 1)
+    yield ["tokens in a forward pass", "ms", "against one token"]
+    (seconds,) = timing.pass_seconds([(setup_of("plain").load_target(load), 16)], 1)
     for width in (1, 2, 4, 6, 8, 12, 16):
         taken = seconds[width - 1]
         yield [str(width), f"{taken * 1e3:.1f}", f"{taken / seconds[0]:.2f}"]
 
 
 def contexts() -> Iterator[list[str]]:
-    yield ["method", "context", "prefill tokens/s", "ms a round", "caches GB", "the rest GB"]
-    text = setup_of("plain").load_target(_load).info.tokenizer.encode(_PROMPT)
+    yield ["method", "context", "prefill tokens/s", "ms per round", "KV caches GB", "the rest GB"]
+    text = setup_of("plain").load_target(load).info.tokenizer.encode(_PROMPT)
     for method in CONTEXT_METHODS.value:
         for length in map(int, CONTEXTS.value):
             job = job_of(method, (text * length)[:length])
@@ -115,12 +121,10 @@ _PARTS: dict[str, Callable[[], Iterator[list[str]]]] = {
     "widths": widths,
     "contexts": contexts,
 }
+PARTS = define_parts(_PARTS)
 
 
-def main(_: Sequence[str]) -> None:
-    if not set(PARTS.value) <= _PARTS.keys():
-        raise app.UsageError(f"--parts takes {', '.join(_PARTS)}.")
-    specdec.cache_compilations()
+def main(_: Experiment) -> None:
     for name, part in _PARTS.items():
         if name in PARTS.value:
             header, *rows = part()
@@ -128,5 +132,4 @@ def main(_: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    logging.set_verbosity(logging.WARNING)
-    app.run(main)
+    launch(main, quick=_QUICK)

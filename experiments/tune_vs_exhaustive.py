@@ -1,31 +1,28 @@
-"""Shows how near the tuner's genetic search comes to scoring every set-up, and to blind luck.
+"""Compares the tuner's genetic search with exhaustive search and with random search.
 
-python experiments/tune_vs_exhaustive.py --config=configs/tune_vs_exhaustive.py --prompts=FILE
+python experiments/tune_vs_exhaustive.py --prompts=FILE
 """
 
 import random
 import statistics
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
-from absl import app, flags, logging
-from ml_collections import config_flags
+from absl import flags
+from common.experiment import Experiment
+from common.launcher import QUICK_PROMPTS, launch
 
-import specdec
 from specdec.analysis import Space, Workload
 from specdec.analysis.bench.tables import render, table
 from specdec.analysis.tuner import tuning
 from specdec.analysis.tuner.search import evolve
 from specdec.methods.setups import Setup
 
-CONFIG = config_flags.DEFINE_config_file("config", None, "See configs/tune_vs_exhaustive.py.")
 PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file.")
 
 
-def main(_: Sequence[str]) -> None:
-    specdec.cache_compilations()
-    config = CONFIG.value
+def main(experiment: Experiment) -> None:
+    config = experiment.config
     space = Space(**config.space)
     setup = Setup(config.target, method="plain", max_new_tokens=config.max_new_tokens)
     workload = Workload(Path(PROMPTS.value), limit=config.prompts, turns=1)
@@ -57,6 +54,6 @@ def main(_: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.mark_flags_as_required(["config", "prompts"])
-    logging.set_verbosity(logging.WARNING)
-    app.run(main)
+    launch(
+        main, config="tune_vs_exhaustive.py", quick={"prompts": QUICK_PROMPTS}, required=["prompts"]
+    )

@@ -1,5 +1,6 @@
 """Converts a Llama checkpoint to GGUF, so that llama.cpp runs the very same weights."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -7,25 +8,36 @@ from pathlib import Path
 import gguf
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
-from huggingface_hub import hf_hub_download
 from safetensors import safe_open
+
+from engines.files import checkpoint_file
 
 _FORMAT = 1
 
 
 def converted(name: str, kind: str) -> Path:
-    """The cached file of a hub model with F16, BF16, Q8_0 or Q4_0 matrices."""
-    weights = Path(hf_hub_download(name, "model.safetensors"))
+    """The cached file of a checkpoint with F16, BF16, Q8_0 or Q4_0 matrices."""
+    weights = checkpoint_file(name, "model.safetensors")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    stem = f"{name.replace('/', '--')}-{weights.parent.name[:8]}-v{_FORMAT}"
+    stem = f"{_identity(name, weights)}-v{_FORMAT}"
     path = home / "specdec" / "gguf" / f"{stem}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}.part")
-        config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+        config = json.loads(checkpoint_file(name, "config.json").read_text())
         _write(unfinished, config, weights, gguf.GGMLQuantizationType[kind])
         unfinished.rename(path)
     return path
+
+
+def _identity(name: str, weights: Path) -> str:
+    """A hub model is known by its commit, and a folder by its weights and its config."""
+    if not Path(name).is_dir():
+        return f"{name.replace('/', '--')}-{weights.parent.name[:8]}"
+    with weights.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(weights.with_name("config.json").read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _write(path: Path, config: dict, weights: Path, kind: gguf.GGMLQuantizationType) -> None:

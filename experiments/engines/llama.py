@@ -16,7 +16,7 @@ from engines.gguf_files import converted
 
 
 class SmallModel(LlamaDraftModel):
-    """Drafts greedily with a cache of its own, and stops after a token that it doubts."""
+    """Drafts greedily with its own KV cache, and stops after a token of low confidence."""
 
     def __init__(self, model: llama_cpp.Llama, length: int, confidence: float) -> None:
         self.model, self.length, self.confidence = model, length, confidence
@@ -28,7 +28,7 @@ class SmallModel(LlamaDraftModel):
         self.model.eval(prompt)
 
     def __call__(self, input_ids: np.ndarray, /, **_: Any) -> np.ndarray:
-        model, guesses = self.model, []
+        model, draft_tokens = self.model, []
         shared = min(model.n_tokens, len(input_ids) - 1)
         agrees = model.input_ids[:shared] == input_ids[:shared]
         model.n_tokens = int(np.append(agrees, False).argmin())
@@ -38,10 +38,10 @@ class SmallModel(LlamaDraftModel):
             pointer = llama_cpp.llama_get_logits_ith(model.ctx, -1)
             logits = np.ctypeslib.as_array(pointer, (model.n_vocab(),))
             unread = [int(logits.argmax())]
-            guesses += unread
+            draft_tokens += unread
             if self.confidence and 1 / np.exp(logits - logits[unread]).sum() < self.confidence:
                 break
-        return np.array(guesses, np.intc)
+        return np.array(draft_tokens, np.intc)
 
 
 class Engine(base.Engine):

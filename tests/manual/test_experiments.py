@@ -1,49 +1,264 @@
-"""Runs each launcher's quick mode as a user would."""
+"""Runs each launcher's quick mode as a user would, and checks what it wrote."""
 
+import importlib.util
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+ROOT = Path(__file__).parents[2]
+EXPERIMENTS = ROOT / "experiments"
+LAUNCHERS = sorted(path.stem for path in EXPERIMENTS.glob("*.py"))
+NEEDS_LIBTPU = "compile_for_tpu"  # It runs only through its make target, which has no network.
+LABEL = "QUICK RUN"
+
+# Prints the help of several scripts, at the cost of importing JAX once.
+HELP = """
+import os, runpy, sys
+import matplotlib.figure, specdec.analysis.probe_plots, specdec.cli.train
+for path in sys.argv[1:]:
+    if not os.fork():
+        sys.argv, sys.stdout = [path, "--help"], open(os.path.basename(path) + ".txt", "w")
+        sys.path.insert(0, os.path.dirname(path))
+        runpy.run_path(path, run_name="__main__")
+    os.wait()
+"""
 
 
-def launch(name, out, *flags):
-    command = [sys.executable, EXPERIMENTS / f"{name}.py", f"--out={out}", *flags]
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def python(*arguments):
     one_device = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    command = [sys.executable, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=one_device, check=False)
 
 
-def quick(name, out):
-    done = launch(name, out, "--quick")
+def launch(name, *flags):
+    return python(EXPERIMENTS / f"{name}.py", *flags)
+
+
+def quick(name, *flags):
+    """What a quick run prints. All that it writes must be labelled, and lie in results/quick."""
+    done = launch(name, "--quick", *flags)
+    print(done.stdout)
     assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(LABEL)
+    written = [path for path in Path().rglob("*") if path.is_file()]
+    assert [path for path in written if not path.is_relative_to("results/quick")] == []
+    for path in Path("results/quick", name).glob("*"):
+        assert path.suffix not in (".md", ".png") or LABEL.encode() in path.read_bytes(), path
     return done.stdout
 
 
-def rows(out, part):
-    return json.loads((out / f"{part}.jsonl").read_text().splitlines()[1])["rows"]
+def entries(path):
+    return [json.loads(line) for line in Path("results/quick", path).read_text().splitlines()[1:]]
 
 
-@pytest.mark.parametrize(
-    "name", ["chen", "questions", "cllm", "cllm_spider", "early_exit", "layers"]
-)
-def test_a_quick_run_writes_tables_and_figures(name, tmp_path):
-    quick(name, tmp_path)
-    assert list(tmp_path.glob("*.png")) and list(tmp_path.glob("*.md"))
+def parts(name, *expected):
+    """The rows of each part, all of which must have written a table and a figure."""
+    folder = Path("results/quick", name)
+    assert {path.stem for path in folder.glob("*.jsonl")} == set(expected)
+    assert all((folder / f"{part}.{end}").exists() for part in expected for end in ("md", "png"))
+    return [entries(f"{name}/{part}.jsonl")[0]["rows"] for part in expected]
 
 
-def test_the_loop_meets_leviathans_formula_and_a_second_run_only_reads(tmp_path):
-    first = quick("leviathan", tmp_path)
-    for row in rows(tmp_path, "table_1"):
-        assert row["tokens a round"] == pytest.approx(row["tokens a round by formula"], rel=0.04)
-    assert quick("leviathan", tmp_path) == first
-    other = launch("leviathan", tmp_path)
-    assert other.returncode and "another run" in other.stderr
+def column(rows, name):
+    return [row[name] for row in rows]
 
 
-def test_a_full_run_asks_for_its_prompts(tmp_path):
-    done = launch("chen", tmp_path, "--parts=distribution")
+def numbers(pattern, text):
+    return [float(number) for number in re.findall(pattern, text, re.MULTILINE)]
+
+
+@pytest.mark.parametrize("name", LAUNCHERS)
+def test_a_launcher_is_in_the_index_and_its_quick_mode_is_run(name):
+    assert f"| [{name}.py]({name}.py) |" in (EXPERIMENTS / "README.md").read_text("utf-8")
+    if name == NEEDS_LIBTPU:
+        assert "make compile-for-tpu FLAGS=--quick" in (ROOT / ".ci" / "run").read_text()
+        assert "launch(main, quick=" in (EXPERIMENTS / f"{name}.py").read_text("utf-8")
+    else:
+        assert f'quick("{name}"' in Path(__file__).read_text("utf-8")
+
+
+def test_the_links_of_the_index_exist():
+    links = re.findall(r"\]\(([^)#]+)", (EXPERIMENTS / "README.md").read_text("utf-8"))
+    assert links and [link for link in links if not (EXPERIMENTS / link).exists()] == []
+
+
+def test_help_lists_a_launchers_own_flags_and_those_of_the_harness():
+    scripts = [EXPERIMENTS / f"{name}.py" for name in LAUNCHERS if name != NEEDS_LIBTPU]
+    errors = python("-c", HELP, *scripts).stderr
+    for script in scripts:
+        source = script.read_text("utf-8")
+        expected = {"quick", *re.findall(r'DEFINE_\w+\(\s*"(\w+)"', source)}
+        expected |= set(re.findall(r'\b(config|out)="', source))
+        expected |= {"parts"} if "define_parts(" in source else set()
+        expected |= {"parts", "config", "out"} if "launch_parts(" in source else set()
+        shown = Path(f"{script.name}.txt").read_text()
+        assert set(re.findall(r"^  --(?:\[no\])?(\w+):", shown, re.MULTILINE)) == expected, errors
+
+
+def test_a_full_run_asks_for_its_prompts():
+    done = launch("chen", "--parts=distribution")
     assert done.returncode and "--config.prompts=FILE" in done.stderr
+    done = launch("peers")
+    assert done.returncode and "Pass --prompts" in done.stderr
+
+
+def test_results_of_the_release_are_read_and_shown_with_todays_headings():
+    released = Path(__file__).with_name("released_table_1.jsonl")
+    stored = Path(shutil.copy(released, "table_1.jsonl"))
+    flags = "--out=.", "--parts=table_1", "--config.table_1=((0.6, 2),)", "--config.coin_tokens=20"
+    done = launch("leviathan", *flags)
+    assert done.returncode == 0, done.stderr
+    assert stored.read_bytes() == released.read_bytes()
+    (row,) = json.loads(released.read_text().splitlines()[1])["rows"]
+    header, _, line = Path("table_1.md").read_text().splitlines()
+    cells = dict(zip(*(map(str.strip, each.split("|")) for each in (header, line)), strict=True))
+    assert cells["acceptance length"] == f"{row['tokens a round']:.2f}"
+
+
+def test_leviathan_meets_the_formula_and_a_second_run_only_reads():
+    first = quick("leviathan")
+    table, _, _, lenience = parts("leviathan", "table_1", "drafts", "predictions", "lenience")
+    by_formula = column(table, "acceptance length by formula")
+    assert column(table, "acceptance length") == pytest.approx(by_formula, rel=0.04)
+    exact, lenient = column(lenience, "acceptance rate")
+    assert 0 < exact <= lenient <= 1
+    assert quick("leviathan") == first
+    # A value on the command line wins over the quick one, which makes this another run.
+    other = launch("leviathan", "--quick", "--config.coin_tokens=7")
+    assert other.returncode and "another run: coin_tokens was 200 and is now 7" in other.stderr
+
+
+def test_chen():
+    quick("chen")
+    lengths, distribution = parts("chen", "lengths", "distribution")
+    assert column(lengths, "task") == ["summaries", "HumanEval"]
+    assert all(0 < row["fraction accepted"] <= 1 < row["acceptance length"] for row in lengths)
+    exact = [row["p-value"] for row in distribution if row["verifier"] == "rejection"]
+    assert len(exact) == 2 and min(exact) > 1e-4
+
+
+def test_questions():
+    quick("questions")
+    rules, *timed = parts("questions", "rules", "chains", "trees", "losing", "batches", "driving")
+    assert rules and all(0 < row["shared noise"] <= row["rejection"] <= 1 for row in rules)
+    assert [len(rows) for rows in timed] == [3, 2, 2, 2, 3]
+    assert all(row["speed-up"] > 0 for rows in timed for row in rows)
+
+
+def test_early_exit():
+    quick("early_exit")
+    (prediction,), speed, tradeoff, quality, _ = parts(
+        "early_exit", "prediction", "speed", "tradeoff", "small_quality", "small_speed"
+    )
+    assert 0 <= prediction["probe"] <= 100
+    assert column(speed, "method") == ["plain", "probe, 0.9", "probe, 0.5"]
+    assert (tradeoff[0]["speed-up"], tradeoff[0]["top-1 agreement"]) == (1, 100)
+    assert column(quality, "method") == ["plain", "CALM"] and quality[0]["changed answers"] == 0
+
+
+def test_layers():
+    quick("layers")
+    _, lens, damage, coherence, similarity = parts(
+        "layers", "tuned_lens", "logit_lens", "damage", "coherence", "similarity"
+    )
+    assert lens[0]["KL"] > lens[-1]["KL"]
+    assert len(damage) == 2 and min(column(damage, "KL")) > 0
+    assert (coherence[0]["skipped"], coherence[0]["agreement"]) == ("none", 100)
+    # The draft is the target in int4, so their layers correspond.
+    assert column(similarity, "draft's layers") == column(similarity, "layers run")
+
+
+def cllm_scores(name):
+    """The acceptance length of each row of the table."""
+    folder = Path("results/quick", name)
+    assert (folder / "figure.png").exists()
+    table = (folder / "tables.md").read_text()
+    assert "| Acceptance length |" in table
+    return {k: float(v) for k, v in re.findall(r"^\| (.*?) +\| ([\d.]+) ", table, re.MULTILINE)}
+
+
+def test_cllm():
+    quick("cllm")
+    scores = cllm_scores("cllm")
+    assert list(scores) == ["base, plain", "base, Jacobi", "CLLM"]
+    assert min(scores.values()) == scores["base, plain"] == 1
+
+
+def test_cllm_spider():
+    assert "Stand-in data" in quick("cllm_spider")
+    scores = cllm_scores("cllm_spider")
+    assert list(scores) == ["fine-tuned", "CLLM"] and min(scores.values()) >= 1
+
+
+def test_peers_give_the_same_tokens():
+    printed = quick("peers")
+    has_llama = all(map(importlib.util.find_spec, ("llama_cpp", "gguf")))
+    assert ("llama.cpp cannot run" in printed) != has_llama
+    answers = {}
+    for entry in entries("peers.jsonl"):
+        if "prefill" not in entry["name"]:
+            answers.setdefault(entry["name"], []).append(entry["tokens"])
+    engines = {name.split("/")[0] for name in answers}
+    assert engines == {"specdec", "transformers"} | ({"llama.cpp"} if has_llama else set())
+    reference = answers["specdec/32/plain"]
+    assert list(map(len, reference)) == [12] * 4
+    for name, own in answers.items():
+        assert re.search(rf"^{name} +\d", printed, re.MULTILINE)
+        assert own == reference or name.startswith("llama.cpp"), name  # Its KV cache is float16.
+    assert re.search("met|MISSED", printed.partition("goal")[2])
+
+
+def test_drafter_speeds():
+    assert "auto (quick)" in quick("drafter_speeds")
+    for part in ("groups", "edit", "useless", "batch", "tour"):
+        batches = entries(f"drafter_speeds/{part}/results.jsonl")
+        turns = [turn for batch in batches for turn in batch.get("turns", ())]
+        assert turns and all(len(turn) > 1 for turn in turns)
+        assert all(each["matched"] == each["answers"] for turn in turns for each in turn.values())
+
+
+def test_tune_vs_exhaustive():
+    printed = quick("tune_vs_exhaustive")
+    assert "Scoring all 9 set-ups" in printed
+    assert re.search(r"^genetic +3 +\d/2", printed, re.MULTILINE)
+    assert re.search(r"^random +9 +2/2 +100.0% +100.0%", printed, re.MULTILINE)
+
+
+def test_resources():
+    printed = quick("resources")
+    (peak,) = numbers(r"^draft +[\d.]+ +[\d.]+ +([\d.]+)", printed)
+    assert 0.05 < peak < 8
+    assert numbers(r"^(\d+) +[\d.]+ +[\d.]+$", printed) == [1, 2, 4, 6, 8, 12, 16]
+    assert numbers(r"^plain +(\d+) +\d+", printed) == [24]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It evicts pages with Linux's system calls.")
+def test_offload():
+    printed = quick("offload")
+    plain, tree = numbers(r"acceptance length ([\d.]+)", printed)
+    assert plain == 1 < tree and "Same tokens: True" in printed
+
+
+def test_kernel_speed():
+    printed = quick("kernel_speed", "--formats=bfloat16,int8")
+    timed = re.findall(r"^ *(\w+, \w+).* (\d+) rows .* GB/s", printed, re.MULTILINE)
+    kernels = ("linear, bfloat16", "linear, int8", "attention, 64")
+    assert timed == [(kernel, rows) for kernel in kernels for rows in ("1", "4")]
+
+
+def test_accelerator():
+    printed = quick("accelerator", "--context=8")
+    assert numbers(r"^ +(\d+) tokens .* x that limit", printed) == [1, 4]
+    inside, outside = numbers(r"([\d.]+) ms per round", printed)
+    assert inside > 0 and outside > 0

@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 
 import specdec
-from specdec.analysis import acceptance
+from experiments.common import acceptance
 
 P, Q = np.array([[0.5, 0.3, 0.2, 0, 0]]), np.array([[0.1, 0.6, 0, 0.3, 0]])
 

@@ -1,30 +1,46 @@
-"""The models, prompts and measurements that the reproductions share."""
+"""What a launcher works with: its config, its models and prompts, and its results folder."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 from ml_collections import ConfigDict
 
 import specdec
-from specdec import analysis
-from specdec.analysis import acceptance
+from common import acceptance
+from specdec import analysis, training
+from specdec.analysis.bench.journal import Journal
 from specdec.analysis.bench.report import Figures
+from specdec.cli.train import ProgressLines
 from specdec.io.prompts import read_prompts
 from specdec.models.config import declare_parameters
+
+QUICK_LABEL = "QUICK RUN at tiny sizes: these are not results."
 
 load = functools.cache(specdec.load)
 
 
-class Lab:
-    def __init__(self, config: ConfigDict) -> None:
-        self.config = config
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """One run of a launcher, with the values of `--config`, `--out` and `--quick`."""
+
+    config: ConfigDict
+    out: Path
+    quick: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config as JSON values."""
+        return json.loads(self.config.to_json())
 
     def model(self, role: str) -> Any:
-        """The config's entry of that name: a checkpoint and its quantization."""
+        """Loads the config's entry `role`, which is a checkpoint and its quantization."""
         name, quantize = self.config[role]
         return load(name, quantize=quantize)
 
@@ -59,7 +75,7 @@ class Lab:
     def short_prompts(self) -> list:
         return self.prompts(self.config.count, self.config.longest)
 
-    def race(
+    def benchmark(
         self, methods: Mapping[str, Any], prompts: list, target: str = "target", **options: Any
     ) -> dict[str, Figures]:
         """One interleaved run against plain decoding, whose own figures are left out."""
@@ -72,16 +88,34 @@ class Lab:
         return specdec.generate(self.model("target"), prompts, sampling=sampling, **settings)
 
     def distributions(self, role: str, answers: list, sampling: specdec.Sampling) -> np.ndarray:
-        """The model's, at every token of the answers."""
+        """The model's next-token distribution at every position of the answers."""
         model = self.model(role)
         return np.concatenate([acceptance.distributions(model, each, sampling) for each in answers])
 
+    def cached(self, name: str, keys: Iterable[str], work: Callable[[], Any]) -> Any:
+        """The JSON result of `work`, which runs once for these entries of the config."""
+        settings = {key: self.settings[key] for key in keys}
+        with Journal(self.out / "kept" / f"{name}.jsonl", settings) as journal:
+            if not any(journal):
+                journal.append({"value": work()})
+            return next(iter(journal))["value"]
 
-def speed(figures: Figures) -> dict[str, Any]:
-    """The usual columns of a table of speeds."""
-    return {
-        "tokens a round": figures.tokens_per_round,
-        "speed-up": figures.speedup.value,
-        "speed-up low": figures.speedup.low,
-        "speed-up high": figures.speedup.high,
-    }
+    def train(
+        self, name: str, objective: training.Objective, examples: Any, **settings: Any
+    ) -> str:
+        """The folder of a training run, which is resumed or only read if it has begun before."""
+        folder, progress = self.out / name, ProgressLines(f"{name}: step")
+        return str(
+            training.train(
+                objective, examples, folder, training.Settings(**settings), progress=progress
+            )
+        )
+
+    def write_text(self, name: str, text: str) -> None:
+        label = f"{QUICK_LABEL}\n\n" if self.quick else ""
+        (self.out / name).write_text(label + text, "utf-8")
+
+    def write_figure(self, name: str, figure: Figure) -> None:
+        if self.quick:
+            figure.suptitle(f"{QUICK_LABEL}\n{figure.get_suptitle()}".strip(), color="firebrick")
+        figure.savefig(self.out / name, dpi=90, metadata={"Title": figure.get_suptitle()})

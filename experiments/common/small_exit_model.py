@@ -1,4 +1,4 @@
-"""A small model that is trained to exit early, on a synthetic text-to-SQL task."""
+"""The parts of early_exit.py that train a small model to exit early, on synthetic SQL."""
 
 import functools
 import time
@@ -6,15 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import synthetic_sql
-from exit_lab import kept, out, train
-from lab import Lab, load
-from studies import Row
 
 import specdec
+from common import synthetic_sql
+from common.experiment import Experiment, load
+from common.tables import Row, speedup_columns
 from specdec import training
 from specdec.analysis import quality
-from specdec.analysis.bench import intervals
 from specdec.methods.setups import Setup
 from specdec.models import TransformerConfig
 
@@ -29,28 +27,30 @@ def _splits(*sizes: int) -> list[list[training.Pair]]:
     return synthetic_sql.disjoint(sizes, seeds=range(len(sizes)))
 
 
-def _model(lab: Lab) -> str:
-    config, info = lab.config, synthetic_sql.model_info()
+def _model(experiment: Experiment) -> str:
+    config, info = experiment.config, synthetic_sql.model_info()
     if config.small_checkpoint:
         return config.small_checkpoint
     sizes = TransformerConfig(len(info.tokenizer.vocabulary), **config.small_model)
     fresh = training.fresh_model(sizes, info)
     examples = training.encode_pairs(fresh, _splits(*config.small_splits)[0])
     objective = training.LayerSkip(fresh, **config.small_loss)
-    return train("small/model", objective, examples, **config.small_training)
+    return experiment.train("small/model", objective, examples, **config.small_training)
 
 
-def _heads(lab: Lab, folder: str, name: str, layers: list[int]) -> str:
-    prompts = [pair.prompt for pair in _splits(*lab.config.small_splits)[0][:_RECORDED]]
-    model, place = load(folder), out("small", "recording")
+def _heads(experiment: Experiment, folder: str, name: str, layers: list[int]) -> str:
+    prompts = [pair.prompt for pair in _splits(*experiment.config.small_splits)[0][:_RECORDED]]
+    model, place = load(folder), experiment.out / "small" / "recording"
     data = training.record(model, prompts, place, layers, max_new_tokens=_LONGEST_ANSWER)
     objective = _OBJECTIVES[name](model, recording=data)
-    return train(f"small/{name}", objective, data.examples(), **lab.config.small_heads)
+    return experiment.train(
+        f"small/{name}", objective, data.examples(), **experiment.config.small_heads
+    )
 
 
-def _contestants(lab: Lab) -> dict[str, dict[str, Any]]:
+def _methods(experiment: Experiment) -> dict[str, dict[str, Any]]:
     """The arguments of `generate`. Each threshold is calibrated on the share of changed answers."""
-    config, folder, found = lab.config, _model(lab), {}
+    config, folder, found = experiment.config, _model(experiment), {}
     prompts = [pair.prompt for pair in _splits(*config.small_splits)[1]]
 
     def options(**fields: Any) -> dict[str, Any]:
@@ -70,20 +70,22 @@ def _contestants(lab: Lab) -> dict[str, dict[str, Any]]:
     for label, fields in (("plain", {"method": "plain"}), *config.small_race):
         fields = dict(fields)
         if "heads" in fields:
-            fields["heads"] = _heads(lab, folder, fields["heads"], fields["exit_layers"])
+            fields["heads"] = _heads(experiment, folder, fields["heads"], fields["exit_layers"])
         if fields["method"] == "calm" and fields["exit_policy"] != "ponder":
             work = functools.partial(calibrated, fields)
-            fields["exit_threshold"] = kept(lab, f"threshold of {label}", _CALIBRATING, work)
+            fields["exit_threshold"] = experiment.cached(
+                f"threshold of {label}", _CALIBRATING, work
+            )
         found[label] = options(**fields)
     return found
 
 
-def small_quality(lab: Lab) -> Iterator[Row]:
+def small_quality(experiment: Experiment) -> Iterator[Row]:
     """On unseen schemas. The tolerance bounds the changed answers, which are in percent."""
-    contestants, plain = _contestants(lab), None
-    model = contestants["plain"]["target"]
-    examples = training.encode_pairs(model, _splits(*lab.config.small_splits)[2])
-    for label, options in contestants.items():
+    methods, plain = _methods(experiment), None
+    model = methods["plain"]["target"]
+    examples = training.encode_pairs(model, _splits(*experiment.config.small_splits)[2])
+    for label, options in methods.items():
         results = specdec.generate(
             prompts=[e.prompt for e in examples], **options | {"batch_size": 8}
         )
@@ -94,39 +96,35 @@ def small_quality(lab: Lab) -> Iterator[Row]:
             "method": label,
             "threshold": getattr(getattr(options["target"], "policy", None), "threshold", None),
             "mean exit layer": float(np.average(depths, weights=lengths)),
-            "tokens a round": sum(lengths) / sum(result.stats.rounds for result in results),
+            "acceptance length": sum(lengths) / sum(result.stats.rounds for result in results),
             "changed answers": 100 * float(np.mean(changed)),
             "exact match": 100 * float(np.mean(quality.matches(model, results, examples))),
         }
 
 
-def small_speed(lab: Lab) -> Iterator[Row]:
+def small_speed(experiment: Experiment) -> Iterator[Row]:
     """Whole `generate` calls at batch 1, prefill included, taking turns on each test prompt."""
-    contestants = _contestants(lab)
-    pairs = _splits(*lab.config.small_splits)[2][: lab.config.small_timed]
-    laps: dict[str, list[np.ndarray]] = {label: [] for label in contestants}
+    methods = _methods(experiment)
+    pairs = _splits(*experiment.config.small_splits)[2][: experiment.config.small_timed]
+    timings: dict[str, list[np.ndarray]] = {label: [] for label in methods}
     for seed, pair in enumerate([pairs[0], *pairs]):
-        for label, options in contestants.items():
+        for label, options in methods.items():
             changes = ({"seed": seed}, {"seed": seed, "max_new_tokens": 1})
-            laps[label].append(np.array([_lap(pair.prompt, options | each) for each in changes]))
+            timings[label].append(
+                np.array([_timed(pair.prompt, options | each) for each in changes])
+            )
     # The first turn compiles.
-    whole, first = ({k: np.array(own)[1:, i] for k, own in laps.items()} for i in (0, 1))
-    for label in contestants:
-        later = speedup(whole[label] - first[label], whole["plain"] - first["plain"])
+    whole, first = ({k: np.array(own)[1:, i] for k, own in timings.items()} for i in (0, 1))
+    for label in methods:
+        later = speedup_columns(whole[label] - first[label], whole["plain"] - first["plain"])
         yield {
             "method": label,
-            "tokens a second": float(np.divide(*whole[label].sum(0))),
-            **speedup(whole[label], whole["plain"]),
+            "tokens/s": float(np.divide(*whole[label].sum(0))),
+            **speedup_columns(whole[label], whole["plain"]),
             "after the first token": later["speed-up"],
         }
 
 
-def _lap(prompt: str, options: dict[str, Any]) -> tuple[int, float]:
+def _timed(prompt: str, options: dict[str, Any]) -> tuple[int, float]:
     began = time.perf_counter()
     return len(specdec.generate(prompts=prompt, **options).tokens), time.perf_counter() - began
-
-
-def speedup(laps: Any, plain: Any) -> Row:
-    """The columns for pairs of tokens and seconds."""
-    found = intervals.of_totals(np.hstack([laps, plain]), lambda n, t, m, u: n / t / (m / u))
-    return {"speed-up": found.value, "speed-up low": found.low, "speed-up high": found.high}

@@ -1,23 +1,20 @@
-"""What the CLLM experiments share: speed and quality side by side, kept in a folder."""
+"""Trains Consistency LLMs, and scores the speed and the quality of each model."""
 
 import dataclasses
 import functools
 import hashlib
 import json
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import score_tables
-from absl import app, flags, logging
-from ml_collections import ConfigDict, config_flags
 
 import specdec
+from common import figures, tables
+from common.experiment import Experiment
 from specdec import training
 from specdec.analysis import quality
 from specdec.analysis.bench import intervals, timing
@@ -27,11 +24,28 @@ from specdec.decoding.statistics import Stats
 from specdec.io.export import write_json
 from specdec.io.files import read_json
 from specdec.io.saved import read_manifest
+from specdec.methods.registry import describe
 from specdec.runtime import scheduling
 
 SCORES_VERSION = 1
 _SPEEDUPS = ("speedup", "program_speedup", "call_speedup")
 _QUALITY = ("exact_match", "perplexity", "repetitive", "distinct")
+# By its key in scores.json, the heading and the format of each column.
+_COLUMNS = {
+    "tokens_per_pass": ("Acceptance length", "{:.2f}"),
+    "speedup": ("Speed-up (95%)", "{}"),
+    "program_speedup": ("With prefill", "{}"),
+    "call_speedup": ("Whole calls", "{}"),
+    "cost": ("Tokens trained", "{:.0%}"),
+    "exact_match": ("Exact match", "{:.1%}"),
+    "perplexity": ("Perplexity", "{:.3f}"),
+    "repetitive": ("Repetitive", "{:.1%}"),
+    "distinct": ("Distinct-2", "{:.3f}"),
+    "fast_forwarded": ("Fast-forwarded per pass", "{:.2f}"),
+    "stationary": ("Stationary per pass", "{:.2f}"),
+    "extra_parameters": ("Extra weights", "{:,}"),
+    "extra_megabytes": ("Extra MB", "{:.2f}"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,51 +59,18 @@ class Entry:
     runs: tuple[str, ...] = ()
 
 
-def launch(run: Callable[[ConfigDict, Path], None], config_name: str) -> None:
-    """Calls `run` with the config and the folder that the command line names."""
-    default = Path(__file__).resolve().parents[1] / "configs" / config_name
-    config = config_flags.DEFINE_config_file("config", str(default), "The settings.")
-    out = flags.DEFINE_string("out", None, "Gets all runs. The same one resumes.", required=True)
-    quick = flags.DEFINE_bool("quick", False, "Only check that it runs, at the config's `quick`.")
+class CllmRuns:
+    """Trains into, and scores from, the experiment's folder. Finished work is read back."""
 
-    def main(_: list[str]) -> None:
-        logging.set_verbosity(logging.WARNING)
-        specdec.cache_compilations()
-        if quick.value:
-            config.value.update(config.value.quick)
-        try:
-            run(config.value, Path(out.value).expanduser())
-        except specdec.SpecdecError as error:
-            sys.exit(str(error))
-
-    app.run(main)
-
-
-class Scoreboard:
-    """Trains into, and scores from, the folders under `out`. Finished work is read back."""
-
-    def __init__(
-        self, out: Path, test: Sequence[training.Pair], max_new_tokens: int, timed: int
-    ) -> None:
-        self.out, self._test, self._budget, self._timed = out, test, max_new_tokens, timed
-        self.load = functools.cache(lambda name: specdec.load(out / name))
+    def __init__(self, experiment: Experiment, test: Sequence[training.Pair]) -> None:
+        self.experiment, self.out, self._test = experiment, experiment.out, test
+        self._budget, self._timed = experiment.config.max_new_tokens, experiment.config.timed
+        self.load = functools.cache(lambda name: specdec.load(self.out / name))
         self._compiled: set[Any] = set()
         self._shown: list[tuple[str, list[str], dict[str, dict[str, Any]]]] = []
 
     def trainable(self, name: str) -> Any:
         return specdec.load(self.out / name, native=False, dtype="float32")
-
-    def train(
-        self,
-        name: str,
-        objective: training.Objective,
-        examples: Sequence[training.Example],
-        settings: training.Settings,
-    ) -> dict[str, float]:
-        """Returns the run's totals."""
-        progress = ProgressLines(f"{name}: step")
-        training.train(objective, examples, self.out / name, settings, progress=progress)
-        return training.read_metrics(self.out / name)[-1]
 
     def spent(self, what: str, *names: str) -> float:
         """The "examples", "tokens" or "cpu_seconds" of some runs together."""
@@ -114,8 +95,8 @@ class Scoreboard:
     ) -> list[list[training.Trajectory]]:
         """Rounds of consistency tuning, each on the next prompts. Returns their trajectories.
 
-        A tuned model guesses differently, so each round learns from the states that the model of
-        the round before meets.
+        Tuning changes a model's draft tokens, so each round learns from the Jacobi states of the
+        previous round's model.
         """
         found = []
         for each in rounds:
@@ -123,7 +104,7 @@ class Scoreboard:
             prompts, examples = examples[:count], examples[count:]
             found.append(self.collect(f"{name}-trajectories", before, prompts, **each["collect"]))
             objective = training.Consistency(self.trainable(before), **each["options"])
-            self.train(name, objective, found[-1], training.Settings(**each["trainer"]))
+            self.experiment.train(name, objective, found[-1], **each["trainer"])
             before = name
         return found
 
@@ -140,7 +121,7 @@ class Scoreboard:
     ) -> dict[str, dict[str, Any]]:
         """Prints a table. Speed-ups are over the `baseline` model's plain decoding, if named."""
         rows = {
-            label: self._kept(_key(entry), [entry.model, *entry.runs], self._score, entry)
+            label: self._cached(_key(entry), [entry.model, *entry.runs], self._score, entry)
             for label, entry in entries.items()
         }
         names = ["tokens_per_pass", *also, *_QUALITY]
@@ -152,19 +133,20 @@ class Scoreboard:
             names[1:1] = _SPEEDUPS
             key = "; ".join([f"{self._timed} timed", *map(_key, entries.values())])
             used = [baseline, *(name for e in entries.values() for name in (e.model, *e.runs))]
-            race = self._kept(key, used, self._race, list(entries.values()), baseline)
-            rows = {label: rows[label] | race[_key(entry)] for label, entry in entries.items()}
-        print(score_tables.markdown(title, names, rows), flush=True)
+            speedups = self._cached(key, used, self._speedups, list(entries.values()), baseline)
+            rows = {label: rows[label] | speedups[_key(entry)] for label, entry in entries.items()}
+        print(_markdown(title, names, rows), flush=True)
         self._shown.append((title, names, rows))
         return rows
 
     def write_report(self) -> None:
         """All tables shown so far, as `tables.md` and `figure.png`."""
-        sections = (score_tables.markdown(*table) for table in self._shown)
-        (self.out / "tables.md").write_text("\n".join(sections), "utf-8")
-        score_tables.plot({title: rows for title, _, rows in self._shown}, self.out / "figure.png")
+        sections = (_markdown(*table) for table in self._shown)
+        self.experiment.write_text("tables.md", "\n".join(sections))
+        shown = {title: rows for title, _, rows in self._shown}
+        self.experiment.write_figure("figure.png", figures.cllm_bars(shown))
 
-    def _kept(self, key: str, runs: Sequence[str], work: Any, *arguments: Any) -> Any:
+    def _cached(self, key: str, runs: Sequence[str], work: Any, *arguments: Any) -> Any:
         """Worked out once for these test prompts and these training `runs`."""
         basis = (self._test, self._budget, [read_manifest(self.out / name) for name in runs])
         key += f" [{hashlib.sha256(repr(basis).encode()).hexdigest()[:8]}]"
@@ -201,7 +183,7 @@ class Scoreboard:
             "without_loops": sound.tokens_per_round or 0.0,
             "tokens_per_pass": sum(len(result.tokens) for result in results) / passes,
             "exact_match": float(np.mean(quality.matches(model, results, examples))),
-            "perplexity": self._kept(
+            "perplexity": self._cached(
                 f"{entry.model}: perplexity", [entry.model], quality.perplexity, model, examples
             ),
             "repetitive": float(np.mean([quality.is_repetitive(r.tokens) for r in results])),
@@ -211,7 +193,7 @@ class Scoreboard:
             "answers": [result.text for result in results],
         }
 
-    def _race(self, entries: Sequence[Entry], baseline: str) -> dict[str, dict[str, Any]]:
+    def _speedups(self, entries: Sequence[Entry], baseline: str) -> dict[str, dict[str, Any]]:
         """Speeds at batch 1, taking turns on each prompt.
 
         `speedup` times decoding, as `specdec bench` does. `program_speedup` adds prefill, and
@@ -220,13 +202,13 @@ class Scoreboard:
         chosen = self._test[:: max(1, len(self._test) // self._timed)][: self._timed]
         plain = {_key(e): Entry(baseline, temperature=e.temperature) for e in entries}
         runners = {_key(entry): entry for entry in (*plain.values(), *entries)}
-        laps: dict[str, list[list[float]]] = {key: [] for key in runners}
+        timings: dict[str, list[list[float]]] = {key: [] for key in runners}
         for seed, pair in enumerate(chosen):
             for key, entry in runners.items():
-                laps[key].append(self._lap(entry, pair.prompt, seed))
+                timings[key].append(self._time(entry, pair.prompt, seed))
 
-        def figures(key: str) -> dict[str, Any]:
-            ours, theirs = np.array(laps[key]), np.array(laps[_key(plain[key])])
+        def ratios(key: str) -> dict[str, Any]:
+            ours, theirs = np.array(timings[key]), np.array(timings[_key(plain[key])])
             found = {"totals": ours.sum(0).tolist(), "plain totals": theirs.sum(0).tolist()}
             for clock, name in enumerate(_SPEEDUPS, 1):
                 samples = np.hstack([ours[:, [0, clock]], theirs[:, [0, clock]]])
@@ -234,9 +216,9 @@ class Scoreboard:
                 found[name] = f"{ratio if name == 'speedup' else ratio.value:.2f}"
             return found
 
-        return {key: figures(key) for key in plain}
+        return {key: ratios(key) for key in plain}
 
-    def _lap(self, entry: Entry, prompt: str, seed: int) -> list[float]:
+    def _time(self, entry: Entry, prompt: str, seed: int) -> list[float]:
         """The answer's tokens, and the seconds behind each of `_SPEEDUPS`."""
         model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
         job = next(scheduling.plan(model, [prompt], **options))
@@ -246,8 +228,17 @@ class Scoreboard:
         result, call = _clocked(lambda: specdec.generate(model, prompt, **options))
         if (shape := (_key(entry), job.request.prompts.tokens.shape)) not in self._compiled:
             self._compiled.add(shape)
-            return self._lap(entry, prompt, seed)
+            return self._time(entry, prompt, seed)
         return [len(result.tokens), decoding, program, call]
+
+
+def _markdown(title: str, names: Sequence[str], rows: Mapping[str, tables.Row]) -> str:
+    columns = {name: _COLUMNS[name] for name in names}
+    cells = [
+        {"": label} | {heading: form.format(row[name]) for name, (heading, form) in columns.items()}
+        for label, row in rows.items()
+    ]
+    return f"## {title}\n\n{tables.markdown(cells)}"
 
 
 def _clocked(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -256,5 +247,5 @@ def _clocked(work: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def _key(entry: Entry) -> str:
-    drafter = re.sub(r"[^(]*/", "", methods.describe(entry.drafter)) if entry.drafter else "plain"
+    drafter = re.sub(r"[^(]*/", "", describe(entry.drafter)) if entry.drafter else "plain"
     return f"{entry.model}, {drafter}, temperature {entry.temperature}"

@@ -1,4 +1,4 @@
-"""Acceptance worked out from whole distributions, which needs no speculative run.
+"""Acceptance probabilities, computed from whole distributions without a speculative run.
 
 `p` is the target's distribution and `q` the draft's, with a row for each position.
 """
@@ -63,7 +63,7 @@ def by_greedy_draft(p: Rows, q: Rows) -> Float[np.ndarray, " T"]:
 
 
 def by_shared_noise(p: Rows, q: Rows) -> Float[np.ndarray, " T"]:
-    """Both draw token `i` with the chance `1 / sum_j max(p_j / p_i, q_j / q_i)`."""
+    """Both draw token `i` with the probability `1 / sum_j max(p_j / p_i, q_j / q_i)`."""
     order = _by_ratio(p, q)
     p, q = np.take_along_axis(p, order, 1), np.take_along_axis(q, order, 1)
     # In this order, the first term is the larger up to `i`, and the second after it.

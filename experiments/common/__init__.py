@@ -1,0 +1,1 @@
+"""The harness that the launchers share. `launcher.launch` is its entry point."""
