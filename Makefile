@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-core test-install test-manual test-notebooks test-devices compile-for-tpu docs lint format clean
+.PHONY: demo test test-slow test-core test-install test-manual test-notebooks test-devices compile-for-tpu docs lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
@@ -12,11 +12,16 @@ demo: $(VENV)/.installed
 # Compiling takes most of the time, so it skips the optimisation of machine code. test-core keeps it.
 test: $(VENV)/.installed-test
 	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 --dist loadfile \
-		--ignore=tests/manual $(FLAGS)
+		-m "not slow" --ignore=tests/manual $(FLAGS)
+
+# What does not fit into the 10 minutes of `make test`, such as every drafter on an XLA transformer.
+test-slow: $(VENV)/.installed-test
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 \
+		-m slow --ignore=tests/manual $(FLAGS)
 
 # The tests that need neither PyTorch nor a download.
 test-core: $(VENV)/.installed-test-core
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not hub" \
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not hub and not slow" \
 		tests/ops tests/decoding tests/drafters $(FLAGS)
 
 # Every drafter and family on eight fake devices, several hosts, and export for accelerators.
