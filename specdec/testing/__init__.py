@@ -3,5 +3,6 @@
 from specdec.testing.drafters import check_drafter
 from specdec.testing.models import check_model
 from specdec.testing.toys import TableModel
+from specdec.testing.verifiers import check_verifier
 
-__all__ = ["TableModel", "check_drafter", "check_model"]
+__all__ = ["TableModel", "check_drafter", "check_model", "check_verifier"]

@@ -45,7 +45,7 @@ def check_drafter(
     min_acceptance: float = 0.5,
     max_new_tokens: int = 48,
 ) -> Stats:
-    """Raises `AssertionError` unless a drafter keeps its contract and gets its guesses accepted.
+    """Raises `AssertionError` unless a drafter keeps its contract and its tokens are accepted.
 
     Exact verification hides a broken drafter, so equal tokens are not enough. This also checks
     that proposals are well formed, that the state keeps its shapes, that a row does not depend on
@@ -55,7 +55,7 @@ def check_drafter(
         drafter: A drafter, or a function that makes one for the target.
         target: By default `TableModel.repetitive()`, which has 32 tokens.
         prompts: Text on which the drafter should do well. By default, the start of that model's.
-        min_acceptance: The least share of guessed positions that greedy decoding must accept.
+        min_acceptance: The least share of drafted positions that greedy decoding must accept.
         max_new_tokens: The length of the answers.
 
     Returns:
@@ -65,22 +65,19 @@ def check_drafter(
     if prompts is None:
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
     listed = as_list(prompts)[0]
-    guesser = drafter if isinstance(drafter, Drafter) else drafter(target)
-    # Runs are compared guess by guess, so none may follow the clock.
-    guesser = replace_costs(guesser, lambda costs: dataclasses.replace(costs, roofline=None))
+    checked = drafter if isinstance(drafter, Drafter) else drafter(target)
+    # Runs are compared proposal by proposal, so none may follow the clock.
+    checked = replace_costs(checked, lambda costs: dataclasses.replace(costs, roofline=None))
     seeds = list(range(len(listed)))
 
     def run(
-        drafter: Drafter | None,
-        sampling: Sampling,
-        order: int = 1,
-        verifier: Verifier | None = None,
+        drafter: Drafter | None, sampling: Sampling, order: int = 1, rule: Verifier | None = None
     ) -> list[Result]:
         batches = scheduling.plan(
             target,
             listed[::order],
             drafter=drafter,
-            verifier=verifier,
+            verifier=rule,
             sampling=sampling,
             max_new_tokens=max_new_tokens,
             seed=seeds[::order],
@@ -88,33 +85,33 @@ def check_drafter(
         )
         results = [result for job in batches for result in job.run()][::order]
         for name, fault in _FAULTS.items():
-            _require(not any(r.stats.drafter.get(name) for r in results), f"It proposed {fault}.")
+            require(not any(r.stats.drafter.get(name) for r in results), f"It proposed {fault}.")
         return results
 
-    audited = _Audited(guesser)
+    audited = _Audited(checked)
     for sampling in (Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1), Sampling()):
         results = run(audited, sampling)
         for own, plain in zip(results, run(None, sampling), strict=True):
-            _require(own.tokens == plain.tokens, f"The output is not plain's under {sampling}.")
-        _require(
+            require(own.tokens == plain.tokens, f"The output is not plain's under {sampling}.")
+        require(
             [r.stats for r in run(audited, sampling, -1)] == [r.stats for r in results],
-            "A row's guesses depend on its place in the batch.",
+            "A row's draft tokens depend on its place in the batch.",
         )
 
     # Only a rejection rule asks a drafter for its distributions.
-    run(audited, Sampling(temperature=0.8), verifier=Rejection())
+    run(audited, Sampling(temperature=0.8), rule=Rejection())
 
     stats = Stats.pooled([result.stats for result in results])
-    _require(stats.drafted > 0, "It never proposed anything.")
+    require(stats.drafted > 0, "It never proposed anything.")
     rate = stats.acceptance_rate or 0.0
-    _require(
+    require(
         rate >= min_acceptance,
-        f"Only {rate:.0%} of its guesses were accepted, not {min_acceptance:.0%}. Look for an "
-        "offset of one, or watch it with specdec.rounds.",
+        f"Only {rate:.0%} of its draft tokens were accepted, not {min_acceptance:.0%}. Look for "
+        "an offset of one, or watch it with specdec.rounds.",
     )
     halves = [np.array_split(result.stats.from_drafter, 2) for result in results]
     early, late = (np.concatenate(half).mean() for half in zip(*halves, strict=True))
-    _require(
+    require(
         late >= early / 2,
         f"It supplied {early:.0%} of the early tokens but {late:.0%} of the late ones. Its state "
         "probably falls out of step with the history.",
@@ -122,7 +119,8 @@ def check_drafter(
     return dataclasses.replace(stats, drafter={})
 
 
-def _require(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
+    """An assertion that `python -O` keeps."""
     if not holds:
         raise AssertionError(otherwise)
 
@@ -177,7 +175,7 @@ def require_same_layout(method: str, what: str, before: State, after: State) -> 
         return jax.tree.map(lambda leaf: f"{jax.typeof(leaf).dtype}{list(np.shape(leaf))}", state)
 
     old, new = layout(before), layout(after)
-    _require(
+    require(
         jax.tree.flatten(old) == jax.tree.flatten(new),
         f"{method} changed the {what}'s shapes or types from {old} to {new}.",
     )

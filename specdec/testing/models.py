@@ -10,7 +10,7 @@ import numpy as np
 from specdec.contracts import ROOT, Cache, Model, Nodes
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError, check_integer, check_number
-from specdec.testing.drafters import require_same_layout
+from specdec.testing.drafters import require, require_same_layout
 
 _ROWS = 2
 _BLOCK = 6
@@ -90,9 +90,8 @@ class _Trial:
         self.rng = np.random.default_rng(0)
         self.text = self.rng.integers(0, model.vocab_size, (_ROWS, length), np.int32)
         self.expected = _whole(model, self.text)
-        shape = (*self.text.shape, model.vocab_size)
-        if self.expected.shape != shape:
-            raise AssertionError(f"The logits have shape {self.expected.shape}, not {shape}.")
+        found, shape = self.expected.shape, (*self.text.shape, model.vocab_size)
+        require(found == shape, f"The logits have shape {found}, not {shape}.")
         _require_numbers(self.expected)
         self.margin = tolerance * self.expected[np.isfinite(self.expected)].std()
 
@@ -171,11 +170,11 @@ class _Trial:
 
 
 def _require_numbers(logits: np.ndarray) -> None:
-    if not np.isfinite(logits.max(-1)).all():
-        raise AssertionError(
-            "The model gave NaN or infinite logits. They must stay finite even for guesses that "
-            "pass the end of its context: clip the positions."
-        )
+    require(
+        np.isfinite(logits.max(-1)).all(),
+        "The model gave NaN or infinite logits. They must stay finite even for draft tokens that "
+        "pass the end of its context: clip the positions.",
+    )
 
 
 def _whole(model: Model, text: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class TableModel(Model):
 
     @classmethod
     def repetitive(cls, vocab_size: int = 32, period: int = 6) -> "TableModel":
-        """Mostly counts from 0 to `period - 1` again and again, which any method can guess."""
+        """Mostly counts from 0 to `period - 1` again and again, which any method can draft."""
         table = np.random.default_rng(0).normal(0, 0.5, (period, vocab_size, vocab_size))
         table[np.arange(period), :, (np.arange(period) + 1) % period] += 6
         return cls(jnp.asarray(table, jnp.float32))

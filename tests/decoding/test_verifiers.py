@@ -1,29 +1,27 @@
 """Exact verifiers give the target's joint distribution, over several rounds."""
 
 import dataclasses
-import itertools
+import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.stats
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
 from specdec.contracts import Noise
-from specdec.decoding.verifiers.rejection import residual
+from specdec.decoding.decode import make_decoder
+from specdec.decoding.verifiers.rejection import draft_probs, draw_from, residual
 from specdec.drafters import lengths
 from specdec.ops.reductions import first_argmax
 from specdec.ops.rows import pick
-from specdec.testing import TableModel
+from specdec.testing import TableModel, check_verifier
+from specdec.testing.verifiers import DRAWS, LEVEL, P, Q, p_value
 
-DRAWS, TOKENS = 30_000, 5
+slow = pytest.mark.slow
+TOKENS = 5
 ONE = Sampling(temperature=1)
-# An exact rule fails a check once in a million seeds.
-LEVEL = 1e-6
-
-P = np.array([[0.1, 0.5, 0.4], [0.6, 0.15, 0.25], [0.3, 0.2, 0.5]])
-Q = np.array([[0.6, 0.3, 0.1], [0.2, 0.7, 0.1], [0.4, 0.35, 0.25]])
 R = np.array([[0.2, 0.2, 0.6], [0.5, 0.3, 0.2], [0.1, 0.8, 0.1]])
 
 
@@ -33,24 +31,19 @@ def model(rows):
 
 
 def sample(p, drafter, verifier, sampling=ONE):
-    prompts = np.tile([0, 1, 0], (DRAWS, 1))
+    """Decodes in the shapes of `check_verifier`, so that the two share compilations."""
+    prompts = np.tile([1, 0, 1, 0], (DRAWS, 1))
     options = dict(drafter=drafter, verifier=verifier, sampling=sampling)
     return specdec.decode(model(p), prompts, max_new_tokens=TOKENS, **options)
 
 
 def fit(decoded, p):
     """The p-value of the first four tokens under the enumerated joint distribution."""
-    p = np.broadcast_to(p, (3, 3))
-    texts = list(itertools.product(range(3), repeat=4))
-    expected = np.array([np.prod(p[(0, *text[:-1]), text]) for text in texts])
-    counts = np.bincount(np.asarray(decoded.tokens[:, :4]) @ [27, 9, 3, 1], minlength=81)
-    if counts[expected == 0].any():
-        return 0.0
-    return scipy.stats.chisquare(counts[expected > 0], DRAWS * expected[expected > 0]).pvalue
+    return p_value(np.asarray(decoded.tokens)[:, :4], np.broadcast_to(p, (3, 3)))
 
 
 def accepted_at_first(decoded):
-    """The mean number of guesses that the first round accepted."""
+    """The mean number of draft tokens that the first round accepted."""
     return np.cumprod(decoded.log[:, :TOKENS, 2], 1).sum(1).mean()
 
 
@@ -89,7 +82,7 @@ def test_chains_are_exact(case, verifier):
     ("drafter", "verifier"),
     [
         (drafters.DraftModel(model(Q), 3, chain(R, length=2)), verifiers.Rejection()),
-        (drafters.DraftModel(model(Q), 3, drafters.Jacobi(3)), verifiers.Block()),
+        pytest.param(drafters.DraftModel(model(Q), 3, drafters.Jacobi(3)), EXACT[2], marks=slow),
         (drafters.DraftTree(model(Q), 4, 3, 2, 2, rule=lengths.Confidence(0.5)), EXACT[1]),
         (drafters.Merge([drafters.Lookup(2, 2), chain(length=2)]), verifiers.Rejection()),
         (drafters.Jacobi(4), verifiers.Block()),
@@ -104,23 +97,57 @@ def test_compositions_are_exact_under_the_rejection_rules(drafter, verifier):
 
 def drafted_from(target, node):
     last = jnp.where(node < 0, target.history.last(1)[:, 0], pick(target.tokens, node))
-    return jnp.log(Q)[last]
+    return target.sampling.log_probs(jnp.log(Q)[last])
+
+
+FAULTS = {
+    "accepts everything": "accepted an impossible token",
+    "softmax residual": "Is the residual a softmax",
+    "no residual": "biased.*lack a residual",
+    "accepts nothing": "never accepted",
+    "accepts padding": "Lookup.*no candidate",
+    "unknown token": "outside the vocabulary",
+}
 
 
 @pytree
-class NoResidual(verifiers.Rejection):
-    """Wrong: after a rejection, draws from the target itself."""
+class Faulty(verifiers.Rejection):
+    """Rejection sampling with one of `FAULTS`. Its number is data, so all share a compilation."""
+
+    fault: int
+    exact = True
 
     def verify(self, proposal, target, noise):
-        node = super().verify(proposal, target, noise).node
-        return specdec.Outcome(node, target.draw(node, noise.fork(2)))
+        right = super().verify(proposal, target, noise)
+        node, p = right.node, jnp.exp(target.log_probs(right.node))
+        if proposal.tokens.shape[1] == 0:
+            return right
+
+        def ending_at(node):
+            return specdec.Outcome(node, target.draw(node, noise.fork(2)))
+
+        excess = jnp.maximum(p - draft_probs(proposal, node + 1, 3), 0)
+        outcomes = [
+            ending_at(proposal.count - 1),
+            specdec.Outcome(node, draw_from(jax.nn.softmax(excess), noise.fork(1))),
+            ending_at(node),
+            ending_at(jnp.full_like(node, -1)),
+            specdec.Outcome(jnp.where(proposal.count == 0, 0, node), right.token),
+            specdec.Outcome(node, right.token + 1),
+        ]
+        return jax.tree.map(lambda *each: jnp.stack(each)[self.fault], *outcomes)
 
 
 @pytree
 class KeyedByPosition(verifiers.Rejection):
     """Wrong: the right rule, given the draft's true distributions, but with the draft's noise."""
 
+    exact = True
     shares_noise = True
+
+    def check(self, drafter):
+        if not isinstance(drafter, drafters.DraftModel):
+            raise SpecdecError("It knows only the draft model's distributions.")
 
     def verify(self, proposal, target, noise):
         rows = jnp.zeros_like(proposal.count)
@@ -134,9 +161,98 @@ class KeyedByPosition(verifiers.Rejection):
         return specdec.Outcome(node, first_argmax(jnp.log(left) + gumbel))
 
 
-@pytest.mark.parametrize("verifier", [NoResidual(), KeyedByPosition()], ids=repr)
-def test_a_wrong_rule_fails_that_check(verifier):
-    assert fit(sample(P, chain(), verifier), P) < LEVEL
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=slow if i > 1 else ()) for i, name in enumerate(FAULTS)]
+)
+def test_the_check_names_the_fault(fault):
+    with pytest.raises(AssertionError, match=FAULTS[fault]):
+        check_verifier(Faulty(list(FAULTS).index(fault)))
+
+
+def test_the_chi_square_test_finds_a_missing_residual():
+    assert fit(sample(P, chain(), Faulty(list(FAULTS).index("no residual"))), P) < LEVEL
+
+
+def test_the_check_finds_reused_noise():
+    with pytest.raises(AssertionError, match=r"biased.*reuse the draft's noise"):
+        check_verifier(KeyedByPosition())
+
+
+@slow
+@pytest.mark.parametrize(
+    "verifier", [*EXACT, verifiers.MatchGreedy(), verifiers.Threshold()], ids=repr
+)
+def test_the_check_passes_the_built_in_rules(verifier):
+    check_verifier(verifier)
+
+
+@pytree
+class Boastful(verifiers.Lenient):
+    exact = True
+
+
+@pytree
+class OwnNoise(verifiers.Match):
+    """Has the target's distribution, but not the tokens of plain decoding."""
+
+    exact = True
+
+    def verify(self, proposal, target, noise):
+        return super().verify(proposal, target, Noise(~noise.keys))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("verifier", "complaint"),
+    [(Boastful(0.9), "biased.*accept too much"), (OwnNoise(), "not those of plain")],
+    ids=["lossy", "own noise"],
+)
+def test_the_check_finds_a_false_claim(verifier, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_verifier(verifier)
+
+
+class AcceptsAll:
+    def verify(self, proposal, target, noise):
+        return specdec.Outcome(proposal.count - 1, target.draw(proposal.count - 1, noise))
+
+
+@pytree
+class Undeclared(AcceptsAll, specdec.Verifier):
+    pass
+
+
+def test_a_rule_that_does_not_declare_exact_is_lossy_and_gets_a_warning():
+    with pytest.warns(UserWarning, match="Undeclared does not declare `exact`"):
+        result = specdec.generate(model(P), [0], verifier=Undeclared(), max_new_tokens=2)
+    assert result.exact is False
+
+
+@slow
+def test_the_check_takes_an_undeclared_rule_for_an_exact_one():
+    with pytest.warns(UserWarning), pytest.raises(AssertionError, match="so it is lossy"):
+        check_verifier(Undeclared())
+
+
+@pytest.mark.parametrize(
+    ("bases", "body", "exact", "warns"),
+    [
+        ((verifiers.Match,), {}, True, False),
+        ((verifiers.Match,), {"verify": AcceptsAll.verify}, False, True),
+        ((AcceptsAll, verifiers.Rejection), {}, False, True),
+        ((verifiers.Rejection,), {"shares_noise": True}, False, True),
+        ((Undeclared,), {}, False, True),
+        ((Undeclared,), {"exact": True}, True, False),
+        ((Undeclared,), {"exact": False}, False, False),
+        ((AcceptsAll, specdec.Verifier), {"exact": property(lambda _: True)}, True, False),
+    ],
+)
+def test_only_the_same_rule_inherits_the_claim(bases, body, exact, warns):
+    verifier = pytree(type("Mine", bases, body))()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_decoder(model(P), verifier=verifier)
+    assert (verifier.exact, bool(caught)) == (exact, warns)
 
 
 def test_a_residual_without_mass_falls_back_to_p():
@@ -188,7 +304,7 @@ def test_lenience_accepts_by_its_formula_and_is_bounded():
     ],
     ids=repr,
 )
-def test_lossy_rules_take_a_likely_enough_guess_and_say_so(verifier, first):
+def test_lossy_rules_take_a_likely_enough_draft_token_and_say_so(verifier, first):
     drafter = drafters.DraftModel(model([0, 0, 1]), 1)
     result = specdec.generate(
         model(P[0]), [0], drafter=drafter, verifier=verifier, max_new_tokens=2
