@@ -106,9 +106,9 @@ def random_prompts(rng, rows=ROWS):
     return [rng.integers(0, VOCAB, rng.integers(1, 40)).tolist() for _ in range(rows)]
 
 
-def assert_same(results, plain):
+def assert_same(results, plain, native=True):
     """Equal tokens and endings. On the native kernels, equal logprobs too."""
     for own, other in zip(results, plain, strict=True):
         assert (own.tokens, own.finish_reason) == (other.tokens, other.finish_reason)
-        tolerance = 0 if specdec.ops.native_available() else 1e-4
+        tolerance = 0 if native and specdec.ops.native_available() else 1e-4
         np.testing.assert_allclose(own.logprobs, other.logprobs, atol=tolerance, rtol=0)

@@ -1,6 +1,6 @@
 """These tests need eight devices, which would slow the others, so they get a process of their own.
 
-`make test-devices` runs them all. `FLAGS="-m 'not matrix'"` leaves out the long ones.
+`make test-devices` runs them all. `FLAGS="-m 'not matrix'"` leaves out the long ones, as in CI.
 """
 
 import os

@@ -18,13 +18,12 @@ from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.models import TransformerConfig, layers, random_transformer
 from specdec.runtime import scheduling
-from tests.devices.table import DRAFTERS
+from tests.drafters.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1)
 
 
-@pytest.mark.matrix
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_every_drafter_exports_for_tpu_and_cuda(name):
     settings = dict(dtype="bfloat16", native=False, mesh="data=2,model=4")

@@ -48,7 +48,6 @@ def hosts(folder, *flags_of_each):
             process.communicate()
 
 
-@pytest.mark.matrix
 def test_two_hosts_agree_on_a_seed_and_give_the_tokens_of_one(folder):
     flags = ["--prompt=abcabc", "--temperature=0.8", "--max_new_tokens=12", "--method=lookup"]
     with hosts(folder, [*flags, "--mesh=data=2,model=2"], [*flags, "--mesh=data=2,model=2"]) as two:

@@ -18,7 +18,7 @@ from specdec.models.shapes import SHAPES
 from specdec.models.sharding import mesh_of
 from specdec.runtime import scheduling
 from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
-from tests.devices.table import DRAFTERS
+from tests.drafters.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
 
 matrix = pytest.mark.matrix
@@ -102,7 +102,7 @@ def test_no_data_shard_leaves_a_loop_in_which_all_devices_meet():
 
 
 @matrix
-def test_a_sharded_draft_guesses_as_it_does_on_one_device(expected):
+def test_a_sharded_draft_proposes_what_it_does_on_one_device(expected):
     config = dataclasses.replace(CONFIG, head_dim=32)
     runs = [
         answers(

@@ -1,11 +1,19 @@
 """Every built-in drafter, for the checks that they all must pass."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specdec import drafters
 from specdec.drafters import lengths
+from specdec.early_exit import SelfDraft, View
+from specdec.models import random_transformer
+from specdec.models.heads import EagleHead, MedusaHeads, Signature
+from specdec.models.precision import Precision
 
-COSTS = drafters.Costs([1 + 0.03 * guesses for guesses in range(32)], draft_step=0.05)
+COSTS = drafters.Costs([1 + 0.03 * drafted for drafted in range(32)], draft_step=0.05)
 
 
 def _count_on(tokens, count):
@@ -14,6 +22,15 @@ def _count_on(tokens, count):
 
 def _corpus(target):
     return drafters.Corpus(drafters.CorpusIndex.build([list(range(6)) * 4], target), 4, min_match=1)
+
+
+def _heads(kind, target):
+    """Heads with random weights, made for a copy of the target on one device."""
+    signature = Signature.of(random_transformer(target.config, native=False))
+    empty, rng = kind({}, target.config, signature), np.random.default_rng(0)
+    store = Precision.choose(target.dtype, None, target.native).store
+    params = jax.tree.map(lambda p: store(p, rng.random(p.shape, "f") - 0.5), empty.declare())
+    return dataclasses.replace(empty, params=params)
 
 
 DRAFTERS = {
@@ -33,4 +50,12 @@ DRAFTERS = {
     "function": lambda target, draft: drafters.Function(_count_on, length=3),
     "merge": lambda target, draft: drafters.Merge([drafters.Jacobi(4), drafters.Lookahead()]),
     "auto": lambda target, draft: drafters.auto(target, draft, costs=COSTS),
+    "fallback": lambda target, draft: drafters.Fallback(
+        [drafters.Lookup(3), drafters.DraftModel(draft, 3)]
+    ),
+    "medusa": lambda target, draft: drafters.Medusa(_heads(MedusaHeads, target)),
+    "eagle": lambda target, draft: drafters.Eagle(_heads(EagleHead, target)),
+    "self": lambda target, draft: SelfDraft(View(target, ["0.mlp"])),
 }
+NEED_A_TRANSFORMER = {"medusa", "eagle", "self"}
+"""They read the target's hidden states or layers, which a `TableModel` lacks."""

@@ -3,30 +3,57 @@
 import numpy as np
 import pytest
 
-from specdec import Proposal, SpecdecError, drafters, pytree
+from specdec import Drafter, Proposal, SpecdecError, drafters, early_exit, pytree
 from specdec.drafters import lengths
+from specdec.models import random_transformer
 from specdec.testing import TableModel, check_drafter
-from tests.drafters.table import DRAFTERS
+from tests.drafters.table import DRAFTERS, NEED_A_TRANSFORMER
 from tests.scripts import assert_same, random_prompts, random_sampling, run
 
+SLOW = {"fallback", *NEED_A_TRANSFORMER}
 
-@pytest.mark.parametrize("name", DRAFTERS)
+
+def case(name, *values, slow=False):
+    return pytest.param(name, *values, marks=pytest.mark.slow if slow or name in SLOW else ())
+
+
+def test_the_table_has_every_drafter(target, draft):
+    public = [getattr(module, name) for module in (drafters, early_exit) for name in module.__all__]
+    classes = {each for each in public if isinstance(each, type) and issubclass(each, Drafter)}
+    listed = {type(make(target, draft)) for make in DRAFTERS.values()}
+    # Plain decoding is what the others are compared with.
+    assert classes - listed == {drafters.Plain}
+
+
+@pytest.mark.parametrize(
+    "name", [case(name) for name in DRAFTERS if name not in NEED_A_TRANSFORMER]
+)
 def test_the_contract_check_passes(name):
     stats = check_drafter(lambda target: DRAFTERS[name](target, target))
     assert stats.tokens_per_round > 1.5
 
 
-@pytest.mark.parametrize("name", DRAFTERS)
-def test_tokens_are_plain_decodings_on_a_transformer(name, target, draft):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        case(name, backend, slow=backend == "xla")
+        for backend in ("native", "xla")
+        for name in DRAFTERS
+    ],
+)
+def test_tokens_are_plain_decodings_on_a_transformer(name, backend, target, draft):
+    if backend == "xla":  # What accelerators use.
+        target = random_transformer(target.config, native=False)
+        draft = random_transformer(draft.config, native=False, quantize="int4")
     drafter, accepted = DRAFTERS[name](target, draft), 0
     for seed in range(12):
         rng = np.random.default_rng(seed)
         prompts = random_prompts(rng)
         options = dict(sampling=random_sampling(rng), seed=seed, max_new_tokens=40)
         results = run(target, prompts, drafter=drafter, **options)
-        assert_same(results, run(target, prompts, **options))
+        assert_same(results, run(target, prompts, **options), native=backend == "native")
         accepted += sum(result.stats.accepted for result in results)
-        # Guesses do not depend on the batch either.
+        # Draft tokens do not depend on the batch either.
         alone = run(target, prompts[2], drafter=drafter, **options | {"seed": results[2].seed})
         assert alone.stats == results[2].stats
     assert accepted > 0
@@ -51,7 +78,7 @@ class Counting(drafters.Lookup):
 @pytest.mark.parametrize(
     ("drafter", "complaint"),
     [
-        (Counting(offset=0), "guesses were accepted"),
+        (Counting(offset=0), "draft tokens were accepted"),
         (Counting(until=30), "out of step"),
         (Counting(modulus=99, offset=30), "outside the vocabulary"),
         (Counting(by_row=1), "place in the batch"),

@@ -97,9 +97,9 @@ def test_a_tuned_lens_beats_the_logit_lens_and_is_refused_by_another_model(
     assert all(tuned[layer].kl < plain[layer].kl / 2 for layer in EXITS)
 
     text = np.array([[*answers[0].prompt, *answers[0].answer]])
-    chances = np.exp(log_softmax(full_pass(View.first(MODEL, 2, heads), text)[0, 4:-1]))
+    probs = np.exp(log_softmax(full_pass(View.first(MODEL, 2, heads), text)[0, 4:-1]))
     found = exits.confidences(MODEL, recording, 2, heads)[:16]
-    np.testing.assert_allclose(found, chances[range(16), recording.proposed[:16]], atol=5e-3)
+    np.testing.assert_allclose(found, probs[range(16), recording.proposed[:16]], atol=5e-3)
 
     other = random_transformer(CONFIG, 1)
     with pytest.raises(SpecdecError, match="trained for random-0"):

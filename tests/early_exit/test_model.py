@@ -117,14 +117,14 @@ def test_ponder_halts_as_often_as_its_heads_say():
     ]
     exits = np.asarray(cache.exits)
     assert len(np.unique(exits, axis=0)) == 8
-    for layer, chance in ((1, 1 / 4), (2, 3 / 16), (4, 9 / 16)):
+    for layer, expected in ((1, 1 / 4), (2, 3 / 16), (4, 9 / 16)):
         share = (exits == layer).mean()
-        assert abs(share - chance) < 4 * (chance * (1 - chance) / 512) ** 0.5
+        assert abs(share - expected) < 4 * (expected * (1 - expected) / 512) ** 0.5
 
 
 def test_each_measure_fires_at_its_own_value():
-    def logits(*chances):
-        return np.log(np.float32([[chances]]))
+    def logits(*probabilities):
+        return np.log(np.float32([[probabilities]]))
 
     zero, state = np.zeros((1, 1), int), np.float32([[[1, 0] * 16]])
     at = Exit(

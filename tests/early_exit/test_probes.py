@@ -75,8 +75,8 @@ def test_ranking_figures():
     scores, truth = np.array([0.9, 0.8, 0.8, 0.1]), np.array([True, True, False, False])
     assert exits.auroc(scores, truth) == 0.875
     assert [exits.coverage(scores, truth, precision) for precision in (1, 0.6)] == [0.25, 0.75]
-    noise, chance = np.random.default_rng(0).random((2, 400))
-    truth, groups = chance > 0.5, np.arange(400) // 10
-    together = exits.combined([noise, chance], truth, [noise, chance])
+    noise, signal = np.random.default_rng(0).random((2, 400))
+    truth, groups = signal > 0.5, np.arange(400) // 10
+    together = exits.combined([noise, signal], truth, [noise, signal])
     gain, low, high = exits.auroc_gain(together, noise, truth, groups)
     assert 0.4 < low < gain < high < 0.6

@@ -34,15 +34,18 @@ def test_the_quantized_copy_drafts_exactly():
     assert tokens(results) == tokens(run(MODEL, sampling=SAMPLED)) and 0.3 < acceptance(results) < 1
 
 
-def test_an_exiting_draft_is_exact_and_stays_in_step():
+@pytest.mark.parametrize(
+    "kind", [SelfDraft, pytest.param(drafters.DraftModel, marks=pytest.mark.slow)]
+)
+def test_an_exiting_draft_is_exact_and_stays_in_step(kind):
     for threshold, low, high in ((0.3, 0.1, 0.9), (2, 1, 1)):
-        drafter = SelfDraft(EarlyExit(MODEL, Calm(threshold), EXITS, queue=3), 5)
+        drafter = kind(EarlyExit(MODEL, Calm(threshold), EXITS, queue=3), 5)
         results = run(MODEL, drafter=drafter, sampling=SAMPLED, max_new_tokens=64)
         assert tokens(results) == tokens(run(MODEL, sampling=SAMPLED, max_new_tokens=64))
         assert results[0].exact and low <= acceptance(results) <= high
 
 
-def test_the_check_runs_only_the_layers_that_the_draft_left(monkeypatch):
+def test_verification_runs_only_the_layers_that_the_draft_left(monkeypatch):
     passes, original = [], Transformer.run_layers
 
     def noted(self, hidden, cache, nodes, layers, *kind):
