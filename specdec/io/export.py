@@ -1,6 +1,5 @@
 """Writes a transformer as a checkpoint that both `specdec.load` and transformers read."""
 
-import json
 import math
 import shutil
 from pathlib import Path
@@ -15,7 +14,7 @@ from safetensors.numpy import save_file
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Recipe
 from specdec.io.families import read_blueprint
-from specdec.io.files import read_json
+from specdec.io.files import read_json, write_json
 from specdec.io.hub import CONFIG
 from specdec.io.naming import TransformerBlueprint
 from specdec.io.tensors import SINGLE
@@ -29,13 +28,6 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
 )
-
-
-def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
-    """Replaces the file in one step, so that a killed process leaves the old one or the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")
-    partial.replace(path)
 
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:

@@ -1,6 +1,9 @@
-"""Reads the small text files of a checkpoint."""
+"""Reads the small text files of a checkpoint, and writes any file atomically."""
 
+import contextlib
 import json
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,3 +40,27 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Gives a temporary path to write, and moves that file to `path` once it is on the disk.
+
+    A failure or a kill leaves the old file or the new one, never a part. A process that has the
+    old file open or mapped keeps reading it.
+    """
+    # A fixed name, so that the next write removes what a killed one left.
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")

@@ -22,6 +22,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.io.compilation import cache_folder
+from specdec.io.files import atomic_write
 
 VERSION = 1
 _MAGIC = b"specdecW"
@@ -50,8 +51,7 @@ def map_weights(
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
             if not _is_sound(path, key, size):
-                weights = map(convert, range(len(shapes)))
-                _write(path, key, size, weights)
+                _write(path, key, size, map(convert, range(len(shapes))))
             with path.open("rb") as file:
                 pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     except OSError as error:
@@ -88,27 +88,19 @@ def _is_sound(path: Path, key: bytes, size: int) -> bool:
 
 
 def _write(path: Path, key: bytes, size: int, weights: Iterator[Any]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.unlink(missing_ok=True)  # Left by a writer that was killed.
-    if (free := shutil.disk_usage(path.parent).free) < size:
-        raise OSError(f"only {free / 1e9:,.2f} GB of the disk is free")
-    try:
-        with partial.open("wb") as file:
-            file.seek(_PAGE)
-            checksum = 0
-            for weight in weights:
-                for leaf in jax.tree.leaves(weight):
-                    for part in (leaf.reshape(-1).view(np.uint8), bytes(-leaf.nbytes % _PAGE)):
-                        file.write(part)
-                        checksum = zlib.crc32(part, checksum)
-            file.seek(0)
-            file.write(_HEADER.pack(_MAGIC, VERSION, key, checksum))
-            file.flush()
-            os.fsync(file.fileno())
-        # Processes that have the old file mapped keep reading the old file.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    path.with_suffix(".partial").unlink(missing_ok=True)  # Left by a killed specdec 0.1.
+    with atomic_write(path) as partial, partial.open("wb") as file:
+        if (free := shutil.disk_usage(path.parent).free) < size:
+            raise OSError(f"only {free / 1e9:,.2f} GB of the disk is free")
+        file.seek(_PAGE)
+        checksum = 0
+        for weight in weights:
+            for leaf in jax.tree.leaves(weight):
+                for part in (leaf.reshape(-1).view(np.uint8), bytes(-leaf.nbytes % _PAGE)):
+                    file.write(part)
+                    checksum = zlib.crc32(part, checksum)
+        file.seek(0)
+        file.write(_HEADER.pack(_MAGIC, VERSION, key, checksum))
     _mark_checked(path)
 
 

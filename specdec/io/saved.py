@@ -11,9 +11,9 @@ import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Recipe, check_tensors
-from specdec.io.export import declared_layout, describe, write_json, write_tensors
+from specdec.io.export import declared_layout, describe, write_tensors
 from specdec.io.families import read_blueprint
-from specdec.io.files import damaged, read_json
+from specdec.io.files import damaged, read_json, write_json
 from specdec.io.tensors import SINGLE, list_tensors
 from specdec.models import Transformer
 from specdec.models.heads import Heads, Signature

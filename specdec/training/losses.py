@@ -25,7 +25,7 @@ def forward_kl(teacher: Logits, student: Logits) -> Losses:
 
 
 def total_variation(teacher: Logits, student: Logits) -> Losses:
-    """One minus the chance that the rejection rule accepts the student's token."""
+    """One minus the acceptance probability of the student's token under rejection sampling."""
     return jnp.abs(jax.nn.softmax(teacher) - jax.nn.softmax(student)).sum(-1) / 2
 
 

@@ -20,7 +20,7 @@ from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import check_integer
 from specdec.io.export import write_tensors
-from specdec.io.files import damaged
+from specdec.io.files import atomic_write, damaged
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
 from specdec.ops.rows import write_rows
@@ -45,8 +45,8 @@ class Recording:
     Attributes:
         states: Before the token, after each of `layers` and after the last layer, at unit scale.
         answers: The number of the prompt that each token answers.
-        proposed: The draft's greedy token in that place, if there was a draft.
-        confidence: The draft's probability of that.
+        proposed: The draft model's greedy token in that place, if there was a draft model.
+        confidence: The draft model's probability of that token.
     """
 
     layers: tuple[int, ...] = static()
@@ -93,8 +93,8 @@ def record(
             path = folder / f"{first}.safetensors"
             if not path.exists():
                 batch = encoded[first : first + batch_size]
-                write_tensors(folder / ".partial", _answer(model, draft, recorder, batch, first))
-                (folder / ".partial").replace(path)
+                with atomic_write(path) as partial:
+                    write_tensors(partial, _answer(model, draft, recorder, batch, first))
             parts.append(_read(path))
         runs.finish(folder)
     arrays: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -103,6 +103,8 @@ def record(
 
 @pytree
 class _Recorder(Plain):
+    """Drafts nothing. Its state is the hidden states so far, and how many each row has."""
+
     layers: tuple[int, ...] = static()
     size: int = static()
 
@@ -112,11 +114,13 @@ class _Recorder(Plain):
 
     def init(self, context: Context) -> State:
         batch, _, width = context.taps[0].shape
-        return jnp.zeros((batch, self.size, len(self.layers), width), jnp.float16), 0 * context.room
+        states = jnp.zeros((batch, self.size, len(self.layers), width), jnp.float16)
+        return states, jnp.zeros_like(context.room)
 
     def observe(self, state: State, context: Context, review: Review) -> State:
-        states, count = unit_scale(jnp.stack(review.taps, 2)), jnp.minimum(context.room, 1)
-        return write_rows(state[0], state[1], states.astype(jnp.float16), count), state[1] + count
+        (kept, length), count = state, jnp.minimum(context.room, 1)
+        states = unit_scale(jnp.stack(review.taps, 2)).astype(jnp.float16)
+        return write_rows(kept, length, states, count), length + count
 
     def report(self, state: State) -> dict[str, Array]:
         return {"states": state[0]}
@@ -136,8 +140,8 @@ def _answer(
             "answers": np.full(len(result.tokens), number, np.int32),
         }
         if draft is not None:
-            guessed = predictions(fitted(draft, model), result.prompt_tokens, result.tokens)
-            row |= {"proposed": guessed.top, "confidence": guessed.confidence}
+            drafted = predictions(fitted(draft, model), result.prompt_tokens, result.tokens)
+            row |= {"proposed": drafted.top, "confidence": drafted.confidence}
         rows.append(row)
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 

@@ -14,8 +14,7 @@ from specdec.api import generate
 from specdec.contracts import Model, Sampling
 from specdec.drafters import Jacobi
 from specdec.errors import SpecdecError, check_integer
-from specdec.io.export import write_json
-from specdec.io.files import damaged, read_json
+from specdec.io.files import damaged, read_json, write_json
 from specdec.results import Result
 from specdec.runtime import inputs
 from specdec.training import runs
@@ -32,8 +31,8 @@ class Trajectory(Example):
     """An example whose `answer` is the model's own: the fixed point of its Jacobi iteration.
 
     Attributes:
-        starts: For each pass, where its block stands in the answer.
-        states: For each pass, the block as it went in.
+        starts: For each forward pass, where its block stands in the answer.
+        states: For each forward pass, the block of draft tokens that went in.
         reference: The answer that the data gave.
     """
 
@@ -51,7 +50,7 @@ class Trajectory(Example):
         """The places in the answer that a pass had wrong."""
         start, state = self.starts[index], self.states[index]
         pairs = zip(state, self.answer[start:], strict=False)
-        return [start + i for i, (guess, right) in enumerate(pairs) if guess != right]
+        return [start + i for i, (draft, right) in enumerate(pairs) if draft != right]
 
 
 def collect(
@@ -74,7 +73,7 @@ def collect(
 
     Args:
         model: Loaded for decoding, as by `specdec.load(name)`.
-        block: Positions in a pass. With 1, this only writes the answers.
+        block: Positions in a forward pass. With 1, this only writes the answers.
         sliding: Record a window that moves on after each pass, instead of whole blocks.
         sampling: By default, greedy. A prompt's noise is fixed, so its sample is a fixed point too.
         augment: Put the right token in up to half of each state's wrong places.
@@ -113,10 +112,9 @@ def collect(
             if is_new:
                 began = time.process_time()
                 records = answer(slice(len(found), len(found) + batch_size * _BATCHES_PER_FILE))
+                content = {"cpu_seconds": time.process_time() - began, "records": records}
                 if runs.is_writer():
-                    write_json(
-                        path, {"cpu_seconds": time.process_time() - began, "records": records}, None
-                    )
+                    write_json(path, content, indent=None)
                 runs.wait_for_all()
             found += _read(path, examples[len(found) :])
             if is_new and progress:

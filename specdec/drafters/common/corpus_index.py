@@ -3,7 +3,6 @@
 import array
 import os
 import re
-import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from jaxtyping import Array, Int
 
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
+from specdec.io.files import atomic_write
 from specdec.pytrees import pytree, static
 
 SEPARATOR = -1
@@ -84,7 +84,8 @@ class CorpusIndex:
         try:
             if not path.parent.is_dir():
                 raise SpecdecError(f"There is no folder {path.parent}. Create it first.")
-            if path.exists() and not (path.is_file() and _is_empty_or_index(path)):
+            is_ours = path.is_file() and (path.stat().st_size == 0 or _is_index(path))
+            if path.exists() and not is_ours:
                 raise SpecdecError(f"{path} exists and is not a corpus index. Choose another name.")
         except OSError as error:
             raise _unwritable(path, error) from error
@@ -101,13 +102,9 @@ class CorpusIndex:
             "crc32": _checksum(tokens, suffixes),
         }
         try:
-            with tempfile.TemporaryDirectory(prefix=".specdec-", dir=path.parent) as folder:
-                with open(Path(folder, "index"), "wb") as file:
-                    arrays = {"tokens": tokens, "suffixes": suffixes}
-                    file.write(safetensors.numpy.save(arrays, metadata))
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(file.name, path)
+            with atomic_write(path) as partial:
+                arrays = {"tokens": tokens, "suffixes": suffixes}
+                partial.write_bytes(safetensors.numpy.save(arrays, metadata))
         except OSError as error:
             raise _unwritable(path, error) from error
 
@@ -188,10 +185,6 @@ def _is_index(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(_HEADER_BYTES)
     return head[4:9] == b"\0\0\0\0{" and f'"{_FORMAT}"'.encode() in head
-
-
-def _is_empty_or_index(path: Path) -> bool:
-    return path.stat().st_size == 0 or _is_index(path)
 
 
 def _is_well_formed(tokens: np.ndarray, suffixes: np.ndarray) -> bool:
