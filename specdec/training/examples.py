@@ -11,6 +11,7 @@ import numpy as np
 
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
+from specdec.io.identity import hashed_fields
 from specdec.io.prompts.fields import BadRecord, Fields, checked_text
 from specdec.io.prompts.formats import read_rows
 from specdec.io.prompts.source import Source
@@ -100,7 +101,9 @@ def digest(examples: Iterable[Example]) -> str:
     """Changes with any token, group or order."""
     hashed = hashlib.sha256()
     for example in examples:
-        for value in vars(example).values():
+        first, later = hashed_fields(example)
+        named = (f"{name}={np.asarray(value).tolist()}" for name, value in later.items())
+        for value in (*first.values(), *named):
             data = value.encode() if isinstance(value, str) else np.array(value, np.int32).tobytes()
             hashed.update(len(data).to_bytes(8) + data)
     return hashed.hexdigest()

@@ -1,4 +1,4 @@
-"""A run's folder: whose it is, and its metrics."""
+"""A run's folder: which run it belongs to, its lock, and its metrics."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from specdec.errors import SpecdecError
+from specdec.io.files import atomic_write
+from specdec.io.identity import as_json, differences, field_values, stable_repr
 from specdec.io.saved import MANIFEST, read_manifest, write_manifest
 from specdec.models import Transformer
 from specdec.models.heads import Signature
@@ -34,13 +36,12 @@ def wait_for_all() -> None:
 
 
 def identify(part: Any) -> Any:
-    """A plug-in as JSON values. A model is known by its sizes and by a sample of its weights."""
+    """The identity of a plug-in. A model is known by its config and a sample of its weights."""
     if isinstance(part, Transformer):
         sample = np.array(Signature.of(part).sample, np.float32)
-        return hashlib.sha256(repr(part.config).encode() + sample.tobytes()).hexdigest()[:16]
+        return hashlib.sha256(stable_repr(part.config).encode() + sample.tobytes()).hexdigest()[:16]
     if dataclasses.is_dataclass(part):
-        fields = {name: identify(value) for name, value in vars(part).items()}
-        return {"kind": type(part).__name__} | fields
+        return {"kind": type(part).__name__} | field_values(part, identify)
     if isinstance(part, str | None):
         return part
     values = np.asarray(part)
@@ -53,15 +54,15 @@ def claim(out: str | os.PathLike[str], identity: Mapping[str, Any]) -> Iterator[
     if not isinstance(out, str | os.PathLike) or not os.fspath(out):
         raise SpecdecError(f"out must name a folder, not {out!r:.60}.")
     folder = Path(out).expanduser()
-    identity = json.loads(json.dumps(identity))
     try:
         with contextlib.ExitStack() as stack:
             if is_writer():
                 folder.mkdir(parents=True, exist_ok=True)
+                # Before the lock too, so that a folder that is refused gains no lock file.
                 _check_owner(folder, identity)
                 stack.enter_context(filelock.FileLock(folder / _LOCK, timeout=0))
                 if not _check_owner(folder, identity):
-                    write_manifest(folder, finished=False, run=identity)
+                    write_manifest(folder, finished=False, run=as_json(identity))
             wait_for_all()
             yield folder
     except filelock.Timeout:
@@ -97,9 +98,8 @@ def read_metrics(out: str | os.PathLike[str]) -> list[dict[str, float]]:
 def keep_metrics(folder: Path, steps: int) -> None:
     """Forgets the steps that came after the checkpoint."""
     kept = "".join(json.dumps(r) + "\n" for r in read_metrics(folder) if r["step"] <= steps)
-    partial = folder / f".{METRICS}.partial"
-    partial.write_text(kept)
-    partial.replace(folder / METRICS)
+    with atomic_write(folder / METRICS) as partial:
+        partial.write_text(kept)
 
 
 def append_metrics(folder: Path, record: Mapping[str, float]) -> None:
@@ -115,10 +115,9 @@ def _check_owner(folder: Path, identity: Mapping[str, Any]) -> bool:
         if {path.name for path in folder.iterdir()} - {_LOCK, f".{MANIFEST}.partial"}:
             raise SpecdecError(f"{folder} holds other files. {remedy}")
         return False
-    theirs = manifest.get("run") if isinstance(manifest.get("run"), dict) else {}
-    for name in (*identity, *theirs):  # type: ignore[misc]
-        if (old := theirs.get(name)) != (new := identity.get(name)):  # type: ignore[union-attr]
-            raise SpecdecError(
-                f"{folder} holds another run: its {name} is {old!r:.40}, not {new!r:.40}. {remedy}"
-            )
+    stored = manifest["run"] if isinstance(manifest.get("run"), dict) else {}
+    for name, (old, new) in differences(stored, identity).items():
+        raise SpecdecError(
+            f"{folder} holds another run: its {name} is {old!r:.160}, not {new!r:.160}. {remedy}"
+        )
     return True

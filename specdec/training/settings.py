@@ -7,6 +7,7 @@ import jax
 import optax
 
 from specdec.errors import check_integer, set_integer, set_number
+from specdec.io.identity import field_values
 from specdec.training.objective import check_choice
 
 _CHOICES = {
@@ -72,7 +73,7 @@ class Settings:
 
     def identity(self) -> dict[str, Any]:
         """The settings that a resumed run must share with the one that was stopped."""
-        return {name: value for name, value in vars(self).items() if name not in _FREE_TO_CHANGE}
+        return {k: value for k, value in field_values(self).items() if k not in _FREE_TO_CHANGE}
 
     def schedule(self) -> optax.Schedule:
         rising, peak = int(self.warmup * self.steps), self.learning_rate

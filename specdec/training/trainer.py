@@ -21,6 +21,7 @@ from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
 from specdec.io.checkpoints import Checkpoints
 from specdec.io.export import to_host
+from specdec.io.identity import Flexible
 from specdec.training import runs
 from specdec.training.batches import Batch
 from specdec.training.curves import plot_curves
@@ -197,7 +198,9 @@ def _identity(objective: Objective, examples: Sequence[Example], settings: Setti
     if not isinstance(settings, Settings):
         raise SpecdecError(f"settings must be a training.Settings, not {settings!r:.60}.")
     check_examples(examples, objective.model)
-    return runs.identify(objective) | {"data": digest(examples)} | settings.identity()
+    own, shared = runs.identify(objective), {"data": digest(examples)} | settings.identity()
+    # A setting hides an objective's field of the same name, which the first runs did not store.
+    return own | shared | {f"objective's {k}": Flexible(own[k]) for k in own if k in shared}
 
 
 def _save(objective: Objective, params: Params, folder: Path) -> None:

@@ -22,6 +22,7 @@ from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer
+from specdec.io.identity import Flexible, call_pattern, field_values
 from specdec.methods.registry import describe
 from specdec.results import Result
 from specdec.runtime import inputs, scheduling
@@ -103,7 +104,7 @@ def benchmark(
         "target bytes": timing.weight_bytes(target),
         "methods": {name: _identity(contestants[name], decoders[name]) for name in decoders},
         "prompts": f"{len(workload)} with digest {workload.digest}",
-        "sampling": vars(decoders[PLAIN].sampling),
+        "sampling": field_values(decoders[PLAIN].sampling),
         "seed": seed,
         **environment(),
     }
@@ -111,14 +112,16 @@ def benchmark(
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
         _Run(decoders, options, journal, progress).finish(workload, seed)
-        return Report.from_entries(config, journal)
+        return Report.from_entries(journal.config, journal)
 
 
 def _identity(contestant: Contestant, decoder: Decoder) -> Any:
     if contestant.identity is not None:
         return contestant.identity
-    size = timing.weight_bytes(decoder.target, decoder.drafter)
-    return f"{describe(decoder.drafter)}, {describe(decoder.verifier)}, {size} bytes"
+    parts = decoder.drafter, decoder.verifier
+    text = f"{{}}, {{}}, {timing.weight_bytes(decoder.target, decoder.drafter)} bytes"
+    patterns = (call_pattern(part, describe) for part in parts)
+    return Flexible(text.format(*map(describe, parts)), text.format(*patterns))
 
 
 @dataclasses.dataclass

@@ -5,7 +5,8 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,23 @@ import jax
 
 from specdec import ops
 from specdec.errors import SpecdecError
+from specdec.io.identity import as_json, differences
 
 JOURNAL_VERSION = 1
-_TIMED_CODE = ("ops", "models", "decoding", "drafters", "early_exit")
+_TIMED_CODE = ("contracts", "ops", "models", "decoding", "drafters", "early_exit")
+_CODE = "specdec code"
 _LONGEST_HEADER = 1 << 20
 
 
 def environment() -> dict[str, Any]:
     """What else decides a timing: versions, devices, and the code that is timed."""
-    package, code = Path(__file__).parent.parent, hashlib.sha256()
+    package, code = Path(__file__).parents[2], hashlib.sha256()
     for path in sorted(file for part in _TIMED_CODE for file in (package / part).rglob("*")):
         if path.suffix in (".py", ".so"):
             code.update(path.read_bytes())
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
     return versions | {
-        "specdec code": code.hexdigest()[:12],
+        _CODE: code.hexdigest()[:12],
         "python": platform.python_version(),
         "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "processor": f"{os.cpu_count()} x {_processor()}",
@@ -46,11 +49,17 @@ class Journal:
     """JSON Lines: a header with the version and `config`, then one entry a line.
 
     Opening it again with the same `config` continues it. A last line that a kill tore is dropped.
+
+    The entries of `environment()` in `config` may differ, with a warning. The file can then be
+    read anywhere, but it takes new entries only if nothing differs except specdec's own code.
+
+    Attributes:
+        config: The file's own, so it names the environment in which the file was begun.
     """
 
     def __init__(self, path: str | os.PathLike[str], config: Mapping[str, Any]) -> None:
-        self.path = Path(path)
-        header = _line({"version": JOURNAL_VERSION, "config": config})
+        self.path, self.config = Path(path), as_json(config)
+        self._changes: dict[str, tuple] = {}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = open(self.path, "a+b")  # noqa: SIM115  Closed by __exit__.
@@ -58,7 +67,7 @@ class Journal:
             raise SpecdecError(f"Cannot write {path}: {error}. Choose another place.") from None
         try:
             self._lock()
-            self._resume(header)
+            self._resume(config)
         except BaseException:
             self._file.close()
             raise
@@ -82,7 +91,9 @@ class Journal:
                 yield entry
 
     def append(self, entry: Mapping[str, Any]) -> None:
-        self._write(_line(entry))
+        self._refuse(self._changes.keys() - {_CODE})
+        # An entry that other code measured says so.
+        self._write(_line({**entry, **{key: new for key, (_, new) in self._changes.items()}}))
 
     def _write(self, line: bytes) -> None:
         self._file.write(line)
@@ -99,30 +110,37 @@ class Journal:
         except BlockingIOError:
             raise SpecdecError(f"Another run is writing {self.path}. Wait for it.") from None
 
-    def _resume(self, header: bytes) -> None:
+    def _resume(self, config: Mapping[str, Any]) -> None:
+        header = _line({"version": JOURNAL_VERSION, "config": self.config})
         self._file.seek(0)
         first = self._file.readline(_LONGEST_HEADER)
         if first != header and header.startswith(first):
             self._write(header[len(first) :])
             return
-        self._check(_parsed(first) or {}, json.loads(header)["config"])
+        self._check(_parsed(first) or {}, config)
         whole = len(first) + sum(len(line) for line in self._file if line.endswith(b"\n"))
         self._file.truncate(whole)
 
-    def _check(self, header: dict[str, Any], config: dict[str, Any]) -> None:
+    def _check(self, header: dict[str, Any], config: Mapping[str, Any]) -> None:
         stored = header.get("config")
         if header.get("version") != JOURNAL_VERSION or not isinstance(stored, dict):
             raise SpecdecError(
                 f"{self.path} does not hold results of version {JOURNAL_VERSION}. Choose another "
                 "place for the output."
             )
-        for key in sorted(stored.keys() | config.keys()):
-            if stored.get(key) != config.get(key):
-                raise SpecdecError(
-                    f"{self.path} holds the results of another run: {key} was "
-                    f"{stored.get(key)!r:.200} and is now {config.get(key)!r:.200}. Choose "
-                    "another place for the output."
-                )
+        self.config, self._changes = stored, differences(stored, config)
+        self._refuse(self._changes.keys() - environment().keys())
+        for key, (old, new) in self._changes.items():
+            note = f"{key} was {old!r} and is now {new!r}, so new timings may differ"
+            warnings.warn(f"{self.path} holds earlier results: {note}.", stacklevel=1)
+
+    def _refuse(self, keys: Set[str]) -> None:
+        for key in sorted(keys):
+            old, new = self._changes[key]
+            raise SpecdecError(
+                f"{self.path} holds the results of another run: {key} was {old!r:.200} and is now "
+                f"{new!r:.200}. Choose another place for the output."
+            )
 
 
 def _line(entry: Mapping[str, Any]) -> bytes:
