@@ -35,6 +35,7 @@ nav:
       - reproductions.md
   - Development:
       - contributing.md
+      - compatibility.md
       - architecture.md
       - kernels.md
 
