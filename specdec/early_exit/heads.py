@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 from specdec import ops
 from specdec.errors import SpecdecError, check_integer
 from specdec.models import Transformer
-from specdec.models.config import Parameter
 from specdec.models.heads import Heads, unit_scale
 from specdec.models.layers import Hidden
+from specdec.models.parameters import Parameter
 from specdec.pytrees import pytree, static
 
 OBJECTIVE_OF = {
@@ -73,7 +73,7 @@ class ExitHeads(Heads):
     ) -> Float[Array, "B T"]:
         """The log-odds that the whole model would pick the proposed token."""
         state = unit_scale(hidden).astype(jnp.float32)
-        token = unit_scale(ops.embed(model.params[output_table(model)]["weight"], proposed))
+        token = unit_scale(ops.embed(model.params[model.config.output_table]["weight"], proposed))
         odds = self.reads_confidence * jax.scipy.special.logit(
             jnp.clip(confidence, _SUREST, 1 - _SUREST)
         )
@@ -89,11 +89,6 @@ class ExitHeads(Heads):
 
 def _unit(hidden: Hidden) -> ops.Norm:
     return ops.Norm(jnp.ones(hidden.shape[-1]))
-
-
-def output_table(model: Transformer) -> str:
-    """The name of the parameter that makes the logits."""
-    return "embedding" if model.config.tied_head else "head"
 
 
 def through_lens(

@@ -89,6 +89,11 @@ class EarlyExit(Derived):
         object.__setattr__(self, "layers", layers)
         check_heads(self.heads, self.model, layers)
         set_integer(self, "queue", 0, 256)
+        if self.queue and self.model.config.is_recurrent:
+            raise SpecdecError(
+                "A recurrent state cannot take in a token after later ones, so no token can wait "
+                "for skipped layers. Pass queue=0, or --exit_queue=0."
+            )
         if self.draft is not None:
             check_plugin("draft", self.draft, Model, "specdec.load(name)")
             check_same_tokenizer(self.draft, self.model)

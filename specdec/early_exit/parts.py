@@ -1,50 +1,38 @@
 """Running less than a whole model: half of a layer, or layers that may not be needed."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
-from specdec.models.layers import Block, Hidden
+from specdec.models.layers import Hidden, Layer
 
 _Carry = TypeVar("_Carry")
 
 SUBLAYERS = ("attention", "mlp")
+"""What users call a layer's mixer and its feed-forward network, of whatever kind."""
 
 
-class _PartialBlock(Block):
-    """A layer in which only some sublayers add to the residual stream. XLA drops the others."""
-
-    adds: tuple[str, ...] = ()
-    fills_cache: bool = False
-
-    @nn.nowrap
-    def attend(self, *arrays: Any, **options: Any) -> tuple[Array, ops.KV]:
-        mixed, kv = super().attend(*arrays, **options)
-        return mixed, kv if self.fills_cache or "attention" in self.adds else arrays[1]
-
-    @nn.nowrap
-    def add(self, name: str, x: Array, count: Array, residual: Hidden) -> Hidden:
-        is_kept = ("attention" if name == "out" else "mlp") in self.adds
-        return super().add(name, x, count, residual) if is_kept else residual
+def only(sublayers: Collection[str]) -> Callable[[Layer], Layer]:
+    """The `kind` for `Transformer.run_layers` that runs these halves of a layer."""
+    halves = zip(SUBLAYERS, ("mixer", "feed_forward"), strict=True)
+    skipped: dict[str, Any] = {field: None for name, field in halves if name not in sublayers}
+    return lambda layer: dataclasses.replace(layer, **skipped)
 
 
-def only(sublayers: Collection[str]) -> Callable[..., Block]:
-    """The `kind` for `Transformer.run_layers` that runs these sublayers."""
-    if len(sublayers) == len(SUBLAYERS):
-        return Block
-    return functools.partial(_PartialBlock, adds=tuple(sublayers))
+class _Filling(Layer):
+    def __call__(self, weights: Any, hidden: Hidden, *inputs: Any) -> tuple[Hidden, Any]:  # type: ignore[override]
+        return hidden, super().__call__(weights, hidden, *inputs)[1]
 
 
-FILLING = functools.partial(_PartialBlock, fills_cache=True)
-"""The `kind` that writes its input's keys and values, and leaves the input as it is."""
+def filling(layer: Layer) -> Layer:
+    """The `kind` that writes its input to the cache, and leaves the input as it is."""
+    return _Filling(layer.mixer, None)
 
 
 def when(needed: Bool[Array, ""], work: Callable[[_Carry], _Carry], carry: _Carry) -> _Carry:
@@ -66,6 +54,6 @@ def reach(marked: Bool[Array, "B T"]) -> Int[Array, " B"]:
 def check_transformer(model: object) -> None:
     if not isinstance(model, Transformer):
         raise SpecdecError(
-            f"Only a transformer's layers can be skipped, and this is a {type(model).__name__}. "
-            "Pass one from specdec.load."
+            f"The layers of a {type(model).__name__} cannot be skipped. "
+            "Pass a model from specdec.load."
         )

@@ -125,7 +125,9 @@ class SelfDraft(DraftModel):
         if isinstance(model, EarlyExit):
             cache = model.around(cache, 0, self.length + 1)
             cache = dataclasses.replace(cache, prompt=prompt)
-        hidden = jnp.zeros((len(context.room), self.length + 1, target.config.width), target.dtype)
+        hidden = jnp.zeros(
+            (len(context.room), self.length + 1, target.config.width), target.hidden_dtype
+        )
         borrower: Any = _Borrower(cache, context.cache.length, hidden, shared)
         proposal, after = DraftModel.propose(
             replace_unchecked(self, model=model),

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specdec.contracts import Nodes
 from specdec.contracts.trees import fold_paths
-from specdec.early_exit.parts import FILLING, reach
+from specdec.early_exit.parts import filling, reach
 from specdec.models import KVCache, Transformer
 from specdec.models.layers import Hidden
 from specdec.ops.rows import pick
@@ -33,7 +33,7 @@ class Queue:
     def empty(
         cls, model: Transformer, length: Array, stages: int, capacity: int, slots: int
     ) -> "Queue":
-        states = jnp.zeros((len(length), capacity + slots, model.config.width), model.dtype)
+        states = jnp.zeros((len(length), capacity + slots, model.config.width), model.hidden_dtype)
         return cls(states, jnp.tile(length[:, None], (1, stages)), capacity)
 
     def enter(self, first: Int[Array, " B"], hidden: Hidden, count: Int[Array, " B"]) -> "Queue":
@@ -121,7 +121,7 @@ def fill(
         start=nodes.start + first,
         count=nodes.count - first,
     )
-    return model.run_layers(pick(hidden, rest), kv, nodes, layers, FILLING)[1]
+    return model.run_layers(pick(hidden, rest), kv, nodes, layers, filling)[1]
 
 
 def write_ring(ring: Array, first: Array, values: Array, count: Array) -> Array:

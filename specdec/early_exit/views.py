@@ -81,10 +81,10 @@ class View(Derived):
         return next(cut, len(self._kept))
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
-        whole, empty = (self.model.init_cache(batch, *size) for size in ((capacity, slots), (0, 1)))
-        choices = zip(whole.layers, empty.layers, self._kept, strict=True)
-        layers = tuple(kv if "attention" in kept else none for kv, none, kept in choices)
-        return KVCache(layers, whole.length)
+        cache = self.model.init_cache(batch, capacity, slots)
+        pairs = zip(cache.layers, self._kept, strict=True)
+        layers = tuple(own if "attention" in kept else None for own, kept in pairs)
+        return dataclasses.replace(cache, layers=layers)
 
     def extend(
         self, cache: KVCache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -103,11 +103,7 @@ class View(Derived):
         return Scores(logits, tuple(states[tap] for tap in taps)), cache
 
     def commit(self, cache: KVCache, count: Array, path: Array | None = None) -> KVCache:
-        used = [i for i, kept in enumerate(self._kept) if "attention" in kept]
-        part = KVCache(tuple(cache.layers[i] for i in used), cache.length)
-        part = self.model.commit(part, count, path)
-        layers = dict(enumerate(cache.layers)) | dict(zip(used, part.layers, strict=True))
-        return dataclasses.replace(part, layers=tuple(layers.values()))
+        return self.model.commit(cache, count, path)
 
     @property
     def _kept(self) -> list[tuple[str, ...]]:

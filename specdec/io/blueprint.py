@@ -11,7 +11,7 @@ import numpy as np
 from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.tensors import FLOAT_TYPES, StoredTensor
-from specdec.models.config import Parameter
+from specdec.models.parameters import Parameter
 from specdec.models.placement import Reader, take
 from specdec.models.precision import Precision
 

@@ -3,7 +3,7 @@
 import math
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -14,13 +14,13 @@ from safetensors.numpy import save_file
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Recipe
 from specdec.io.families import read_blueprint
+from specdec.io.families.naming import TransformerBlueprint
 from specdec.io.files import read_json, write_json
 from specdec.io.hub import CONFIG
-from specdec.io.naming import TransformerBlueprint
 from specdec.io.tensors import SINGLE
 from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
-from specdec.models.config import Parameter
+from specdec.models.parameters import Parameter
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -107,10 +107,7 @@ def declared_layout(parameter: Parameter, array: Any) -> np.ndarray:
 
 
 def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
-    blueprint = read_blueprint(entries)
-    if type(blueprint) is not TransformerBlueprint:
-        raise SpecdecError("Only transformers can be saved. Train one of those.")
-    return blueprint
+    return cast(TransformerBlueprint, read_blueprint(entries))
 
 
 def _take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:

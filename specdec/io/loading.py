@@ -22,8 +22,7 @@ from specdec.io.tensors import list_tensors
 from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
 from specdec.models.placement import Placement, device_bytes
-from specdec.models.precision import Precision
-from specdec.models.stack import Stack
+from specdec.models.precision import QUANTIZATIONS, Precision, choices
 from specdec.ops.native import INTERFACE_VERSION
 
 _READERS = 2  # One tensor is read while another is packed.
@@ -87,7 +86,7 @@ def load(
         arrays = _convert(recipes, tensors, placement)
     params = jax.tree.unflatten(structure, arrays)
     model = blueprint.build(params, precision, info)
-    if isinstance(model, Stack):
+    if isinstance(model, Transformer):
         model = dataclasses.replace(model, is_split=placement.shards > 1)
     return cast(Transformer, model)
 
@@ -160,11 +159,12 @@ def _check_memory(
         needed = device_bytes([placement.abstract(*each) for each in stored])
     available = memory.available_bytes()
     if available is not None and needed > available:
-        smaller = {None: "quantize='int8' or 'int4', ", "int8": "quantize='int4', "}
+        smaller = QUANTIZATIONS[(None, *QUANTIZATIONS).index(precision.quantize) :]
         raise SpecdecError(
             f"The weights of {name} need at least {needed / 1e9:,.2f} GB of memory, and "
-            f"{available / 1e9:,.2f} GB is available. Use {smaller.get(precision.quantize, '')}"
-            "offload=True, a mesh of more devices or a smaller model."
+            f"{available / 1e9:,.2f} GB is available. Use "
+            + (f"quantize={choices(smaller)}, " if smaller else "")
+            + "offload=True, a mesh of more devices or a smaller model."
         )
 
 

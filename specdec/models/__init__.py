@@ -1,11 +1,10 @@
-"""A transformer and a state-space model. Every supported family is a configuration of one."""
+"""One decoder stack. Every supported family is a configuration of it."""
 
 from specdec.models.config import TransformerConfig
-from specdec.models.mamba import Mamba
 from specdec.models.mamba_config import MambaConfig
 from specdec.models.random import random_transformer
 from specdec.models.rotary import Rope
-from specdec.models.transformer import KVCache, Transformer
+from specdec.models.transformer import KVCache, Mamba, Transformer
 
 __all__ = [
     "KVCache",

@@ -1,11 +1,15 @@
-"""The settings of a transformer, and the parameters that follow from them."""
+"""The settings of a decoder, and the parameters that follow from them."""
 
 import dataclasses
-import math
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 from specdec.errors import SpecdecError, check_integer
-from specdec.models.axes import Axis, Heads
+from specdec.models.attention import Attention
+from specdec.models.axes import Axis
+from specdec.models.feed_forward import Mlp
+from specdec.models.layers import Layer
+from specdec.models.parameters import Parameter, ResidualStream, module
+from specdec.models.recurrence import Recurrent
 from specdec.models.rotary import Rope
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
@@ -57,6 +61,11 @@ class TransformerConfig:
     out_bias: bool = False
     mlp_bias: bool = False
 
+    stack: tuple[Layer, ...] = dataclasses.field(default=(), kw_only=True)
+    """The layers, where they are not all the attention and MLP above. The pattern repeats."""
+    residual_dtype: ClassVar[str | None] = None
+    """The type of the residual stream, if it is not that of the products."""
+
     def __post_init__(self) -> None:
         sizes = "vocab_size width layers heads kv_heads head_dim mlp_width max_context"
         for name in sizes.split():
@@ -91,66 +100,48 @@ class TransformerConfig:
         scale = self.head_dim**-0.5 if self.attention_scale is None else self.attention_scale
         return scale / (layer + 1) if self.scale_by_depth else scale
 
-
-@dataclasses.dataclass(frozen=True)
-class Parameter:
-    """The declaration of one array. A matrix or table is `[outputs, inputs]` until it is stored.
-
-    A table has a row for each token. Plain arrays stay float32 at every precision.
-    """
-
-    kind: Literal["matrix", "table", "plain"]
-    shape: tuple[int, ...]
-    axes: tuple[Axis | None, ...] = ()
-    """Along which axes it may be split over a mesh. With none, every device has a copy."""
+    def layer(self, index: int) -> Layer:
+        """What the layer of that number computes."""
+        if self.stack:
+            return self.stack[index % len(self.stack)]
+        attention = Attention(
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.layer_scale(index),
+            self.layer_rope(index),
+            self.window(index),
+            self.attention_cap,
+            self.head_norms,
+            self.qkv_bias,
+            self.out_bias,
+        )
+        mlp = Mlp(self.mlp_width, self.activation, self.gated, self.mlp_bias)
+        return Layer(attention, mlp, self.parallel)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def is_recurrent(self) -> bool:
+        """Whether any layer has a state in place of a KV cache."""
+        return any(isinstance(self.layer(i).mixer, Recurrent) for i in range(self.layers))
+
+    @property
+    def has_position_table(self) -> bool:
+        return self.rope is None
+
+    @property
+    def output_table(self) -> str:
+        """The name of the parameter that makes the logits."""
+        return "embedding" if self.tied_head else "head"
 
 
 def declare_parameters(config: TransformerConfig) -> dict[str, Any]:
-    """The tree of `Transformer.params`, with a `Parameter` for each array.
-
-    The rows of `qkv` go by key head: its queries, its key, its value. Those of a gated `up`
-    alternate between gate and value.
-    """
-
-    def module(weight: Parameter, bias: bool = False) -> dict[str, Parameter]:
-        offsets = Parameter("plain", weight.shape[:1], weight.axes[:1])
-        return {"weight": weight} | ({"bias": offsets} if bias else {})
-
-    def widen(outputs: int, axis: Axis, bias: bool) -> dict[str, Parameter]:
-        return module(Parameter("matrix", (outputs, config.width), (axis, None)), bias)
-
-    def narrow(inputs: int, axis: Axis, bias: bool) -> dict[str, Parameter]:
-        return module(Parameter("matrix", (config.width, inputs), (None, axis)), bias)
-
-    def norm(size: int) -> dict[str, Parameter]:
-        return module(Parameter("plain", (size,)), config.layer_norm)
-
-    width, head_dim = config.width, config.head_dim
-    queries = Heads("heads", config.kv_heads, queries=config.heads // config.kv_heads)
-    fused = dataclasses.replace(queries, with_kv=True)
-    mlp = Axis("mlp", config.mlp_width, pads=True)
-    layer = {
-        "attention_norm": norm(width),
-        "qkv": widen((config.heads + 2 * config.kv_heads) * head_dim, fused, config.qkv_bias),
-        "out": narrow(config.heads * head_dim, queries, config.out_bias),
-        "mlp_norm": norm(width),
-        "up": widen(config.mlp_width * (2 if config.gated else 1), mlp, config.mlp_bias),
-        "down": narrow(config.mlp_width, mlp, config.mlp_bias),
-    }
-    if config.head_norms:
-        layer |= {"query_norm": norm(head_dim), "key_norm": norm(head_dim)}
-    if config.output_norms:
-        layer |= {"out_norm": norm(width), "down_norm": norm(width)}
-
-    table_axes = (Axis("vocab", config.vocab_size), Axis("table_width", width))
-    table = module(Parameter("table", (config.vocab_size, width), table_axes))
-    tree = {"embedding": table, "layers": (layer,) * config.layers, "final_norm": norm(width)}
-    if not config.tied_head:
-        tree["head"] = table
-    if config.rope is None:
+    """The tree of `Transformer.params`, with a `Parameter` for each array."""
+    width, size = config.width, config.vocab_size
+    stream = ResidualStream(width, config.layer_norm, config.output_norms)
+    axes = Axis("vocab", size), Axis("table_width", width)
+    table = module(Parameter("table", (size, width), axes))
+    layers = tuple(config.layer(i).declare(stream) for i in range(config.layers))
+    tree = {"embedding": table, "layers": layers, "final_norm": stream.norm()}
+    if config.has_position_table:
         tree["positions"] = module(Parameter("plain", (config.max_context, width)))
-    return tree
+    return tree | {config.output_table: table}

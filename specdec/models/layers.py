@@ -1,117 +1,123 @@
-"""The Linen modules of the transformer.
+"""A decoder layer is a mixer, which looks at earlier tokens, and then a feed-forward network.
 
-They read their parameters with `get_variable`, since `param` would check the shape of a packed
-weight. `config.declare_parameters` lists the arrays.
+Each kind of sublayer is a frozen dataclass of settings that declares its parameters and applies
+them. The same code decodes with a cache, given an `ops.Layout`, and trains without one, given an
+`ops.Mask`.
 """
 
+import abc
+import dataclasses
+import functools
 from typing import Any
 
-import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specdec import ops
-from specdec.models.config import TransformerConfig
-from specdec.models.rotary import Angles
-from specdec.models.sharding import is_on_tpu, whole
+from specdec.models.parameters import ResidualStream
+from specdec.models.sharding import whole
+from specdec.pytrees import pytree, static
 
 Hidden = Float[Array, "B T H"]
-_TPU_LANES = 128
+Arrays = dict[str, Any]
 
 
-class _Module(nn.Module):
-    config: TransformerConfig
+@pytree
+class Weights:
+    """Some modules' arrays, ready to be applied to the live tokens of one forward pass."""
 
-    @nn.nowrap
-    def arrays(self, name: str) -> dict[str, Any]:
-        return self.get_variable("params", name)
+    arrays: Arrays
+    count: Int[Array, " B"] | None
+    """How many leading tokens of each row are live. None means all."""
+    norm_eps: float = static()
+    native: bool = static()
+    dtype: str = static()
+    is_training: bool = static(default=False)
 
-    @nn.nowrap
-    def norm(self, name: str) -> ops.Norm:
-        arrays, config = self.arrays(name), self.config
-        return ops.Norm(arrays["weight"], arrays.get("bias"), config.norm_eps, config.layer_norm)
+    def norm(self, name: str) -> ops.Norm | None:
+        """The norm of that name, if the layer has one. One with a bias is a LayerNorm."""
+        if (arrays := self.arrays.get(name)) is None:
+            return None
+        return ops.Norm(arrays["weight"], arrays.get("bias"), self.norm_eps, "bias" in arrays)
 
-    @nn.nowrap
-    def dense(self, name: str, x: Array, count: Array | None, **options: Any) -> Array:
-        arrays = self.arrays(name)
-        return ops.linear(x, arrays["weight"], count=count, bias=arrays.get("bias"), **options)
+    def dense(self, name: str, x: Array, **options: Any) -> Array:
+        """`ops.linear` with a module's matrix, its bias and any LoRA update."""
+        arrays, x = self.arrays[name], x.astype(self.dtype)
+        weight, bias = arrays["weight"], arrays.get("bias")
+        if self.is_training and (norm := options.pop("norm", None)):
+            x = ops.normalize(x, norm)  # Once, for all the products below.
+        if "lora_in" in arrays:
+            narrow = ops.linear(x, arrays["lora_in"])
+            bias = ops.linear(narrow, arrays["lora_out"], bias=bias, out_dtype=jnp.float32)
+        elif self.is_training and options.get("gated") and bias is None:
+            # On the CPU, interleaving gate and value costs more in activations than in weights.
+            gate = ops.linear(x, weight[:, 0::2], activation=options["activation"])
+            return gate * ops.linear(x, weight[:, 1::2])
+        return ops.linear(x, weight, count=self.count, bias=bias, **options)
+
+    def add(self, name: str, x: Array, residual: Hidden) -> Hidden:
+        """Projects `x` into the residual stream, through the module's output norm if it has one."""
+        if (norm := self.norm(f"{name}_norm")) is None:
+            return whole(self.dense(name, x, residual=residual, out_dtype=residual.dtype))
+        return residual + ops.normalize(whole(self.dense(name, x)), norm).astype(residual.dtype)
 
 
-class Embedding(_Module):
-    """Tokens to float32 hidden states."""
-
-    def __call__(self, tokens: Int[Array, "B T"], positions: Int[Array, "B T"]) -> Hidden:
-        hidden = ops.embed(self.arrays("embedding")["weight"], tokens) * self.config.embedding_scale
-        if self.config.rope is None:
-            # Clipped, since a draft may run past the last position.
-            hidden += jnp.take(self.arrays("positions")["weight"], positions, axis=0, mode="clip")
-        return whole(hidden)
+class Sublayer(abc.ABC):
+    @abc.abstractmethod
+    def declare(self, stream: ResidualStream) -> Arrays:
+        """Its modules by name, with a `Parameter` for each array."""
 
 
-class Block(_Module):
-    """One layer. Without output norms it is five operations, with no arithmetic between them."""
+class Mixer(Sublayer):
+    """Carries information from earlier tokens, and so has a cache."""
 
-    window: int | None
-    scale: float
-    native: bool
+    @abc.abstractmethod
+    def init_cache(self, arrays: Arrays, batch: int, capacity: int, slots: int, dtype: str) -> Any:
+        """Sized by `arrays`, whose heads or channels a mesh may have padded."""
 
+    @abc.abstractmethod
+    def plan(self, layout: ops.Layout | ops.Mask, tip: Int[Array, " B"] | None) -> Any:
+        """What a pass computes once for all equal mixers. `tip` is that of the `KVCache`."""
+
+    @abc.abstractmethod
     def __call__(
-        self, hidden: Hidden, kv: ops.KV, layout: ops.Layout, angles: Angles | None
-    ) -> tuple[Hidden, ops.KV]:
-        config, count = self.config, layout.count
-        qkv = self.dense("qkv", hidden, count, norm=self.norm("attention_norm"))
-        mixed, kv = self.attend(
-            qkv.reshape(*hidden.shape[:2], kv.keys.shape[1], -1, config.head_dim),
-            kv,
-            layout,
-            native=self.native,
-            scale=self.scale,
-            rotary=angles,
-            query_norm=self.norm("query_norm") if config.head_norms else None,
-            key_norm=self.norm("key_norm") if config.head_norms else None,
-            window=self.window,
-            soft_cap=config.attention_cap,
-        )
-        attended = self.add("out", mixed, count, hidden)
-        inner = self.dense(
-            "up",
-            hidden if config.parallel else attended,
-            count,
-            norm=self.norm("mlp_norm"),
-            activation=config.activation,
-            gated=config.gated,
-        )
-        return self.add("down", inner, count, attended), kv
-
-    @nn.nowrap
-    def attend(self, *arrays: Any, **options: Any) -> tuple[Array, ops.KV]:
-        return ops.attention(*arrays, **options)
-
-    @nn.nowrap
-    def add(self, name: str, x: Array, count: Array, residual: Hidden) -> Hidden:
-        """Projects `x` into the residual stream."""
-        if not self.config.output_norms:
-            return whole(self.dense(name, x, count, residual=residual))
-        update = ops.normalize(whole(self.dense(name, x, count)), self.norm(f"{name}_norm"))
-        return residual + update.astype(residual.dtype)
+        self, weights: Weights, hidden: Hidden, cache: Any, plan: Any
+    ) -> tuple[Hidden, Any]:
+        """`hidden` with the mixer's output added, and the cache, which is None in training."""
 
 
-def empty_kv(block: dict[str, Any], head_dim: int, batch: int, entries: int, dtype: str) -> ops.KV:
-    """The cache of a `Block` with these parameters, whose heads a mesh may have multiplied."""
-    heads = (block["qkv"]["weight"].shape[1] - block["out"]["weight"].shape[0]) // (2 * head_dim)
-    # Unless the cache fills whole tiles, a TPU keeps copying it from one layout to another.
-    tile = _TPU_LANES if is_on_tpu(block) else 1
-    shape = (batch, heads, entries + -entries % tile, head_dim + -head_dim % tile)
-    return ops.KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
+class FeedForward(Sublayer):
+    """Works on each token alone."""
+
+    @abc.abstractmethod
+    def __call__(self, weights: Weights, hidden: Hidden, residual: Hidden) -> Hidden:
+        """`residual` plus the output for `hidden`."""
 
 
-class Head(_Module):
-    """Hidden states to float32 logits, through the final norm."""
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """Either half may be missing: Mamba has no feed-forward, and early exit skips sublayers."""
 
-    def __call__(self, hidden: Hidden, count: Int[Array, " B"] | None) -> Float[Array, "B T V"]:
-        table = "embedding" if self.config.tied_head else "head"
-        logits = self.dense(
-            table, hidden, count, norm=self.norm("final_norm"), out_dtype=jnp.float32
-        )
-        cap = self.config.logit_cap
-        return whole(logits if cap is None else cap * jnp.tanh(logits / cap))
+    mixer: Mixer | None
+    feed_forward: FeedForward | None
+    parallel: bool = False
+    """Both halves read the layer's input."""
+
+    def declare(self, stream: ResidualStream) -> Arrays:
+        halves = filter(None, (self.mixer, self.feed_forward))
+        return {name: part for half in halves for name, part in half.declare(stream).items()}
+
+    def matrices(self) -> list[str]:
+        """The names of its modules that hold one matrix, in the order of their declaration."""
+        modules = self.declare(ResidualStream(1)).items()
+        return [name for name, x in modules if "weight" in x and x["weight"].kind == "matrix"]
+
+    @functools.partial(jax.jit, static_argnums=0)  # Equal layers are traced and lowered once.
+    def __call__(
+        self, weights: Weights, hidden: Hidden, cache: Any, plan: Any
+    ) -> tuple[Hidden, Any]:
+        mixed, cache = self.mixer(weights, hidden, cache, plan) if self.mixer else (hidden, cache)
+        if self.feed_forward:
+            mixed = self.feed_forward(weights, hidden if self.parallel else mixed, mixed)
+        return mixed, cache

@@ -1,12 +1,14 @@
-"""The settings of Mamba and of its hybrid Jamba, and the parameters that follow from them."""
+"""The settings of Mamba and of its hybrid Jamba (arXiv 2403.19887)."""
 
 import dataclasses
 from typing import Any
 
 from specdec.errors import check_integer
-from specdec.models.axes import Axis
-from specdec.models.config import Parameter, TransformerConfig, declare_parameters
+from specdec.models.config import TransformerConfig
+from specdec.models.feed_forward import Experts
+from specdec.models.layers import Layer
 from specdec.models.rotary import Rope
+from specdec.models.state_space import StateSpace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +17,9 @@ class MambaConfig(TransformerConfig):
 
     The recurrence alone tells positions apart, so attention has no rotary embedding or window.
     """
+
+    residual_dtype = "float32"
+    has_position_table = False
 
     rope: Rope | None = None
     inner_width: int = 128
@@ -41,58 +46,11 @@ class MambaConfig(TransformerConfig):
         check_integer("conv_size", self.conv_size, 2)
         check_integer("The experts per token", self.experts_per_token, 1, self.experts)
 
-
-def declare_mamba_parameters(config: MambaConfig) -> dict[str, Any]:
-    """The tree of `Mamba.params`. The rows of `expand` alternate between input and gate."""
-    tree = declare_parameters(config)
-    del tree["positions"]
-    shared = tree["layers"][0]
-
-    def layer(index: int) -> dict[str, Any]:
-        mixer = {name: shared[name] for name in ("qkv", "out")}
-        parts: dict[str, Any] = {"mixer_norm": shared["attention_norm"]}
-        parts |= mixer if index in config.attention_layers else _declare_state_space(config)
-        if not config.has_mlp:
-            return parts
-        if index not in config.expert_layers:
-            return parts | {name: shared[name] for name in ("mlp_norm", "up", "down")}
-        return parts | {
-            "mlp_norm": shared["mlp_norm"],
-            "router": {"weight": Parameter("matrix", (config.experts, config.width))},
-            "experts": ({"up": shared["up"], "down": shared["down"]},) * config.experts,
-        }
-
-    return tree | {"layers": tuple(map(layer, range(config.layers)))}
-
-
-def _declare_state_space(config: MambaConfig) -> dict[str, Any]:
-    width, size, rank, states = (
-        config.width,
-        config.inner_width,
-        config.step_rank,
-        config.state_size,
-    )
-    inner = Axis("inner", size, pads=True)
-
-    def dense(shape: tuple[int, int], axes: tuple[Axis | None, ...], bias: bool) -> dict[str, Any]:
-        offsets = {"bias": Parameter("plain", shape[:1], axes[:1])} if bias else {}
-        return {"weight": Parameter("matrix", shape, axes)} | offsets
-
-    def per_channel(*rows: int) -> Parameter:
-        return Parameter("plain", (*rows, size), (*[None] * len(rows), inner))
-
-    parts = {
-        "expand": dense((2 * size, width), (inner, None), config.mixer_bias),
-        "conv": {"weight": per_channel(config.conv_size)},
-        "select": dense((rank + 2 * states, size), (None, inner), False),
-        "step": dense((size, rank), (inner, None), True),
-        "rates": {"weight": per_channel(states)},
-        "skip": {"weight": per_channel()},
-        "contract": dense((width, size), (None, inner), config.mixer_bias),
-    }
-    if config.conv_bias:
-        parts["conv"]["bias"] = per_channel()
-    if config.selection_norms:
-        for name, length in (("step_norm", rank), ("write_norm", states), ("read_norm", states)):
-            parts[name] = {"weight": Parameter("plain", (length,))}
-    return parts
+    def layer(self, index: int) -> Layer:
+        plain = super().layer(index)
+        sizes = self.conv_size, self.inner_width, self.state_size, self.step_rank
+        state_space = StateSpace(*sizes, self.conv_bias, self.mixer_bias, self.selection_norms)
+        mlp: Any = plain.feed_forward if self.has_mlp else None
+        if mlp and index in self.expert_layers:
+            mlp = Experts(mlp, self.experts, self.experts_per_token)
+        return Layer(plain.mixer if index in self.attention_layers else state_space, mlp)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models.axes import ZERO
-from specdec.models.config import Parameter
+from specdec.models.parameters import Parameter
 from specdec.models.precision import Precision
 from specdec.models.sharding import MODEL, RULES, as_mesh
 from specdec.ops.weights import GROUP

@@ -8,10 +8,10 @@ import numpy as np
 
 from specdec import ops
 from specdec.errors import SpecdecError
-from specdec.models.config import Parameter
+from specdec.models.parameters import Parameter
 
-DTYPES = ("float32", "bfloat16")
-QUANTIZATIONS = ("int8", "int4")
+DTYPES = tuple(name for name, each in ops.FORMATS.items() if not each.is_quantized)
+QUANTIZATIONS = tuple(name for name, each in ops.FORMATS.items() if each.is_quantized)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,9 @@ class Precision:
         """Checks the user's settings, and fills in the defaults of this device."""
         dtype = None if dtype is None else _dtype_name(dtype)
         if quantize is not None and not (isinstance(quantize, str) and quantize in QUANTIZATIONS):
-            raise SpecdecError(f"quantize must be None, 'int8' or 'int4', not {quantize!r:.60}.")
+            raise SpecdecError(
+                f"quantize must be None, {choices(QUANTIZATIONS)}, not {quantize!r:.60}."
+            )
         if native is not None and not isinstance(native, bool):
             raise SpecdecError(f"native must be None, True or False, not {native!r:.60}.")
         on_cpu = jax.default_backend() == "cpu"
@@ -83,9 +85,14 @@ class Precision:
 
     def _format(self, parameter: Parameter, source_dtype: str) -> Any:
         if self.quantize and not self._is_table(parameter):
-            # Every logit comes straight from a table, so four bits there cost too much agreement.
-            return "int8" if parameter.kind == "table" else self.quantize
+            return (
+                parameter.kind == "table" and ops.FORMATS[self.quantize].tables
+            ) or self.quantize
         return self.dtype or ("bfloat16" if source_dtype == "bfloat16" else "float32")
+
+
+def choices(formats: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, formats))
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -95,7 +102,7 @@ def _dtype_name(dtype: Any) -> str:
         name = None
     if name not in DTYPES:
         raise SpecdecError(
-            f"dtype must be None, 'float32' or 'bfloat16', not {dtype!r:.60}. "
-            "For integer weights, pass quantize='int8' or 'int4'."
+            f"dtype must be None, {choices(DTYPES)}, not {dtype!r:.60}. "
+            f"For integer weights, pass quantize={choices(QUANTIZATIONS)}."
         )
     return name

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 
 from specdec.contracts import ModelInfo
 from specdec.errors import check_integer, check_number
-from specdec.models.config import Parameter, TransformerConfig, declare_parameters
+from specdec.models.config import TransformerConfig, declare_parameters
+from specdec.models.parameters import Parameter
 from specdec.models.placement import Placement, take
 from specdec.models.transformer import Transformer
 

@@ -1,45 +1,86 @@
-"""The transformer behind the `Model` contract."""
+"""The one decoder stack, behind the `Model` contract."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specdec import ops
-from specdec.contracts import HeadStart, Nodes, Scores
+from specdec.contracts import ROOT, HeadStart, Model, ModelInfo, Nodes, Scores
 from specdec.errors import check_integer
-from specdec.models.layers import Block, Embedding, Head, Hidden, empty_kv
-from specdec.models.sharding import fetch
-from specdec.models.stack import Stack
-from specdec.pytrees import pytree
+from specdec.models import recurrence
+from specdec.models.config import TransformerConfig
+from specdec.models.layers import Hidden, Layer, Weights
+from specdec.models.sharding import fetch, mesh_of, whole
+from specdec.pytrees import pytree, static, tree_bytes
 
 
 @pytree
 class KVCache:
-    """Keys and values of each layer. Tentative slot `s` of a row lies at index `length + s`."""
+    """Each layer's cache. With attention, tentative slot `s` of a row lies at `length + s`."""
 
-    layers: tuple[ops.KV, ...]
+    layers: tuple[Any, ...]
+    """An `ops.KV`, a `Recurrence`, or None for a layer that never runs."""
     length: Int[Array, " B"]
+    tip: Int[Array, " B"] | None = None
+    """With recurrent layers: the slot that all of them scored last, or else `ROOT`."""
 
 
 @pytree
-class Transformer(Stack):
-    """A decoder-only transformer. `extend` is `embed`, `run_layers` and `logits` in turn.
+class Transformer(Model):
+    """An embedding, a stack of `(mixer, feed-forward)` layers, and an output head.
 
-    Each layer has its own arrays and the layers are unrolled: on the CPU, a scan over stacked
-    layers would copy their weights and caches at every pass.
+    `extend` is `embed`, `run_layers` and `logits` in turn. Each layer has its own arrays and the
+    layers are unrolled: on the CPU, a scan over stacked layers would copy their weights and caches
+    at every pass.
     """
+
+    params: dict[str, Any] = dataclasses.field(repr=False)
+    config: TransformerConfig = static()
+    native: bool = static(default=False)
+    """Whether the weights are packed for the CPU kernels."""
+    dtype: str = static(default="float32")
+    """The type in which matrices are applied, and that of keys and values."""
+    info: ModelInfo = static(default=ModelInfo())
+    is_split: bool = static(default=False)
+    """Whether the layers are split over a mesh's `model` axis."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
+
+    @property
+    def skips_dead_tokens(self) -> bool:
+        return self.native
+
+    @property
+    def max_context(self) -> int:
+        return self.config.max_context
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weights take."""
+        return tree_bytes(self.params)
+
+    @property
+    def hidden_dtype(self) -> str:
+        """The type of the residual stream."""
+        return self.config.residual_dtype or self.dtype
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
         layers = tuple(
-            empty_kv(block, self.config.head_dim, batch, capacity + slots, self.dtype)
-            for block in self.params["layers"]
+            self._mixer(i).init_cache(arrays, batch, capacity, slots, self.dtype)
+            for i, arrays in enumerate(self.params["layers"])
         )
-        return KVCache(self._placed(layers), jnp.zeros(batch, jnp.int32))
+        if not (self.is_split or self.native) and (mesh := mesh_of(self.params)) is not None:
+            # XLA merges equal zeros, and would split a draft's cache along with its target's.
+            layers = jax.tree.map(lambda x: whole(x, mesh), layers)
+        tip = jnp.full(batch, ROOT, jnp.int32) if self.config.is_recurrent else None
+        return KVCache(layers, jnp.zeros(batch, jnp.int32), tip)
 
     def extend(
         self, cache: KVCache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -61,15 +102,26 @@ class Transformer(Stack):
     def commit(
         self, cache: KVCache, count: Int[Array, " B"], path: Int[Array, "B D"] | None = None
     ) -> KVCache:
-        layers = cache.layers
-        if path is not None and path.shape[1]:
-            layers = ops.keep_path(layers, cache.length, path, count, native=self.native)
-        return KVCache(layers, cache.length + count)
+        if path is not None and not path.shape[1]:
+            return cache
+        layers, tip = dict(enumerate(cache.layers)), cache.tip
+        # A chain's keys and values already lie where they belong.
+        if path is not None:
+            kvs = {i: kv for i, kv in layers.items() if isinstance(kv, ops.KV)}
+            moved = ops.keep_path([*kvs.values()], cache.length, path, count, native=self.native)
+            layers.update(zip(kvs, moved, strict=True))
+        if own := [i for i, x in layers.items() if isinstance(x, recurrence.Recurrence)]:
+            assert tip is not None
+            steps = [(layers[i], self._mixer(i).step(self.params["layers"][i])) for i in own]
+            layers.update(zip(own, recurrence.keep_path(steps, tip, path, count), strict=True))
+            tip = jnp.where(count > 0, ROOT, tip)
+        return KVCache(tuple(layers.values()), cache.length + count, tip)
 
     def embed(self, nodes: Nodes) -> Hidden:
         """The hidden states that enter the first layer."""
-        hidden = apply_module(Embedding(self.config), self._outer, nodes.tokens, nodes.positions)
-        return hidden.astype(self.dtype)
+        return _embed(self.config, self._outer, nodes.tokens, nodes.positions).astype(
+            self.hidden_dtype
+        )
 
     def run_layers(
         self,
@@ -77,36 +129,67 @@ class Transformer(Stack):
         cache: KVCache,
         nodes: Nodes,
         layers: Iterable[int],
-        kind: Callable[..., Block] = Block,
+        kind: Callable[[Layer], Layer] | None = None,
     ) -> tuple[list[Hidden], KVCache]:
         """Runs the chosen layers, and leaves the caches of the others as they are.
 
-        Returns `hidden` followed by the state after each of them.
+        `kind` may put something else in each layer's place, such as half of it. Returns `hidden`
+        followed by the state after each of the layers.
         """
-        config = self.config
         layout = ops.Layout(cache.length, nodes.start, nodes.count, nodes.parents, nodes.positions)
-        angles = functools.cache(
-            lambda rope: rope and rope.angles(nodes.positions, config.head_dim)
-        )
-        states, kvs = [hidden], list(cache.layers)
+        plan = functools.cache(lambda mixer: mixer and mixer.plan(layout, cache.tip))
+        states, caches, tip = [hidden], list(cache.layers), cache.tip
         for i in layers:
-            check_integer("A layer", i, 0, config.layers - 1)
-            block = kind(config, config.window(i), config.layer_scale(i), self.native)
-            params, hidden = fetch(self.params["layers"][i], hidden)
-            hidden, kvs[i] = apply_module(
-                block, params, hidden, kvs[i], layout, angles(config.layer_rope(i))
-            )
+            check_integer("A layer", i, 0, self.config.layers - 1)
+            layer = kind(self.config.layer(i)) if kind else self.config.layer(i)
+            arrays, hidden = fetch(self.params["layers"][i], hidden)
+            weights = self.weights(arrays, nodes.count)
+            hidden, caches[i] = layer(weights, hidden, caches[i], plan(layer.mixer))
             states.append(hidden)
-        return states, KVCache(tuple(kvs), cache.length)
+        if tip is not None:
+            # After a partial pass the layers' latest states differ, so the next pass must replay.
+            is_whole = kind is None and len(states) > self.config.layers
+            last = nodes.start + nodes.count - 1 if is_whole else ROOT
+            tip = jnp.where(nodes.count > 0, last, tip)
+        return states, KVCache(tuple(caches), cache.length, tip)
 
     def logits(
         self, hidden: Hidden, count: Int[Array, " B"] | None = None
     ) -> Float[Array, "B T V"]:
-        """The final norm and the head, for the first `count` states of each row."""
-        return apply_module(Head(self.config), self._outer, hidden, count)
+        """The final norm and the output head, for the first `count` states of each row."""
+        weights = self.weights(self._outer, count)
+        if self.config.residual_dtype is None:  # Training picks its precision by that of `hidden`.
+            weights = dataclasses.replace(weights, dtype=hidden.dtype.name)
+        return _logits(self.config, weights, hidden)
+
+    def weights(self, arrays: dict[str, Any], count: Int[Array, " B"] | None = None) -> Weights:
+        """`arrays`, applied in this model's precision."""
+        return Weights(arrays, count, self.config.norm_eps, self.native, self.dtype)
+
+    @property
+    def _outer(self) -> dict[str, Any]:
+        return {name: arrays for name, arrays in self.params.items() if name != "layers"}
+
+    def _mixer(self, layer: int) -> Any:
+        return self.config.layer(layer).mixer
+
+
+@pytree
+class Mamba(Transformer):
+    """The same stack, by the name that it has with a `MambaConfig`."""
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def apply_module(module: nn.Module, params: dict[str, Any], *inputs: Any) -> Any:
-    """Under `jit`, so that equal layers are traced and lowered once."""
-    return module.apply({"params": params}, *inputs)
+def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Array) -> Hidden:
+    hidden = ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale
+    if config.has_position_table:
+        # Clipped, since a draft may run past the last position.
+        hidden += jnp.take(arrays["positions"]["weight"], positions, axis=0, mode="clip")
+    return whole(hidden)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(config: TransformerConfig, weights: Weights, hidden: Hidden) -> Array:
+    norm, cap = weights.norm("final_norm"), config.logit_cap
+    logits = weights.dense(config.output_table, hidden, norm=norm, out_dtype=jnp.float32)
+    return whole(logits if cap is None else cap * jnp.tanh(logits / cap))

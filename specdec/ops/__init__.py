@@ -2,18 +2,20 @@
 
 from specdec.ops.attention import attention
 from specdec.ops.attention_xla import lineage_of
-from specdec.ops.cache import KV, Layout, keep_path
+from specdec.ops.cache import KV, Layout, Mask, keep_path
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize, ordered_sum
 from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
-from specdec.ops.weights import Format, Packed, Quantized, Table, Weight, embed
+from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed
 
 __all__ = [
+    "FORMATS",
     "KV",
     "Activation",
     "Format",
     "Layout",
+    "Mask",
     "Norm",
     "Packed",
     "Quantized",

@@ -1,6 +1,7 @@
 """Tree attention over a cache, fused with per-head norms, rotary and the cache's update."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +11,14 @@ from jaxtyping import Array, Float
 from specdec.errors import SpecdecError, check_integer
 from specdec.ops import native as kernels
 from specdec.ops.attention_xla import xla_attention
-from specdec.ops.cache import KV, Layout
+from specdec.ops.cache import KV, Layout, Mask
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands
 
 
 def attention(
     qkv: Float[Array, "B T Hkv G+2 D"],
-    kv: KV,
-    layout: Layout,
+    kv: KV | None,
+    layout: Layout | Mask,
     *,
     native: bool,
     scale: float,
@@ -26,11 +27,12 @@ def attention(
     key_norm: Norm | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
-) -> tuple[Float[Array, "B T Hkv*G*D"], KV]:
+) -> tuple[Float[Array, "B T Hkv*G*D"], Any]:
     """Writes the live tokens to the cache, and lets each attend to the prefix and its own path.
 
     Dead tokens write nothing and give zeros. Entries that no live token sees may hold anything.
-    On XLA, the cache's last axis may be longer than a head.
+    On XLA, the cache's last axis may be longer than a head. With a `Mask` there is no cache, and
+    the result is differentiable.
 
     Args:
       qkv: For each key-value head, its `G` queries, then its key, then its value.
@@ -39,6 +41,11 @@ def attention(
       window: How many positions a token sees, its own included.
       soft_cap: Squashes the scores to `soft_cap * tanh(score / soft_cap)`.
     """
+    if window is not None:
+        check_integer("window", window, 1)
+    arrays = (qkv, kv, layout, rotary, query_norm, key_norm)
+    if kv is None:
+        return xla_attention(*arrays, scale, window, soft_cap)
     depth = kv.keys.shape[3] if native else min(kv.keys.shape[3], qkv.shape[-1])
     rows_heads_depth = (*kv.keys.shape[:2], depth)
     if qkv.ndim != 5 or qkv.shape[3] < 3 or qkv.shape[::2] != rows_heads_depth:
@@ -46,9 +53,6 @@ def attention(
             f"qkv{list(qkv.shape)} does not fit a cache of shape {list(kv.keys.shape)}. It must be "
             "[batch, tokens, key-value heads, queries per head + 2, head size]."
         )
-    if window is not None:
-        check_integer("window", window, 1)
-    arrays = (qkv, kv, layout, rotary, query_norm, key_norm)
     if not native:
         return xla_attention(*arrays, scale, window, soft_cap)
     if kv.keys.dtype != jnp.float32 or kv.values.dtype != jnp.float32:

@@ -1,14 +1,15 @@
 """Tree attention in plain XLA: for accelerators, for training, and as the CPU's fallback."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specdec.ops.cache import KV, Layout, write_entries
+from specdec.ops.cache import KV, Layout, Mask, write_entries
 from specdec.ops.linear import precision_for
 from specdec.ops.native import vary, varying_axes
 from specdec.ops.norm import Norm, normalize
@@ -30,33 +31,58 @@ class _Softmax(NamedTuple):
 @functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap"))
 def xla_attention(
     qkv: Array,
-    kv: KV,
-    layout: Layout,
+    kv: KV | None,
+    layout: Layout | Mask,
     rotary: tuple[Array, Array] | None,
     query_norm: Norm | None,
     key_norm: Norm | None,
     scale: float,
     window: int | None,
     soft_cap: float | None,
-) -> tuple[Array, KV]:
-    """See `attention`. Reverse-mode differentiable if the capacity is at most 2 * max(T, BLOCK)."""
-    tokens, capacity = qkv.shape[1], kv.keys.shape[2]
-    queries = prepare_heads(qkv[:, :, :, :-2], query_norm, rotary).astype(kv.keys.dtype)
-    keys = prepare_heads(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
-    depth = qkv.shape[-1]
+) -> tuple[Array, KV | None]:
+    """See `attention`."""
+    dtype, depth = qkv.dtype if kv is None else kv.keys.dtype, qkv.shape[-1]
+    queries = _prepare(qkv[:, :, :, :-2], query_norm, rotary)
+    keys = _prepare(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
+    padding = 0 if kv is None else kv.keys.shape[-1] - depth
     queries, keys, values = (
-        jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, kv.keys.shape[-1] - depth)])
-        for x in (queries, keys, qkv[:, :, :, -1])
+        jnp.pad(x.astype(dtype), [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+        for x in (queries, keys.swapaxes(1, 2), qkv[:, :, :, -1].swapaxes(1, 2))
     )
-    first = layout.length + layout.start
-    kv = KV(
-        write_entries(kv.keys, first, layout.count, keys.swapaxes(1, 2)),
-        write_entries(kv.values, first, layout.count, values.swapaxes(1, 2)),
-    )
-    lineage = lineage_of(layout.parents)
     einsum = functools.partial(
-        jnp.einsum, precision=precision_for(kv.keys.dtype), preferred_element_type=jnp.float32
+        jnp.einsum, precision=precision_for(dtype), preferred_element_type=jnp.float32
     )
+
+    def attend(keys: Array, values: Array, seen: Bool[Array, "B T C"]) -> _Softmax:
+        scores = einsum("bthgd,bhcd->bhgtc", queries, keys) * scale
+        if soft_cap:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
+        peak = lax.stop_gradient(scores).max(axis=-1, keepdims=True, initial=_LOWEST)
+        weights = jnp.exp(scores - peak)
+        total = einsum("bhgtc,bhcd->bhgtd", weights.astype(dtype), values)
+        return _Softmax(peak, weights.sum(axis=-1, keepdims=True), total)
+
+    if isinstance(layout, Mask):
+        distances = layout.positions[:, :, None] - layout.positions[:, None, :]
+        result = attend(keys, values, layout.mask & (window is None or distances < window))
+    else:
+        assert kv is not None
+        write = functools.partial(
+            write_entries, first=layout.length + layout.start, count=layout.count
+        )
+        kv = KV(write(kv.keys, entries=keys), write(kv.values, entries=values))
+        result = _over_cache(attend, kv, layout, window, varying_axes((qkv, kv, layout)))
+    out = result.total[..., :depth] / jnp.where(result.mass == 0, 1, result.mass)
+    return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
+
+
+def _over_cache(
+    attend: Callable[..., _Softmax], kv: KV, layout: Layout, window: int | None, axes: Any
+) -> _Softmax:
+    """Reads a short cache whole, and a long one in blocks from the first entry that is seen."""
+    tokens, capacity = layout.positions.shape[1], kv.keys.shape[2]
+    lineage = lineage_of(layout.parents)
 
     def read(begin: Array | int, size: int) -> _Softmax:
         # The last block steps back to fit, and masks what the one before it has read.
@@ -71,34 +97,23 @@ def xla_attention(
             )
             for cache in (kv.keys, kv.values)
         )
-        scores = einsum("bthgd,bhcd->bhgtc", queries, keys) * scale
-        if soft_cap:
-            scores = soft_cap * jnp.tanh(scores / soft_cap)
-        scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
-        peak = lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=_LOWEST))
-        weights = jnp.exp(scores - peak)
-        total = einsum("bhgtc,bhcd->bhgtd", weights.astype(values.dtype), values)
-        return _Softmax(peak, weights.sum(axis=-1, keepdims=True), total)
+        return attend(keys, values, seen)
 
     if capacity <= 2 * max(tokens, BLOCK):
-        result = read(0, capacity)
-    else:
-        live = layout.count > 0
-        end = jnp.where(live, first + layout.count, 0).max()
-        begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
-        shapes, axes = jax.eval_shape(lambda: read(0, BLOCK)), varying_axes((qkv, kv, layout))
-        empty = (
-            vary(jnp.full(part.shape, value, jnp.float32), axes)
-            for part, value in zip(shapes, (_LOWEST, 0, 0), strict=True)
-        )
-        result = lax.fori_loop(
-            0,
-            (end - begin + BLOCK - 1) // BLOCK,
-            lambda i, so_far: _merge(so_far, read(begin + i * BLOCK, BLOCK)),
-            _Softmax(*empty),
-        )
-    out = result.total[..., :depth] / jnp.where(result.mass == 0, 1, result.mass)
-    return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
+        return read(0, capacity)
+    live = layout.count > 0
+    end = jnp.where(live, layout.length + layout.start + layout.count, 0).max()
+    begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
+    empty = (
+        vary(jnp.full(part.shape, value, jnp.float32), axes)
+        for part, value in zip(jax.eval_shape(lambda: read(0, BLOCK)), (_LOWEST, 0, 0), strict=True)
+    )
+    return lax.fori_loop(
+        0,
+        (end - begin + BLOCK - 1) // BLOCK,
+        lambda i, so_far: _merge(so_far, read(begin + i * BLOCK, BLOCK)),
+        _Softmax(*empty),
+    )
 
 
 def _merge(a: _Softmax, b: _Softmax) -> _Softmax:
@@ -109,7 +124,7 @@ def _merge(a: _Softmax, b: _Softmax) -> _Softmax:
     )
 
 
-def prepare_heads(
+def _prepare(
     heads: Float[Array, "B T Hkv G D"], norm: Norm | None, rotary: tuple[Array, Array] | None
 ) -> Float[Array, "B T Hkv G D"]:
     heads = heads.astype(jnp.float32)

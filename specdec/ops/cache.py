@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specdec.ops import native as kernels
 
@@ -38,6 +38,16 @@ class Layout:
     count: Int[Array, " B"]
     parents: Int[Array, "B S"]
     positions: Int[Array, "B T"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """Takes the place of a `Layout` in a pass without a cache. Every token must see itself."""
+
+    positions: Int[Array, "B T"]
+    mask: Bool[Array, "B T T"]
+    """Whether the first token sees the second."""
 
 
 def keep_path(

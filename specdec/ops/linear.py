@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize
-from specdec.ops.weights import BITS, Packed, Quantized, Table, Weight
+from specdec.ops.weights import FORMATS, Packed, Quantized, Table, Weight
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -133,7 +133,7 @@ def _native_linear(
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         operands,
         isa=np.int32(isa),
-        format=np.int32(list(BITS).index(weight.format)),
+        format=np.int32(list(FORMATS).index(weight.format)),
         activation=np.int32(list(_ACTIVATIONS).index(activation)),
         flags=np.int32(flags),
         norm=np.int32(kernel_flags(norm)),

@@ -1,6 +1,7 @@
 """RMSNorm and LayerNorm, on a sum whose order is fixed."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -41,9 +42,19 @@ def kernel_flags(norm: Norm | None) -> int:
     return 0 if norm is None else 1 | 2 * (norm.bias is not None) | 4 * norm.center
 
 
+@jax.custom_jvp
 def ordered_sum(values: Float[Array, "*batch K"]) -> Float[Array, "*batch"]:
     """On the CPU, adds halves, since XLA picks the order of `sum` by the operand's shape."""
     return lax.platform_dependent(values, cpu=_sum_by_halves, default=lambda x: x.sum(-1))
+
+
+# The halves are slow to differentiate, and a gradient needs no fixed order.
+ordered_sum.defjvps(lambda tangent, *_: tangent.sum(-1))
+
+
+def sum_in_order(values: Array, axis: int) -> Array:
+    """The same for a short axis, whose entries are added one by one."""
+    return functools.reduce(jnp.add, jnp.unstack(values, axis=axis))
 
 
 def _mean(x: Float[Array, "... K"]) -> Float[Array, "... 1"]:

@@ -13,7 +13,7 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
 from specdec.ops.memory import allocate
-from specdec.ops.weights import BITS, GROUP, PANEL, STRIP, Packed, Quantized, Weight
+from specdec.ops.weights import FORMATS, GROUP, PANEL, STRIP, Packed, Quantized, Weight
 
 # In the order of `Source` in cpu/kernels.h.
 _SOURCES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
@@ -35,7 +35,7 @@ def make_weight(matrix: np.ndarray, format: str, *, native: bool) -> Weight:
         )
     if native:
         return _pack(matrix, format)
-    return _transpose(matrix, format) if BITS[format] >= 16 else _quantize(matrix, format)
+    return (_quantize if FORMATS[format].is_quantized else _transpose)(matrix, format)
 
 
 def weight_bytes(n: int, k: int, format: str) -> int:
@@ -49,21 +49,22 @@ def abstract_weight(n: int, k: int, format: str, *, native: bool) -> Any:
     shaped: Any = jax.ShapeDtypeStruct
     if native:
         return Packed(shaped(_packed_shape(n, k, format), np.uint32), format, (k, n))
-    if BITS[format] >= 16:
+    if not FORMATS[format].is_quantized:
         return shaped((k, n), jnp.dtype(format))
     groups = -(-k // GROUP)
-    values = shaped((groups * GROUP * BITS[format] // 8, n), np.int8)
+    values = shaped((groups * GROUP * FORMATS[format].bits // 8, n), np.int8)
     return Quantized(values, shaped((groups, n), np.float32), format, k)
 
 
 def _check_format(format: str) -> None:
-    if format not in BITS:
-        raise SpecdecError(f"Unknown weight format {format!r:.60}. Use one of {', '.join(BITS)}.")
+    if format not in FORMATS:
+        raise SpecdecError(
+            f"Unknown weight format {format!r:.60}. Use one of {', '.join(FORMATS)}."
+        )
 
 
 def _packed_shape(n: int, k: int, format: str) -> tuple[int, int, int]:
-    strip_lines = STRIP * BITS[format] // 32 + (BITS[format] < 16)
-    return -(-n // PANEL), -(-k // STRIP) * strip_lines, PANEL
+    return -(-n // PANEL), -(-k // STRIP) * FORMATS[format].strip_lines, PANEL
 
 
 def _pack(matrix: np.ndarray, format: str) -> Packed:
@@ -73,7 +74,12 @@ def _pack(matrix: np.ndarray, format: str) -> Packed:
 
     def convert(rows: slice) -> None:
         part = matrix[rows]
-        numbers = (*part.shape, *part.strides, _SOURCES.index(part.dtype), list(BITS).index(format))
+        numbers = (
+            *part.shape,
+            *part.strides,
+            _SOURCES.index(part.dtype),
+            list(FORMATS).index(format),
+        )
         pack(
             ctypes.c_void_p(part.ctypes.data),
             ctypes.c_void_p(panels[rows.start // PANEL].ctypes.data),
@@ -87,7 +93,7 @@ def _pack(matrix: np.ndarray, format: str) -> Packed:
 
 def _transpose(matrix: np.ndarray, format: str) -> Any:
     result = allocate(matrix.shape[::-1], jnp.dtype(format))
-    bits = np.dtype(f"uint{BITS[format]}")  # NumPy moves integers faster than bfloat16.
+    bits = np.dtype(f"uint{FORMATS[format].bits}")  # NumPy moves integers faster than bfloat16.
 
     def convert(rows: slice) -> None:
         _copy_transposed(result.view(bits), rows, matrix[rows].astype(result.dtype).view(bits))
@@ -99,7 +105,7 @@ def _transpose(matrix: np.ndarray, format: str) -> Any:
 def _quantize(matrix: np.ndarray, format: str) -> Quantized:
     n, k = matrix.shape
     groups = -(-k // GROUP)
-    values: Any = allocate((groups * GROUP * BITS[format] // 8, n), np.int8)
+    values: Any = allocate((groups * GROUP * FORMATS[format].bits // 8, n), np.int8)
     scales: Any = allocate((groups, n), np.float32)
 
     def convert(rows: slice) -> None:

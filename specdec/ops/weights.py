@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,34 @@ from jaxtyping import Array, Float, Int, Integer, UInt32
 
 Format: TypeAlias = Literal["float32", "bfloat16", "int8", "int4"]
 
+
+class WeightFormat(NamedTuple):
+    """What the loader, the operations and the flags know about one way of storing a matrix."""
+
+    bits: int
+    error: float = 0.0
+    """A bound on what quantizing does to a weight, as a share of the largest. 0 for floats."""
+    tables: str | None = None
+    """The format of the embedding and the output head, if it is another."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.error > 0
+
+    @property
+    def strip_lines(self) -> int:
+        """The 32-bit words that one output has in a packed strip, with those of its scales."""
+        return STRIP * self.bits // 32 + self.is_quantized
+
+
 # In the order of `Format` in cpu/kernels.h.
-BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4}
+FORMATS = {
+    "float32": WeightFormat(32),
+    "bfloat16": WeightFormat(16),
+    "int8": WeightFormat(8, error=1 / 32),
+    # Every logit comes straight from a table, so four bits there cost too much agreement.
+    "int4": WeightFormat(4, error=1 / 2, tables="int8"),
+}
 GROUP = 32  # Inputs that share a quantization scale.
 PANEL = 64  # Outputs that lie side by side in a packed weight.
 STRIP = 2 * GROUP  # A panel's inputs are padded to a multiple of this.
@@ -119,7 +145,7 @@ def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I pad
     if format == "bfloat16":
         return _split_bfloat16(words)
     count, lines = words.shape
-    strip_lines = 1 + STRIP * BITS[format] // 32
+    strip_lines = FORMATS[format].strip_lines
     strips = words.reshape(count, lines // strip_lines, strip_lines)
     values = lax.bitcast_convert_type(strips[..., 1:], jnp.int8)
     if format == "int4":

@@ -23,8 +23,6 @@ from specdec.training.scratch import fresh_parameters
 Params = Any
 Metrics = dict[str, Float[Array, ""]]
 
-_MATRICES = ("qkv", "out", "up", "down")
-
 
 @pytree
 class Objective(abc.ABC):
@@ -96,8 +94,13 @@ class Tuning(Objective):
             narrowing = rng.standard_normal((inputs, self.lora), np.float32) * inputs**-0.5
             return {"lora_in": narrowing, "lora_out": np.zeros((self.lora, outputs), np.float32)}
 
-        layers = self.model.params["layers"]
-        updates = [{name: update(*x[name]["weight"].shape) for name in _MATRICES} for x in layers]
+        updates = [
+            {
+                name: update(*x[name]["weight"].shape)
+                for name in self.model.config.layer(i).matrices()
+            }
+            for i, x in enumerate(self.model.params["layers"])
+        ]
         return {"layers": tuple(updates)}
 
     def tuned(self, params: Params) -> Transformer:
@@ -110,8 +113,8 @@ class Tuning(Objective):
 
     def result(self, params: Params) -> Transformer:
         def merged(module: dict[str, Any]) -> dict[str, Any]:
-            module = dict(module)
             if "lora_in" in module:
+                module = dict(module)
                 module["weight"] = module["weight"] + module.pop("lora_in") @ module.pop("lora_out")
             return module
 
@@ -150,7 +153,7 @@ def check_trainable(name: str, model: object) -> None:
     """Refuses packed or quantized weights, and a model that could not be saved."""
     remedy = "Load it with specdec.load(name, native=False, dtype='float32')."
     if not isinstance(model, Transformer):
-        raise SpecdecError(f"{name} must be a transformer, not {type(model).__name__}. {remedy}")
+        raise SpecdecError(f"{name} must be a loaded model, not {type(model).__name__}. {remedy}")
     if any(leaf.dtype != np.float32 for leaf in jax.tree.leaves(model.params)):
         raise SpecdecError(f"{name} has packed, rounded or quantized weights. {remedy}")
     describe(model)

@@ -8,7 +8,8 @@ import numpy as np
 from specdec.contracts import ModelInfo
 from specdec.errors import check_integer
 from specdec.models import Transformer, TransformerConfig
-from specdec.models.config import Parameter, declare_parameters
+from specdec.models.config import declare_parameters
+from specdec.models.parameters import Parameter
 
 _QUIET_MODULES = {"out": 0.25, "down": 0.25}
 """What writes to the residual stream starts small, so that each layer is nearly the identity."""

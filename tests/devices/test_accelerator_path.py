@@ -16,7 +16,7 @@ import specdec
 from specdec import drafters
 from specdec.analysis import programs
 from specdec.decoding import parallel
-from specdec.models import TransformerConfig, layers, random_transformer
+from specdec.models import TransformerConfig, attention, random_transformer
 from specdec.runtime import scheduling
 from tests.drafters.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
@@ -55,7 +55,7 @@ def test_a_cache_padded_for_a_tpu_gives_the_same_tokens(monkeypatch):
         return target.init_cache(1, 9, 1).layers[0].keys.shape[2:], result.tokens
 
     plain_shape, expected = tokens()
-    monkeypatch.setattr(layers, "is_on_tpu", lambda _: True)
+    monkeypatch.setattr(attention, "is_on_tpu", lambda _: True)
     assert tokens() == ((128, 128), expected)
     assert plain_shape == (10, 16)
     jax.clear_caches()

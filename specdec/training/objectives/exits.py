@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from specdec import ops
-from specdec.early_exit.heads import ExitHeads, checked_layers, output_table, through_lens
+from specdec.early_exit.heads import ExitHeads, checked_layers, through_lens
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import SpecdecError
 from specdec.models.layers import Hidden
@@ -86,7 +86,7 @@ class ExitTraining(HeadTraining):
     def frozen(self) -> "ExitTraining":
         if self.recording is None:
             return self
-        name, params = output_table(self.model), self.model.params
+        name, params = self.model.config.output_table, self.model.params
         table = params[name]["weight"]
         if "lens" in self.parts:  # Its gradient passes through the output matrix.
             table = _as_matrix(table)

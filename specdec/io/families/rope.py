@@ -3,7 +3,7 @@
 import math
 
 from specdec.errors import SpecdecError
-from specdec.io.fields import Fields
+from specdec.io.families.fields import Fields
 from specdec.models.rotary import Llama3Stretch, Rope, Stretch, YarnStretch
 
 

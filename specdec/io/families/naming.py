@@ -1,7 +1,7 @@
 """Maps the tensors of a transformers checkpoint onto the parameters of `Transformer`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,9 +10,10 @@ import numpy as np
 from specdec.contracts import ModelInfo
 from specdec.io.blueprint import Recipe, Tensors, strip_names
 from specdec.io.tensors import FLOAT_TYPES, StoredTensor
-from specdec.models.config import Parameter, TransformerConfig, declare_parameters
+from specdec.models import Mamba, MambaConfig, Transformer
+from specdec.models.config import TransformerConfig, declare_parameters
+from specdec.models.parameters import Parameter
 from specdec.models.precision import Precision
-from specdec.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Naming:
     prefix: str
     """What may or may not precede every name."""
     modules: Mapping[str, str]
-    """`{}` stands for the layer's number. Several names, apart by spaces, are fused."""
+    """`{}` stands for the layer's number, and a second one for ".experts.N" if it has experts.
+
+    Several names, apart by spaces, are fused."""
     buffers: str = ""
     """A pattern for saved constants that are not weights."""
     inputs_first: bool = False
@@ -31,6 +34,10 @@ class Naming:
     """One tensor holds all queries, then all keys, then all values."""
     norm_offset: float = 0.0
     """What to add to a norm's stored weight to get its scale."""
+    bare: tuple[str, ...] = ()
+    """Modules whose one tensor has no ".weight" after its name."""
+    converters: Mapping[str, Callable[[Recipe], Recipe]] = dataclasses.field(default_factory=dict)
+    """Amends the recipes, by "module.role", of tensors that are stored in another arrangement."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,25 +65,27 @@ class TransformerBlueprint:
         return self, found
 
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Transformer:
-        return Transformer(params, self.config, precision.native, precision.activations, info)
+        kind = Mamba if isinstance(self.config, MambaConfig) else Transformer
+        return kind(params, self.config, precision.native, precision.activations, info)
 
     def _names(self, path: tuple[Any, ...]) -> list[str]:
         """The tensors that make up the parameter at `path`."""
         module, role = path[-2].key, path[-1].key
         layer = path[1].idx if path[0].key == "layers" else None
-        return [f"{name.format(layer)}.{role}" for name in self.naming.modules[module].split()]
+        expert = f".experts.{path[3].idx}" if len(path) > 4 else ""
+        suffix = "" if module in self.naming.bare else f".{role}"
+        return [name.format(layer, expert) + suffix for name in self.naming.modules[module].split()]
 
     def _recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
         module, role = path[-2].key, path[-1].key
         names, config, naming = self._names(path), self.config, self.naming
         outputs, *inputs = parameter.shape
 
-        groups, rows = 1, [outputs]
-        if module == "qkv" and len(names) > 1:
-            groups = config.kv_heads
-            rows = [n * config.head_dim for n in (config.heads, groups, groups)]
-        elif module == "up" and len(names) > 1:
-            groups, rows = config.mlp_width, [config.mlp_width] * 2
+        # Fused tensors take turns: a head's queries, key and value, or a gate and its value.
+        axis: Any = parameter.axes[0] if len(names) > 1 else None
+        groups = axis.units if axis else 1
+        shares = [getattr(axis, "queries", 1)] + [1] * (len(names) - 1)
+        rows = [outputs * share // sum(shares) for share in shares]
         flip = naming.inputs_first and parameter.kind == "matrix"
         shapes = [(*inputs, n) if flip else (n, *inputs) for n in rows]
 
@@ -89,7 +98,8 @@ class TransformerBlueprint:
             return values
 
         moves_rows = parameter.kind != "plain" and not flip
-        return Recipe(parameter, dict(zip(names, shapes, strict=True)), combine, moves_rows)
+        recipe = Recipe(parameter, dict(zip(names, shapes, strict=True)), combine, moves_rows)
+        return naming.converters.get(f"{module}.{role}", lambda same: same)(recipe)
 
 
 def interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:

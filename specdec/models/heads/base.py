@@ -1,4 +1,4 @@
-"""Small networks that are trained for one target and read its hidden states."""
+"""What all trained heads share: their weights, and the check of their target."""
 
 import abc
 import dataclasses
@@ -7,12 +7,12 @@ from typing import Any, ClassVar, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from specdec import ops
-from specdec.contracts import Model, Nodes
+from specdec.contracts import Model
 from specdec.errors import SpecdecError
-from specdec.models.config import Parameter, TransformerConfig, declare_parameters
+from specdec.models.config import TransformerConfig
 from specdec.models.layers import Hidden
 from specdec.models.sharding import whole
 from specdec.models.transformer import Transformer
@@ -34,16 +34,20 @@ class Signature:
 
     @classmethod
     def of(cls, model: Transformer) -> "Signature":
-        layer = model.params["layers"][-1]
-        weights = [layer[name]["weight"] for name in ("qkv", "down")]
-        return cls(model.info.name, tuple(np.asarray(_sample(weights)).tolist()))
+        return cls(model.info.name, tuple(np.asarray(_sample(_sampled(model))).tolist()))
 
     def matches(self, model: Transformer) -> bool:
         ours, theirs = np.array(self.sample), np.array(Signature.of(model).sample)
-        stored_as = getattr(model.params["layers"][-1]["down"]["weight"], "format", None)
-        steps = {"int8": 32, "int4": 2}.get(stored_as) if isinstance(stored_as, str) else None
-        slack = abs(ours).max() / steps if steps else 0
+        weight = _sampled(model)[-1]
+        is_formatted = isinstance(weight, ops.Packed | ops.Quantized)
+        slack = abs(ours).max(initial=0) * ops.FORMATS[weight.format].error if is_formatted else 0
         return ours.shape == theirs.shape and np.allclose(ours, theirs, _ROUNDING, slack)
+
+
+def _sampled(model: Transformer) -> list[Any]:
+    """The last layer's first and last matrices."""
+    names = model.config.layer(model.config.layers - 1).matrices()
+    return [model.params["layers"][-1][name]["weight"] for name in (names[0], names[-1])]
 
 
 @jax.jit
@@ -102,53 +106,3 @@ class Heads(abc.ABC):
 def unit_scale(hidden: Hidden) -> Hidden:
     """Hidden states with a mean square of 1. A final norm cannot tell the difference."""
     return ops.normalize(hidden, ops.Norm(jnp.ones(hidden.shape[-1])))
-
-
-@pytree
-class MedusaHeads(Heads):
-    """Head `k` turns a last hidden state into the one `k + 1` tokens on (Cai et al., 2024).
-
-    Each is one residual layer. Unlike the paper's, they share the target's output matrix.
-    """
-
-    kind = "medusa"
-    count: int = static(default=4)
-
-    def declare(self) -> Any:
-        outputs, width = self.count * self.config.width, self.config.width
-        weight, bias = Parameter("matrix", (outputs, width)), Parameter("plain", (outputs,))
-        return {"ahead": {"weight": weight, "bias": bias}}
-
-    def logits(self, target: Transformer, hidden: Hidden) -> Float[Array, "B T count V"]:
-        hidden, arrays = unit_scale(hidden), self.params["ahead"]
-        batch, tokens, width = hidden.shape
-        updates = ops.linear(hidden, arrays["weight"], bias=arrays["bias"], activation="silu")
-        states = hidden[:, :, None] + updates.reshape(batch, tokens, self.count, width)
-        logits = target.logits(states.reshape(batch, -1, width))
-        return logits.reshape(batch, tokens, self.count, -1)
-
-
-@pytree
-class EagleHead(Heads):
-    """One layer that predicts a token's last hidden state (Li et al., arXiv 2401.15077).
-
-    It reads the token's embedding and the last hidden state of the token before it.
-    """
-
-    kind = "eagle"
-
-    def declare(self) -> Any:
-        width = self.config.width
-        fuse = {"weight": Parameter("matrix", (width, 2 * width))}
-        return {"fuse": fuse, "layers": declare_parameters(self.config)["layers"][:1]}
-
-    def layer(self, dtype: str) -> Transformer:
-        """The layer as a model without embedding or head, with its own cache."""
-        config = dataclasses.replace(self.config, layers=1, windows=(None,))
-        native = isinstance(self.params["fuse"]["weight"], ops.Packed)
-        return Transformer(self.params, config, native, "float32" if native else dtype)
-
-    def fuse(self, target: Transformer, before: Hidden, nodes: Nodes) -> Hidden:
-        """The layer's input."""
-        both = jnp.concatenate([unit_scale(before), unit_scale(target.embed(nodes))], -1)
-        return ops.linear(both, self.params["fuse"]["weight"], count=nodes.count)

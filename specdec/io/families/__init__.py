@@ -1,0 +1,61 @@
+"""The supported architectures. Each has a file that reads its config and names its tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from specdec.errors import SpecdecError
+from specdec.io.blueprint import Blueprint, quantized_elsewhere
+from specdec.io.families import (
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    jamba,
+    llama,
+    mamba,
+    mistral,
+    qwen2,
+    qwen3,
+)
+from specdec.io.families.fields import Fields
+
+FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
+    "llama": llama.read,
+    "mistral": mistral.read,
+    "qwen2": qwen2.read,
+    "qwen3": qwen3.read,
+    "gemma2": gemma2.read,
+    "gemma3_text": gemma3.read,
+    "gpt2": gpt2.read,
+    "gpt_neox": gpt_neox.read,
+    "mamba": mamba.read,
+    "jamba": jamba.read,
+}
+"""By the `model_type` of config.json."""
+
+
+def read_blueprint(config: dict[str, Any]) -> Blueprint:
+    """The model that the content of config.json describes."""
+    fields = Fields(config)
+    supported = f"The supported model types are {', '.join(FAMILIES)}."
+    for name in ("quantization_config", "quantization", "compression_config"):
+        if fields.get(name):
+            raise SpecdecError(f"{quantized_elsewhere(f'it has a {name}')} {supported}")
+    kind = fields.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise SpecdecError(f"The model_type {kind!r:.60} is not supported. {supported}")
+    classes = str(fields.get("architectures", ""))
+    if ("For" in classes and "ForCausalLM" not in classes) or not fields.flag("is_causal", True):
+        raise SpecdecError(
+            f"This is not a causal language model ({classes:.100}). Use one that generates text."
+        )
+    own_code = str(fields.get("auto_map"))
+    # Jamba was first published with a copy of the code that transformers then took in.
+    if "AutoModel" in own_code and "modeling_jamba.JambaForCausalLM" not in own_code:
+        raise SpecdecError(
+            f"auto_map names the checkpoint's own code, which is never run. {supported} If the "
+            "model is a plain one of these, delete auto_map from a copy."
+        )
+    blueprint = FAMILIES[kind](fields)
+    fields.refuse_unread()
+    return blueprint

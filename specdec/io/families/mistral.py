@@ -1,0 +1,14 @@
+"""Mistral: a Llama with a sliding window."""
+
+from specdec.io.blueprint import Blueprint
+from specdec.io.families.common import (
+    blueprint,
+    read_window,
+)
+from specdec.io.families.fields import Fields
+from specdec.io.families.llama import LLAMA, llama_like
+
+
+def read(fields: Fields) -> Blueprint:
+    settings = llama_like(fields, context=131_072, kv_heads=8)
+    return blueprint(LLAMA, settings, windows=(read_window(fields),))

@@ -1,0 +1,41 @@
+"""EAGLE's draft layer."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from specdec import ops
+from specdec.contracts import Nodes
+from specdec.models.config import declare_parameters
+from specdec.models.heads.base import Heads, unit_scale
+from specdec.models.layers import Hidden
+from specdec.models.parameters import Parameter
+from specdec.models.transformer import Transformer
+from specdec.pytrees import pytree
+
+
+@pytree
+class EagleHead(Heads):
+    """One layer that predicts a token's last hidden state (Li et al., arXiv 2401.15077).
+
+    It reads the token's embedding and the last hidden state of the token before it.
+    """
+
+    kind = "eagle"
+
+    def declare(self) -> Any:
+        width = self.config.width
+        fuse = {"weight": Parameter("matrix", (width, 2 * width))}
+        return {"fuse": fuse, "layers": declare_parameters(self.config)["layers"][:1]}
+
+    def layer(self, dtype: str) -> Transformer:
+        """The layer as a model without embedding or head, with its own cache."""
+        config = dataclasses.replace(self.config, layers=1, windows=(None,))
+        native = isinstance(self.params["fuse"]["weight"], ops.Packed)
+        return Transformer(self.params, config, native, "float32" if native else dtype)
+
+    def fuse(self, target: Transformer, before: Hidden, nodes: Nodes) -> Hidden:
+        """The layer's input."""
+        both = jnp.concatenate([unit_scale(before), unit_scale(target.embed(nodes))], -1)
+        return ops.linear(both, self.params["fuse"]["weight"], count=nodes.count)

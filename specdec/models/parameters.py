@@ -1,0 +1,53 @@
+"""Declaring a model's arrays. Loading, sharding and initialising all follow the declaration."""
+
+import dataclasses
+import math
+from typing import Literal
+
+from specdec.models.axes import Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """The declaration of one array. A matrix or table is `[outputs, inputs]` until it is stored.
+
+    A table has a row for each token. Plain arrays stay float32 at every precision.
+    """
+
+    kind: Literal["matrix", "table", "plain"]
+    shape: tuple[int, ...]
+    axes: tuple[Axis | None, ...] = ()
+    """Along which axes it may be split over a mesh. With none, every device has a copy."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Module = dict[str, Parameter]
+"""A "weight", and perhaps a "bias"."""
+
+
+def module(weight: Parameter, bias: bool = False) -> Module:
+    offsets = Parameter("plain", weight.shape[:1], weight.axes[:1])
+    return {"weight": weight} | ({"bias": offsets} if bias else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class ResidualStream:
+    """Declares the modules with which a sublayer reads from the residual stream and adds to it."""
+
+    width: int
+    layer_norm: bool = False
+    output_norms: bool = False
+
+    def norm(self, size: int | None = None) -> Module:
+        return module(Parameter("plain", (size or self.width,)), self.layer_norm)
+
+    def reader(self, outputs: int, axis: Axis | None, bias: bool = False) -> Module:
+        return module(Parameter("matrix", (outputs, self.width), (axis, None)), bias)
+
+    def writer(self, name: str, inputs: int, axis: Axis, bias: bool = False) -> dict[str, Module]:
+        """The modules that `Weights.add(name, ...)` applies."""
+        matrix = module(Parameter("matrix", (self.width, inputs), (None, axis)), bias)
+        return {name: matrix} | ({f"{name}_norm": self.norm()} if self.output_norms else {})
