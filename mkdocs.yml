@@ -52,6 +52,8 @@ theme:
   font: false # Readers' browsers fetch nothing from other hosts.
   features: [content.code.copy, navigation.footer, search.highlight]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -115,5 +115,16 @@ def reference(module: griffe.Module) -> str:
         if member.is_module and member.exports:
             parts.append(f"## `{name}`\n\nSee [`{member.path}`]({member.path}.md).")
         else:
-            parts.append(f"::: {module.path}.{name}")
+            options = json.dumps({"inherited_members": inherited_fields(member)})
+            parts.append(f"::: {module.path}.{name}\n    options: {options}")
     return "\n\n".join(parts)
+
+
+def inherited_fields(member: griffe.Object | griffe.Alias) -> list[str]:
+    """A plug-in's inherited fields are arguments of its constructor, so its entry shows them."""
+    inherited = member.inherited_members if member.is_class else {}
+    return [
+        name
+        for name, each in inherited.items()
+        if each.is_attribute and "property" not in each.labels and not each.is_private
+    ]
