@@ -29,12 +29,15 @@ nav:
       - early-exit.md
   - Extending specdec:
       - drafters.md
+      - verifiers.md
       - own-model.md
   - Results:
       - performance.md
       - reproductions.md
+      - experiments.md
   - Development:
       - contributing.md
+      - compatibility.md
       - compatibility.md
       - architecture.md
       - kernels.md

@@ -1,8 +1,8 @@
 """MkDocs hooks that add to the site what lies outside `docs/`.
 
 Pages link to each other by their paths in the repository, so that they can be read there. Here the
-READMEs, the notebooks and every linked source file become pages too, and those links are pointed
-at them. A link to a missing file is left as it is, and fails the strict build.
+READMEs, the notebooks and every linked source file or folder become pages too, and those links are
+pointed at them. A link to a missing file is left as it is, and fails the strict build.
 """
 
 import json
@@ -32,7 +32,7 @@ def on_config(config: MkDocsConfig) -> None:
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    waiting = [ROOT / "README.md", *NOTEBOOKS, *DOCS.rglob("*.md")]
+    waiting = [*READMES, *NOTEBOOKS, *DOCS.rglob("*.md")]
     done = set()
     while waiting:
         path = waiting.pop()
@@ -64,7 +64,7 @@ def relink(text: str, page: Path) -> tuple[str, list[Path]]:
 
     def replace(match: re.Match[str]) -> str:
         path = Path(os.path.normpath(page.parent / (match["path"] or "")))
-        if not (path.is_file() and path.is_relative_to(ROOT)):
+        if not (match["path"] and path.exists() and path.is_relative_to(ROOT)):
             return match[0]
         linked.append(path)
         return "](" + posixpath.relpath(address(path), posixpath.dirname(address(page)) or ".")
@@ -73,6 +73,10 @@ def relink(text: str, page: Path) -> tuple[str, list[Path]]:
 
 
 def as_markdown(path: Path) -> str:
+    if path.is_dir():
+        files = sorted(each.name for each in path.glob("[!._]*") if each.is_file())
+        links = [f"- [{name}]({path.name}/{name})" for name in files]
+        return "\n".join([f"# `{path.relative_to(ROOT).as_posix()}/`", "", *links])
     text = path.read_text("utf-8")
     if path.suffix == ".md":
         return text
