@@ -91,7 +91,7 @@ def _fields(record: Any) -> dict[str, Any]:
 
 def _unset(record: Any) -> set[str]:
     """The fields that are at their defaults."""
-    fields = dataclasses.fields(record)
+    fields: Any = dataclasses.fields(record)
     usual = (f.default_factory() if callable(f.default_factory) else f.default for f in fields)
     pairs = zip(_fields(record).items(), usual, strict=True)
     return {name for (name, value), default in pairs if np.array_equal(value, default)}

@@ -1,7 +1,9 @@
+import hashlib
+
 import pytest
 
 from specdec import SpecdecError
-from specdec.analysis.bench.journal import Journal
+from specdec.analysis.bench.journal import Journal, environment
 
 
 def test_a_kill_at_any_byte_loses_only_the_torn_line(tmp_path):
@@ -45,3 +47,7 @@ def test_a_damaged_line_is_named(tmp_path):
     (tmp_path / "a").write_text('{"version": 1, "config": {}}\nnonsense\n')
     with Journal(tmp_path / "a", {}) as journal, pytest.raises(SpecdecError, match="line 2"):
         list(journal)
+
+
+def test_the_digest_of_the_code_covers_some_files():
+    assert not hashlib.sha256().hexdigest().startswith(environment()["specdec code"])

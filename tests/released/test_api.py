@@ -12,6 +12,8 @@ API = json.loads((Path(__file__).parent / "api.json").read_text())
 
 ADDED = {
     "specdec": "Decoded Distributions History ModelInfo Noise Piece ROOT Round Stats",
+    "specdec.ops": "FORMATS Mask",
+    "specdec.testing": "check_verifier",
 }
 """The names that have become public since. Each is a promise, so adding one is a decision."""
 

@@ -1,6 +1,6 @@
 """What the release stored still opens, and is recognised.
 
-The tests that compile a decoding loop are in tests/manual/test_released_runs.py.
+The tests that compile a decoding loop are in test_resuming.py.
 """
 
 import gzip

@@ -1,6 +1,6 @@
 """What the release left unfinished resumes, and what it trained computes the same.
 
-These tests of tests/released/files each compile a decoding loop, so only CI runs them.
+Each of these tests compiles a decoding loop or a probe.
 """
 
 import json
@@ -14,9 +14,10 @@ from specdec.analysis.bench.journal import environment
 from specdec.analysis.probes import Probe
 from specdec.cli.main import main
 from tests.checkpoints import edit_json
-from tests.released import calls, conftest
+from tests.released import calls
+from tests.released.conftest import edit_header
 
-files, expected, model = conftest.files, conftest.expected, conftest.model
+pytestmark = pytest.mark.slow
 
 
 def assert_covers(current, released):
@@ -68,13 +69,13 @@ def test_a_recording_resumes(model):
 def test_a_benchmark_resumes_under_new_code_but_not_on_another_machine(model):
     path, here = Path("bench-unfinished/results.jsonl"), environment()
     code = here.pop("specdec code")
-    conftest.edit_header(path.parent, here | {"processor": "another"})
+    edit_header(path.parent, here | {"processor": "another"})
     before = path.read_bytes()
     with pytest.warns(UserWarning), pytest.raises(SpecdecError, match="processor was 'another'"):
         calls.benchmark(model, path.parent)
     assert path.read_bytes() == before
 
-    conftest.edit_header(path.parent, here)
+    edit_header(path.parent, here)
     before = path.read_bytes()
     with pytest.warns(UserWarning, match="specdec code was"):
         report = calls.benchmark(model, path.parent)
