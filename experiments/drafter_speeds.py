@@ -44,7 +44,7 @@ def edit(target: Any, draft: Any, config: Any) -> Benchmark:
 
 def useless(target: Any, draft: Any, config: Any) -> Benchmark:
     """A draft that costs as much as the real one, and has random weights."""
-    noise = random_transformer(draft.config, quantize="int8")
+    noise = random_transformer(draft.config, seed=1, quantize="int8")
     return {"auto": drafters.auto(target, noise)}, _sample(config.useless_prompts), {}
 
 
