@@ -215,7 +215,7 @@ def test_peers_give_the_same_tokens():
     assert list(map(len, reference)) == [12] * 4
     for name, own in answers.items():
         assert re.search(rf"^{name} +\d", printed, re.MULTILINE)
-        assert own == reference or name.startswith("llama.cpp"), name  # Its KV cache is float16.
+        assert own == reference, name
     assert re.search("met|MISSED", printed.partition("goal")[2])
 
 
