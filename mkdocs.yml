@@ -31,6 +31,7 @@ nav:
       - drafters.md
       - verifiers.md
       - own-model.md
+      - plugins.md
   - Results:
       - performance.md
       - reproductions.md

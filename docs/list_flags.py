@@ -15,7 +15,8 @@ _HEAD = """\
 
 This page is written from the commands' own help by `make format`. [API and command](api.md)
 explains output and config files. A switch is turned off with `no` before its name, as in
-`--nochat`. Lists are separated by commas.
+`--nochat`. Lists are separated by commas. Every command also takes `--plugins=MODULE,...`, which
+imports modules that [register names](plugins.md).
 
 ## The set-up
 

@@ -30,6 +30,7 @@ from specdec.early_exit.calibration import calibrate
 from specdec.errors import SpecdecError
 from specdec.io.compilation import cache_compilations
 from specdec.io.loading import load
+from specdec.methods.registry import register_method
 from specdec.models.wrappers import wrap_flax, wrap_function
 from specdec.pytrees import pytree, static
 from specdec.results import Piece, Result
@@ -74,6 +75,7 @@ __all__ = [  # noqa: RUF022
     "Verifier",
     "Distributions",
     "Outcome",
+    "register_method",
     "pytree",
     "static",
     "testing",

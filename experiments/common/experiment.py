@@ -15,8 +15,8 @@ from ml_collections import ConfigDict
 import specdec
 from common import acceptance
 from specdec import analysis, training
+from specdec.analysis.bench.figures import Figures
 from specdec.analysis.bench.journal import Journal
-from specdec.analysis.bench.report import Figures
 from specdec.cli.train import ProgressLines
 from specdec.io.prompts import read_prompts
 from specdec.models.config import declare_parameters

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from specdec.analysis.bench import intervals
-from specdec.analysis.bench.report import Figures
+from specdec.analysis.bench.figures import Figures
 
 Row = dict[str, Any]
 """Values by column. The columns "X low" and "X high" hold the 95% interval of "X"."""

@@ -1,8 +1,8 @@
-"""The formulas of Leviathan et al. (arXiv 2211.17192), with the cost of checking added.
+"""The formulas of Leviathan et al. (arXiv 2211.17192), with the cost of verification added.
 
-They take each guess to be accepted independently, with the chance `acceptance`. Costs are in plain
-decoding steps: `draft_step` for one pass of the draft, and `widths[n]` for the target's pass over
-`n` guesses. Without `widths`, checking is free, as in the paper.
+They take each draft token to be accepted independently, with the probability `acceptance`. Costs
+are in plain decoding steps: `draft_step` for one forward pass of the draft model, and `widths[n]`
+for the target's over `n` draft tokens. Without `widths`, verification is free, as in the paper.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from specdec.errors import check_integer, check_number
 
 
 def tokens_per_round(acceptance: float, length: int) -> float:
-    """The expected tokens of a round that drafts `length`, the target's own included."""
+    """The expected acceptance length with `length` draft tokens. It counts the bonus token."""
     check_number("acceptance", acceptance, 0, 1)
     check_integer("length", length, 0)
     if acceptance == 1:
@@ -23,7 +23,7 @@ def tokens_per_round(acceptance: float, length: int) -> float:
 
 
 def pass_cost(widths: Sequence[float] | None, guesses: float) -> float:
-    """A pass over that many guesses. Beyond `widths`, it grows in proportion to the tokens."""
+    """A forward pass over that many draft tokens. Beyond `widths`, it grows in proportion."""
     if widths is None:
         return 1.0
     known = np.interp(guesses, np.arange(len(widths)), widths)

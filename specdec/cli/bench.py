@@ -1,33 +1,30 @@
 """specdec bench --target=NAME [--draft=NAME] --prompts=FILE [--methods=auto,draft,lookup]
 
-Races methods against plain decoding, and says whether they pay. A method is a name, a name with
-options (draft:length=3:draft_quantize=int4, chain:length=4+2), or a config file (tuned.json).
-After an interruption, the same command goes on where it ended.
+Benchmarks methods against plain decoding, and says whether they pay. A method is a name or
+module:Class, with any options (draft:length=3:draft_quantize=int4, chain:length=4+2), or a config
+file (tuned.json). NAME= before it names its row. After an interruption, the same command goes on
+where it ended.
 """
 
 import dataclasses
 import functools
 import hashlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from specdec.analysis import Contestant, benchmark
-from specdec.analysis.bench import tables
+from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.journal import environment
-from specdec.analysis.bench.plots import write_plots
-from specdec.analysis.bench.report import PLAIN
 from specdec.analysis.tuner.tuning import conditions
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
 from specdec.methods import registry
-from specdec.methods.setups import Setup, read_config
-
-_OWN_FIELDS = (*measuring.METHOD_FIELDS, *measuring.DRAFT_FIELDS, "quantize", "dtype")
-_KINDS = {field.name: field.metadata["kind"] for field in dataclasses.fields(Setup)}
+from specdec.methods.setups import FIELDS, METHOD_FIELDS, SPEC_FIELDS, Setup, expanded, read_config
 
 
 def define(values: flags.FlagValues) -> None:
@@ -58,15 +55,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     with measuring.progress() as progress:
         settings = conditions(baseline)
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
-    (folder / "report.txt").write_text(f"{report}\n", encoding="utf-8")
-    tables.write_csv(report, folder / "report.csv")
-    write_plots(report, folder)
     print(report)
 
 
 def _setups(fields: dict[str, Any], specs: list[str] | None) -> tuple[Setup, dict[str, Setup]]:
     """Plain decoding, and each method under the same conditions."""
-    configured = {key: fields.pop(key) for key in measuring.METHOD_FIELDS if key in fields}
+    configured = {key: fields.pop(key) for key in METHOD_FIELDS if key in fields}
     offered = measuring.take_drafts(fields)
     baseline = Setup(**fields, method=PLAIN)
     if configured and specs is not None:
@@ -75,7 +69,7 @@ def _setups(fields: dict[str, Any], specs: list[str] | None) -> tuple[Setup, dic
         wanted = {str(configured.get("method", "auto")): configured}
     else:
         default = ["auto", "lookup", *(["draft"] if offered["draft"] else [])]
-        wanted = {spec: _parse(spec) for spec in specs or default if spec != PLAIN}
+        wanted = _rows([spec for spec in specs or default if spec != PLAIN])
     setups = {}
     for name, own in wanted.items():
         try:
@@ -88,14 +82,14 @@ def _setups(fields: dict[str, Any], specs: list[str] | None) -> tuple[Setup, dic
 
 
 def _setup(baseline: Setup, offered: dict[str, Any], own: dict[str, Any]) -> Setup:
-    own = {"method": "auto"} | own
+    own = expanded(own)
     if "draft" not in own:
         # A method that takes fewer drafts than were named gets the smallest.
-        most = registry.look_up("method", registry.METHODS, own["method"]).drafts[-1]
+        most = registry.find_method(own["method"]).drafts[-1]
         own = {key: names[-most:] if most else () for key, names in offered.items()} | own
     setup = dataclasses.replace(baseline, **own)
-    for key in _KINDS:
-        if key not in _OWN_FIELDS and getattr(setup, key) != getattr(baseline, key):
+    for key in FIELDS:
+        if key not in ("method", *SPEC_FIELDS) and getattr(setup, key) != getattr(baseline, key):
             raise SpecdecError(
                 f"It sets {key} to {getattr(setup, key)!r}, but all methods must share the "
                 f"run's {getattr(baseline, key)!r}. Pass the same value as --{key}."
@@ -103,27 +97,14 @@ def _setup(baseline: Setup, offered: dict[str, Any], own: dict[str, Any]) -> Set
     return setup
 
 
-def _parse(spec: str) -> dict[str, Any]:
-    if spec.endswith((".json", ".py")):
-        return read_config(spec)
-    method, *settings = spec.split(":")
-    fields: dict[str, Any] = {"method": method}
-    for setting in settings:
-        key, _, text = setting.partition("=")
-        if key not in _OWN_FIELDS:
-            raise SpecdecError(
-                f"Method {spec} has an unknown option, {key!r}. Choose from "
-                f"{', '.join(_OWN_FIELDS[1:])}."
-            )
-        fields[key] = _value(_KINDS[key], text)
-    return fields
-
-
-def _value(kind: str, text: str) -> Any:
-    """`Setup` refuses what does not come out with the right type."""
-    if kind in ("list", "integers"):
-        return [_value("text" if kind == "list" else "integer", item) for item in text.split("+")]
-    try:
-        return text if kind == "text" else json.loads(text or "true")
-    except ValueError:
-        return text
+def _rows(specs: list[str]) -> dict[str, dict[str, Any]]:
+    """The fields of each row, by the name before its `=`, or else by its spec."""
+    rows: dict[str, dict[str, Any]] = {}
+    for row in specs:
+        name, _, spec = row.partition("=")
+        if not (name and spec) or ":" in name or os.path.exists(row):
+            name = spec = row
+        fields = read_config(spec) if spec.endswith((".json", ".py")) else {"method": spec}
+        if rows.setdefault(name, fields) != fields:
+            raise SpecdecError(f"Two methods are named {name}. Give each its own name.")
+    return rows

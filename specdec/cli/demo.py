@@ -16,8 +16,7 @@ from rich.text import Text
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods import METHODS
-from specdec.methods.registry import describe_method, look_up
+from specdec.methods.registry import describe_method, find_method
 from specdec.methods.setups import Setup
 from specdec.runtime import inputs
 from specdec.runtime.side_by_side import Race, Side
@@ -25,7 +24,7 @@ from specdec.runtime.side_by_side import Race, Side
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain in simple terms how a refrigerator keeps food cold."
-_GUESSED = "green"
+_DRAFTED = "green"
 
 
 def define(values: flags.FlagValues) -> None:
@@ -35,7 +34,7 @@ def define(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     fields: dict[str, Any] = options.setup_fields(values) | {"batch_size": 1}
-    takes_draft = 1 in look_up("method", METHODS, fields["method"]).drafts
+    takes_draft = 1 in find_method(str(fields["method"])).drafts
     if fields["target"] == _TARGET and fields["draft"] is None and takes_draft:
         fields["draft"] = [_DRAFT]
     setup, prompt = Setup(**fields), str(values["prompt"].value)
@@ -61,12 +60,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             grid.add_row(*map(_panel, race.sides))
             live.update(grid, refresh=True)
     speedup, remarks = race.verdict()
-    key = (_GUESSED.capitalize(), _GUESSED), " tokens were drafted.\n"
+    key = (_DRAFTED.capitalize(), _DRAFTED), " tokens were drafted.\n"
     console.print(Text.assemble(*key, (speedup, "bold"), remarks))
 
 
 def _panel(side: Side) -> Panel:
     text = Text()
     for span in side.spans:
-        text.append(for_terminal(span.text), _GUESSED if all(span.guessed) else None)
+        text.append(for_terminal(span.text), _DRAFTED if all(span.guessed) else None)
     return Panel(text, title=side.title, subtitle=side.figures)

@@ -23,7 +23,7 @@ from specdec.methods.setups import Setup
 from specdec.results import Result
 from specdec.runtime import inputs
 
-_FEW_TOKENS_A_ROUND = 1.1
+_LOW_ACCEPTANCE_LENGTH = 1.1
 
 
 def define(values: flags.FlagValues) -> None:
@@ -94,16 +94,16 @@ def _shown(text: str) -> str:
 
 
 def _summarize(result: Result, setup: Setup) -> None:
-    stats, pace = result.stats, result.stats.tokens_per_round or 0.0
+    stats, length = result.stats, result.stats.tokens_per_round or 0.0
     parts = [
-        f"{len(result.tokens)} tokens in {stats.rounds} rounds ({pace:.2f} a round)",
-        f"{stats.accepted} of {stats.drafted} guesses accepted",
+        f"{len(result.tokens)} tokens in {stats.rounds} rounds (acceptance length {length:.2f})",
+        f"{stats.accepted} of {stats.drafted} draft tokens accepted",
         f"ended by {result.finish_reason}",
     ]
     if setup.temperature > 0:
         parts.append(f"seed {result.seed}")
     if not result.exact:
         parts.append("LOSSY: this is not the target's own output")
-    if stats.drafted and stats.rounds >= 32 and pace < _FEW_TOKENS_A_ROUND:
+    if stats.drafted and stats.rounds >= 32 and length < _LOW_ACCEPTANCE_LENGTH:
         parts.append("speculation gained almost nothing here")
     options.note(f"[{'; '.join(parts)}]")

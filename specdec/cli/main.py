@@ -10,15 +10,17 @@ from typing import Any
 import jax
 from absl import flags
 
+from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.compilation import cache_compilations
 from specdec.io.escaping import for_terminal
+from specdec.methods import plugins
 
 # Each is a module of this package with `define(values)` and `main(values, arguments)`.
 COMMANDS = {
     "generate": "Answer a prompt, or a file of prompts.",
     "demo": "Show plain and speculative decoding side by side.",
-    "bench": "Race methods against plain decoding on your prompts.",
+    "bench": "Benchmark methods against plain decoding on your prompts.",
     "estimate": "Predict what a draft model will gain, in a short run.",
     "tune": "Search for the fastest set-up, and write its config.",
     "train": "Fine-tune a model, or train a drafter for it.",
@@ -55,6 +57,7 @@ def _run_command(argv: Sequence[str]) -> None:
     # A registry of its own, so that another command's flags are refused.
     values = flags.FlagValues()
     command.define(values)
+    options.define(values, "list", "plugins", "Modules to import first, which register names.", [])
     if {"--help", "-h"} & set(argv):
         print(f"{command.__doc__}\n{values.get_help(include_special_flags=False)}")
         return
@@ -63,6 +66,8 @@ def _run_command(argv: Sequence[str]) -> None:
         raise SpecdecError(
             f"{arguments[0]!r} is not a flag. Write flags as --name=value, and quote their values."
         )
+    for module in values["plugins"].value or ():
+        plugins.import_module(module)
     command.main(values, arguments)
 
 

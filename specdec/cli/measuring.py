@@ -1,7 +1,6 @@
 """What `bench`, `estimate` and `tune` share."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +13,7 @@ from specdec.analysis.bench import benchmarking
 from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.prompts import read_prompts
-from specdec.methods.setups import Setup
-
-DRAFT_FIELDS = ("draft", "draft_quantize")
-METHOD_FIELDS = (
-    *("method", "verifier", "lenience", "threshold"),
-    *(field.name for field in dataclasses.fields(Setup) if field.metadata["of_method"]),
-)
+from specdec.methods.setups import DRAFT_FIELDS, METHOD_FIELDS
 
 
 def define(values: flags.FlagValues, *, max_new_tokens: int, limit: int | None = None) -> None:

@@ -1,6 +1,5 @@
 """The flags that describe a `Setup`."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Collection
@@ -10,17 +9,17 @@ from absl import flags
 
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods.setups import Setup, read_config
+from specdec.methods.setups import FIELDS, TYPES, read_config
 
 _DEFINERS: dict[str, Any] = {
     "text": flags.DEFINE_string,
     "texts": flags.DEFINE_multi_string,
     "list": flags.DEFINE_list,
-    "integers": flags.DEFINE_list,
     "integer": flags.DEFINE_integer,
     "number": flags.DEFINE_float,
     "switch": flags.DEFINE_bool,
 }
+_KINDS = {str: "text", int: "integer", float: "number", bool: "switch"}
 
 
 def define(values: flags.FlagValues, kind: str, name: str, about: str, default: Any = None) -> None:
@@ -30,15 +29,17 @@ def define(values: flags.FlagValues, kind: str, name: str, about: str, default: 
 def define_setup(values: flags.FlagValues, without: Collection[str] = (), **defaults: Any) -> None:
     """Defines `--config` and a flag for each field of `Setup`."""
     define(values, "text", "config", "A JSON or ml_collections file of these flags. Flags win.")
-    for field in dataclasses.fields(Setup):
-        if field.name not in without:
-            default = defaults.get(field.name, None if field.default == () else field.default)
-            define(values, field.metadata["kind"], field.name, field.metadata["help"], default)
+    for name, field in FIELDS.items():
+        if name not in without:
+            default = defaults.get(name, None if field.default == () else field.default)
+            # A stop string may hold a comma, so its flag is repeated instead.
+            kind = "texts" if name == "stop" else "list" if field.default == () else None
+            define(values, kind or _KINDS[TYPES[name]], name, field.metadata["help"], default)
 
 
 def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
     """The command's defaults, overridden by the config file, overridden by the flags given."""
-    names = [field.name for field in dataclasses.fields(Setup) if field.name in values]
+    names = [name for name in FIELDS if name in values]
     config = {} if values["config"].value is None else read_config(values["config"].value)
     given: dict[str, Any] = {name: values[name].value for name in names if values[name].present}
     for name in given.keys() & {"length", "exit_layers"}:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from specdec.contracts import Drafter, Model
 from specdec.early_exit import Calm, Confirm, Converged, EarlyExit, Policy, Ponder, SelfDraft, View
@@ -11,31 +11,21 @@ from specdec.early_exit.parts import check_transformer
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
 from specdec.io.prompts import read_prompts
-
-if TYPE_CHECKING:
-    from specdec.methods.registry import Parts
+from specdec.methods.parts import Parts
 
 EXITING = ("exit_layers", "exit_policy", "exit_threshold", "exit_queue", "heads")
 CALIBRATING = ("tolerance", "calibration")
 
 _CALM = ("margin", "top", "cosine", "classifier")
-_CONFIRMING, _DECIDING = ("lens", "probe", "draft"), (*_CALM, "converged", "ponder")
-POLICY_HELP = f"For confirm: {', '.join(_CONFIRMING)}. Otherwise: {', '.join(_DECIDING)}."
-
-
-def check_confirm(options: Mapping[str, Any]) -> None:
-    _check_policy(options, _CONFIRMING)
-
-
-def check_calm(options: Mapping[str, Any]) -> None:
-    _check_policy(options, _DECIDING)
+CONFIRMING, DECIDING = ("lens", "probe", "draft"), (*_CALM, "converged", "ponder")
+POLICY_HELP = f"For confirm: {', '.join(CONFIRMING)}. Otherwise: {', '.join(DECIDING)}."
 
 
 def check_self(options: Mapping[str, Any]) -> None:
     if "skip" in options:
         _refuse(options, ("exit_layers", "exit_policy"), "together with skip")
     if "exit_policy" in options:
-        _check_policy(options, _DECIDING)
+        check_policy(DECIDING, options)
         return
     _refuse(options, ("exit_threshold", "exit_decay", "exit_queue"), "without an exit_policy")
     if len(options.get("exit_layers", ())) > 1:
@@ -48,7 +38,7 @@ def check_self(options: Mapping[str, Any]) -> None:
             )
 
 
-def confirming_target(parts: "Parts") -> Model:
+def confirming_target(parts: Parts) -> Model:
     target: Any = parts.target
     check_transformer(target)
     policy = Confirm(**parts.given(threshold="exit_threshold", measure="exit_policy"))
@@ -56,11 +46,11 @@ def confirming_target(parts: "Parts") -> Model:
     return _calibrated(_exiting(parts, target, policy, draft=parts.drafts[0], **tenth), parts)
 
 
-def calm_target(parts: "Parts") -> Model:
+def calm_target(parts: Parts) -> Model:
     return _calibrated(_exiting(parts, parts.target, _policy(parts)), parts)
 
 
-def self_drafter(parts: "Parts") -> Drafter:
+def self_drafter(parts: Parts) -> Drafter:
     options = parts.options
     model: Any = parts.drafts[0] if parts.drafts else parts.target
     if "exit_policy" in options:
@@ -73,7 +63,7 @@ def self_drafter(parts: "Parts") -> Drafter:
     return SelfDraft(model, **rule | parts.given(length="length"))
 
 
-def _policy(parts: "Parts") -> Policy:
+def _policy(parts: Parts) -> Policy:
     name, threshold = parts.options.get("exit_policy"), parts.given(threshold="exit_threshold")
     if name == "ponder":
         return Ponder()
@@ -83,16 +73,16 @@ def _policy(parts: "Parts") -> Policy:
     return Calm(**threshold, **settings, horizon=max(parts.generating["max_new_tokens"], 1))
 
 
-def _heads(parts: "Parts") -> Any:
+def _heads(parts: Parts) -> Any:
     return load(parts.options["heads"]) if "heads" in parts.options else None
 
 
-def _exiting(parts: "Parts", model: Any, policy: Policy, **defaults: Any) -> EarlyExit:
+def _exiting(parts: Parts, model: Any, policy: Policy, **defaults: Any) -> EarlyExit:
     settings = defaults | parts.given(layers="exit_layers", queue="exit_queue")
     return EarlyExit(model, policy, heads=_heads(parts), **settings)
 
 
-def _calibrated(model: EarlyExit, parts: "Parts") -> EarlyExit:
+def _calibrated(model: EarlyExit, parts: Parts) -> EarlyExit:
     if "tolerance" not in parts.options:
         return model
     prompts = [record.first_prompt() for record in read_prompts(parts.options["calibration"])]
@@ -101,7 +91,7 @@ def _calibrated(model: EarlyExit, parts: "Parts") -> EarlyExit:
     return calibrate(model, prompts, parts.options["tolerance"], **options).model
 
 
-def _check_policy(options: Mapping[str, Any], names: tuple[str, ...]) -> None:
+def check_policy(names: tuple[str, ...], options: Mapping[str, Any]) -> None:
     name = options.get("exit_policy", names[0])
     if name not in names:
         raise SpecdecError(f"This method has no exit_policy {name!r:.40}. Choose from {names}.")

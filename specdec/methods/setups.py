@@ -1,12 +1,13 @@
 """A whole set-up as plain values: what flags and config files describe."""
 
 import dataclasses
+import functools
 import json
 import os
 import runpy
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
@@ -15,97 +16,93 @@ from specdec.contracts import MOST_SLOTS, Model, Sampling, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.io.loading import load
-from specdec.methods import exit_methods, registry
+from specdec.methods import exit_methods, plugins, registry
+from specdec.methods.parts import RULES, Parts
 from specdec.models.sharding import parse_mesh
 from specdec.runtime import inputs, scheduling
 
 SETUP_VERSION = 1
 _LARGEST_FILE = 1 << 20
+_SPEC = "or module:Class. Add :field=value to set a field."
 _QUANTIZATIONS = dict.fromkeys(("none", "int8", "int4"))
+_VERIFIER_FLAGS = {"lenient": "lenience", "threshold": "threshold"}
 
 
-def _option(kind: str, description: str, default: Any = None, *, of_method: bool = False) -> Any:
-    about = {"kind": kind, "help": description, "of_method": of_method}
+def _option(description: str, default: Any = None, *, of_method: bool = False) -> Any:
+    about = {"help": description, "of_method": of_method}
     return dataclasses.field(default=default, metadata=about)
+
+
+_of_method = functools.partial(_option, of_method=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """Each field is a flag and a key of config files. One that would have no effect is refused."""
+    """Each field is a flag and a key of config files. One that would have no effect is refused.
 
-    target: str = _option("text", "The model whose output is wanted: a hub name or a folder.")
-    revision: str | None = _option("text", "The target's branch, tag or commit on the hub.")
-    dtype: str | None = _option("text", "The target's precision: float32 or bfloat16.")
-    quantize: str | None = _option("text", "The target's weights: none, int8 or int4.")
-    draft: tuple[str, ...] = _option("list", "Draft models, largest first.", ())
+    `method` and `verifier` are specs: a name or `module:Class`, and then any scalar fields of that
+    plug-in, as in `lookup:min_match=2`.
+    """
+
+    target: str = _option("The model whose output is wanted: a hub name or a folder.")
+    revision: str | None = _option("The target's branch, tag or commit on the hub.")
+    dtype: str | None = _option("The target's precision: float32 or bfloat16.")
+    quantize: str | None = _option("The target's weights: none, int8 or int4.")
+    draft: tuple[str, ...] = _option("Draft models, largest first.", ())
     draft_quantize: tuple[str, ...] = _option(
-        "list", "none, int8 or int4, for all drafts or each. Default: int8 on the CPU kernels.", ()
+        "none, int8 or int4, for all drafts or each. Default: int8 on the CPU kernels.", ()
     )
 
-    mesh: str | None = _option("text", "Spread over devices, as in data=2,model=4.")
-    shard_draft: bool = _option("switch", "Split the drafts too, instead of copying them.", False)
-    offload: bool = _option("switch", "For a target that is larger than memory.", False)
-    coordinator: str | None = _option(
-        "text", "With several hosts: HOST:PORT of the first, or auto."
-    )
-    processes: int | None = _option("integer", "With a coordinator: the number of hosts.")
-    process_id: int | None = _option("integer", "With a coordinator: this host's number, from 0.")
+    mesh: str | None = _option("Spread over devices, as in data=2,model=4.")
+    shard_draft: bool = _option("Split the drafts too, instead of copying them.", False)
+    offload: bool = _option("For a target that is larger than memory.", False)
+    coordinator: str | None = _option("With several hosts: HOST:PORT of the first, or auto.")
+    processes: int | None = _option("With a coordinator: the number of hosts.")
+    process_id: int | None = _option("With a coordinator: this host's number, from 0.")
 
-    method: str = _option("text", f"One of {', '.join(registry.METHODS)}.", "auto")
-    length: tuple[int, ...] = _option(
-        "integers", "The depth of a draft, for each level of a chain.", (), of_method=True
-    )
-    nodes: int | None = _option("integer", "The size of a tree.", of_method=True)
-    rule: str | None = _option(
-        "text", f"When drafting stops: {', '.join(registry.RULES)}.", of_method=True
-    )
-    confidence: float | None = _option("number", "Where rule=confidence stops.", of_method=True)
-    lookup: bool = _option("switch", "Lookup drafts for the last draft.", False, of_method=True)
-    translate: bool = _option("switch", "The drafts have another tokenizer.", False, of_method=True)
-    heads: str | None = _option("text", "A folder that `specdec train` wrote.", of_method=True)
-    index: str | None = _option("text", "A file that `specdec index` wrote.", of_method=True)
+    method: str = _option(f"{', '.join(registry.METHODS)}, {_SPEC}", "auto")
+    length: tuple[int, ...] = _of_method("The depth of a draft, for each level of a chain.", ())
+    nodes: int | None = _of_method("The size of a tree.")
+    rule: str | None = _of_method(f"When drafting stops: {', '.join(RULES)}.")
+    confidence: float | None = _of_method("Where rule=confidence stops.")
+    lookup: bool = _of_method("Lookup drafts for the last draft.", False)
+    translate: bool = _of_method("The drafts have another tokenizer.", False)
+    heads: str | None = _of_method("A folder that `specdec train` wrote.")
+    index: str | None = _of_method("A file that `specdec index` wrote.")
 
-    exit_layers: tuple[int, ...] = _option(
-        "integers", "After how many layers a token may exit.", (), of_method=True
+    exit_layers: tuple[int, ...] = _of_method("After how many layers a token may exit.", ())
+    exit_policy: str | None = _of_method(exit_methods.POLICY_HELP)
+    exit_threshold: float | None = _of_method("The confidence that an exit needs. Default: 0.9.")
+    exit_decay: float | None = _of_method("How fast that falls along an answer. CALM has 4.")
+    exit_queue: int | None = _of_method(
+        "How many tokens may wait for skipped layers. 0 fills those in."
     )
-    exit_policy: str | None = _option("text", exit_methods.POLICY_HELP, of_method=True)
-    exit_threshold: float | None = _option(
-        "number", "The confidence that an exit needs. Default: 0.9.", of_method=True
+    tolerance: float | None = _of_method(
+        "Sets the threshold: how far answers may stray, from 0 to 1."
     )
-    exit_decay: float | None = _option(
-        "number", "How fast that falls along an answer. CALM has 4.", of_method=True
-    )
-    exit_queue: int | None = _option(
-        "integer", "Tokens that may wait for skipped layers. 0 fills those in.", of_method=True
-    )
-    tolerance: float | None = _option(
-        "number", "Sets the threshold: how far answers may stray, from 0 to 1.", of_method=True
-    )
-    calibration: str | None = _option("text", "Prompts for the tolerance: a file.", of_method=True)
-    skip: tuple[str, ...] = _option(
-        "list", "Layers that a self-draft leaves out, as in 9,10,11.mlp.", (), of_method=True
+    calibration: str | None = _of_method("Prompts for the tolerance: a file.")
+    skip: tuple[str, ...] = _of_method(
+        "Layers that a self-draft leaves out, as in 9,10,11.mlp.", ()
     )
 
-    verifier: str = _option("text", f"One of {', '.join(registry.VERIFIERS)}.", "match")
-    lenience: float | None = _option("number", "For the lossy verifier lenient: from 0 to 1.")
-    threshold: float | None = _option("number", "For the lossy verifier threshold: a probability.")
+    verifier: str = _option(f"{', '.join(registry.VERIFIERS)}, {_SPEC}", "match")
+    lenience: float | None = _option("For the lossy verifier lenient: from 0 to 1.")
+    threshold: float | None = _option("For the lossy verifier threshold: a probability.")
 
-    temperature: float = _option("number", "0 is greedy.", 0.0)
-    top_k: int = _option("integer", "Keep this many tokens. 0 keeps all.", 0)
-    top_p: float = _option("number", "Keep this much probability.", 1.0)
-    min_p: float = _option("number", "Keep tokens with this share of the top probability.", 0.0)
-    repetition_penalty: float = _option("number", "Above 1, discourages repeats.", 1.0)
-    seed: int | None = _option("integer", "By default, a fresh one.")
-    max_new_tokens: int = _option(
-        "integer", "The limit for each answer.", scheduling.DEFAULT_TOKENS
-    )
-    stop: tuple[str, ...] = _option("texts", "A string that ends an answer. May repeat.", ())
-    chat: bool = _option("switch", "Apply the model's chat template.", True)
-    batch_size: int = _option("integer", "Prompts decoded together.", 1)
+    temperature: float = _option("0 is greedy.", 0.0)
+    top_k: int = _option("Keep this many tokens. 0 keeps all.", 0)
+    top_p: float = _option("Keep this much probability.", 1.0)
+    min_p: float = _option("Keep tokens with this share of the top probability.", 0.0)
+    repetition_penalty: float = _option("Above 1, discourages repeats.", 1.0)
+    seed: int | None = _option("By default, a fresh one.")
+    max_new_tokens: int = _option("The limit for each answer.", scheduling.DEFAULT_TOKENS)
+    stop: tuple[str, ...] = _option("A string that ends an answer. May repeat.", ())
+    chat: bool = _option("Apply the model's chat template.", True)
+    batch_size: int = _option("Prompts decoded together.", 1)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _typed(field, getattr(self, field.name)))
+        vars(self).update({name: _typed(name, getattr(self, name)) for name in FIELDS})
+        vars(self).update({k: _typed(k, value) for k, value in expanded(self.changed()).items()})
         if not self.target:
             raise SpecdecError("No target was given. Name one with --target=NAME_OR_FOLDER.")
         self._check_method()
@@ -119,20 +116,23 @@ class Setup:
 
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults."""
-        fields = dataclasses.fields(self)
-        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        return {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
 
     def make_sampling(self) -> Sampling:
         return Sampling(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampling)})
 
     def make_verifier(self) -> Verifier:
-        settings = []
-        for option, verifier in (("lenience", "lenient"), ("threshold", "threshold")):
-            if getattr(self, option) is not None:
+        name, texts = plugins.split(registry.VERIFIERS, self.verifier)
+        build = plugins.find("verifier", registry.VERIFIERS, name, Verifier)
+        fields, required = plugins.parameters(build)
+        settings = plugins.read_settings(fields, texts)
+        for verifier, flag in _VERIFIER_FLAGS.items():
+            if getattr(self, flag) is not None:
                 if self.verifier != verifier:
-                    raise SpecdecError(f"{option} applies only with verifier={verifier}.")
-                settings.append(getattr(self, option))
-        return registry.look_up("verifier", registry.VERIFIERS, self.verifier)(*settings)
+                    raise SpecdecError(f"{flag} applies only with verifier={verifier}.")
+                return build(getattr(self, flag))
+        plugins.check_settings(f"verifier={name}", fields, required, settings)
+        return plugins.make(Verifier, build, **settings)
 
     def load_target(self, loader: Callable[..., Model] = load) -> Model:
         quantize = None if self.quantize == "none" else self.quantize
@@ -166,8 +166,8 @@ class Setup:
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
         shared = {name: getattr(self, name) for name in same}
         shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling()}
-        method = registry.METHODS[self.method]
-        parts = registry.Parts(target, drafts, self.batch_size, self._method_options(), shared)
+        method, options = self._method, self._method_options()
+        parts = Parts(target, drafts, self.batch_size, options, shared, self._settings())
         lossy = {"target": method.target(parts)} if method.target else {}
         return shared | {"drafter": method.build(parts)} | lossy
 
@@ -175,24 +175,34 @@ class Setup:
         return json.dumps({"version": SETUP_VERSION, **self.changed()}, indent=2) + "\n"
 
     @property
+    def _method(self) -> registry.Method:
+        return registry.find_method(self.method)
+
+    @property
     def _drafts_with_copy(self) -> bool:
-        return registry.METHODS[self.method].copies_target and len(self.draft_quantize) == 1
+        return self._method.copies_target and len(self.draft_quantize) == 1
 
     def _method_options(self) -> dict[str, Any]:
-        names = {field.name for field in dataclasses.fields(self) if field.metadata["of_method"]}
-        return {name: value for name, value in self.changed().items() if name in names}
+        return {name: value for name, value in self.changed().items() if name in _OF_METHODS}
+
+    def _settings(self) -> dict[str, Any]:
+        """The drafter's fields that `method` sets."""
+        method, (name, texts) = self._method, plugins.split(registry.METHODS, self.method)
+        settings = plugins.read_settings(method.fields, texts)
+        known = dict.fromkeys(method.options, plugins.ANY) | dict(method.fields)
+        required = set(method.required) - set(method.options)
+        plugins.check_settings(f"method={name}", known, required, settings)
+        return settings
 
     def _check_method(self) -> None:
-        method, options = (
-            registry.look_up("method", registry.METHODS, self.method),
-            self._method_options(),
-        )
+        method, options = self._method, self._method_options()
+        self._settings()
         for name in options.keys() - set(method.options):
             takers = [key for key, other in registry.METHODS.items() if name in other.options]
             raise SpecdecError(
                 f"{name} does not apply to method={self.method}, only to {', '.join(takers)}."
             )
-        for name in set(method.required) - options.keys():
+        for name in set(method.required) & set(method.options) - options.keys():
             raise SpecdecError(f"method={self.method} needs --{name}.")
         method.check(self.changed())
         for size in (*self.length, *([] if self.nodes is None else [self.nodes])):
@@ -202,11 +212,11 @@ class Setup:
         is_timed = self.method == "auto" or self.rule == "cost"
         if is_timed and not isinstance(self.make_verifier(), verifiers.Match):
             raise SpecdecError(
-                f"With verifier={self.verifier} the tokens depend on the guesses, and method=auto "
-                "and rule=cost choose those by timing, so a seed would not repeat. Name a method "
-                "with a fixed rule, such as --method=draft."
+                f"With verifier={self.verifier} the tokens depend on the draft, which method=auto "
+                "and rule=cost size by timing, so a seed would not repeat. Name a method with a "
+                "fixed rule, such as --method=draft."
             )
-        registry.look_up("rule", registry.RULES, self.rule or "fixed")
+        plugins.look_up("rule", RULES, options.get("rule", "fixed"))
         if self.confidence is not None:
             check_number("confidence", self.confidence, 0, 1)
             if self.rule != "confidence":
@@ -230,7 +240,7 @@ class Setup:
                 raise SpecdecError(f"{name} applies only with --{' and --'.join(others)}.")
 
     def _check_drafts(self) -> None:
-        allowed = registry.METHODS[self.method].drafts
+        allowed = self._method.drafts
         if len(self.draft) not in allowed:
             wanted = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
             fitting = [k for k, m in registry.METHODS.items() if len(self.draft) in m.drafts]
@@ -244,20 +254,59 @@ class Setup:
         if len(self.draft_quantize) not in (0, min(1, count), count):
             raise SpecdecError("draft_quantize needs --draft, and one value or one for each draft.")
         for kind in (*self.draft_quantize, self.quantize or "none"):
-            registry.look_up("quantization", _QUANTIZATIONS, kind)
+            plugins.look_up("quantization", _QUANTIZATIONS, kind)
 
 
-def _typed(field: dataclasses.Field[Any], value: Any) -> Any:
+FIELDS = {field.name: field for field in dataclasses.fields(Setup)}
+TYPES: dict[str, Any] = {name: (get_args(f.type) or [f.type])[0] for name, f in FIELDS.items()}
+"""The type of each field's value, or of its items."""
+_OF_METHODS = tuple(name for name, field in FIELDS.items() if field.metadata["of_method"])
+DRAFT_FIELDS = ("draft", "draft_quantize")
+METHOD_FIELDS = ("method", "verifier", *_VERIFIER_FLAGS.values(), *_OF_METHODS)
+SPEC_FIELDS = (*METHOD_FIELDS[1:], *DRAFT_FIELDS, "quantize", "dtype")
+"""The fields that the spec of a method can set."""
+
+
+def expanded(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Moves the settings of `fields["method"]` that are flags to their own keys.
+
+    So `draft:length=3` is the same set-up as `--method=draft --length=3`. After `verifier=`, the
+    verifier's own fields go to its spec. All other settings stay in the method's.
+    """
+    name, settings = plugins.split(registry.METHODS, str(fields.get("method", Setup.method)))
+    method, found = registry.find_method(name), dict[str, Any](method=name)
+    of_verifier: set[str] = set()
+    while settings:
+        key, _, text = (setting := settings.pop(0)).partition("=")
+        if key == "verifier":
+            found[key], settings = plugins.split(registry.VERIFIERS, ":".join([text, *settings]))
+            build = plugins.find(key, registry.VERIFIERS, found[key], Verifier)
+            of_verifier = plugins.parameters(build)[0].keys() - {_VERIFIER_FLAGS.get(found[key])}
+        elif key in of_verifier:
+            found["verifier"] += f":{setting}"
+        elif (key := method.flags.get(key, key)) in SPEC_FIELDS and key not in method.fields:
+            found[key] = _parsed(key, text)
+        else:
+            found["method"] += f":{setting}"
+    for key in found.keys() & fields.keys() - {"method"}:
+        raise SpecdecError(f"{key} is set both in method={fields['method']} and on its own.")
+    return {**fields, **found}
+
+
+def _parsed(name: str, text: str) -> Any:
+    """A field's value in a spec. `_typed` refuses what does not come out with the right type."""
+    parse = str if TYPES[name] is str else plugins.parse
+    return [parse(item) for item in text.split("+")] if FIELDS[name].default == () else parse(text)
+
+
+def _typed(name: str, value: Any) -> Any:
     """The value in the field's own form. Config files can hold anything."""
     if value is None:
-        return field.default
-    kind = field.metadata["kind"]
-    listed = kind in ("list", "texts", "integers")
-    allowed = {"switch": (bool,), "number": (int, float), "integer": (int,), "integers": (int,)}
+        return FIELDS[name].default
+    listed, kind = FIELDS[name].default == (), TYPES[name]
     items = tuple(value) if listed and isinstance(value, list | tuple) else (value,)
-    types = allowed.get(kind, (str,))
-    if any(type(item) not in types for item in items):
-        raise SpecdecError(f"{field.name} takes {types[-1].__name__} values, not {value!r:.60}.")
+    if any(type(item) not in ((int, float) if kind is float else (kind,)) for item in items):
+        raise SpecdecError(f"{name} takes {kind.__name__} values, not {value!r:.60}.")
     return items if listed else value
 
 
@@ -265,6 +314,7 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
     """Fields of `record` from JSON, or from a Python file with an ml_collections `get_config`."""
     try:
         if Path(path).suffix == ".py":
+            plugins.search_current_directory()
             values = runpy.run_path(os.fspath(path))["get_config"]().to_dict()
         else:
             with open(path, "rb") as file:
@@ -282,9 +332,5 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
             f"The config {path} has version {version!r:.20}, but this specdec reads version "
             f"{SETUP_VERSION}. Upgrade specdec."
         )
-    known = [field.name for field in dataclasses.fields(record)]
-    if unknown := [name for name in values if name not in known]:
-        raise SpecdecError(
-            f"The config {path} has an unknown key, {unknown[0]!r:.40}. Keys: {', '.join(known)}."
-        )
+    plugins.check_keys(f"The config {path}", values, [f.name for f in dataclasses.fields(record)])
     return values

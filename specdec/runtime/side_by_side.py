@@ -1,4 +1,4 @@
-"""One prompt, decoded plainly and speculatively in a fair race. Others draw it."""
+"""One prompt, decoded plainly and speculatively in turns, for the demo and for notebooks."""
 
 import dataclasses
 import time
@@ -16,7 +16,7 @@ from specdec.runtime.scheduling import Job, single_job
 
 @dataclasses.dataclass
 class Side:
-    """A contestant, with the seconds of its own turns."""
+    """One of the two decodes, with the seconds of its own turns."""
 
     title: str
     job: Job
@@ -41,7 +41,7 @@ class Side:
 
 
 class Race:
-    """The sides take turns on the machine. Making one compiles both and reads the prompt, untimed.
+    """The sides take turns on the machine. Making one compiles both and runs the prefill, untimed.
 
     Takes the options of `generate`. A `target` among them is a lossy model for the second side.
     """
@@ -75,17 +75,27 @@ class Race:
     def verdict(self) -> tuple[str, str]:
         """The speed-up, and the sentences that follow it."""
         plain, fast, result = self.plain, self.fast, self.fast.result
+        decoder = fast.job.decoder
         if plain.result.tokens == result.tokens:
             sameness = "The tokens are the same."
         elif not result.exact:
             sameness = "The tokens differ: this method is lossy."
-        elif not fast.job.decoder.verifier.shares_noise:
+        elif not (decoder.verifier.shares_noise or decoder.sampling.is_greedy):
             sameness = "The tokens differ: this verifier keeps the distribution, not the sample."
         else:
-            sameness = "The tokens differ. Outside the CPU kernels, rounding can flip a near tie."
+            sameness = f"The tokens differ. {explain_mismatch(decoder.target.skips_dead_tokens)}"
         return (
             f"Speed-up: {fast.speed / plain.speed:.2f}x",
             f" ({fast.speed:.1f} against {plain.speed:.1f} tokens/s). {sameness} "
-            f"{result.stats.accepted} of {len(result.tokens)} were drafted, which made "
-            f"{result.stats.tokens_per_round:.2f} tokens a pass of the target.",
+            f"{result.stats.accepted} of {len(result.tokens)} were drafted, for an acceptance "
+            f"length of {result.stats.tokens_per_round:.2f}.",
         )
+
+
+def explain_mismatch(native: bool) -> str:
+    """Why a method that should give plain decoding's tokens gave others."""
+    if native:
+        cause = "On the native CPU kernels rounding cannot do that, so a plug-in is at fault."
+    else:
+        cause = "Outside the native CPU kernels, rounding can flip a near tie: try dtype=float32."
+    return f"{cause} Test a verifier of your own with specdec.testing.check_verifier."

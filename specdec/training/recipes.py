@@ -8,40 +8,23 @@ from typing import Any
 
 import jax
 
+from specdec import training
 from specdec.contracts import Sampling
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
+from specdec.methods import plugins
+from specdec.methods.registry import OBJECTIVES
 from specdec.models import Transformer, TransformerConfig
 from specdec.training.examples import Example, encode_pairs, read_pairs
-from specdec.training.objective import Objective, check_choice, check_trainable
-from specdec.training.objectives.consistency import Consistency
-from specdec.training.objectives.distillation import Distillation
-from specdec.training.objectives.eagle import Eagle
-from specdec.training.objectives.exit_classifier import ExitClassifier
-from specdec.training.objectives.exit_probe import ExitProbe
-from specdec.training.objectives.layer_skip import LayerSkip
-from specdec.training.objectives.medusa import Medusa
-from specdec.training.objectives.next_token import NextToken
-from specdec.training.objectives.ponder import Ponder
-from specdec.training.objectives.tuned_lens import TunedLens
+from specdec.training.objective import Objective, check_trainable
 from specdec.training.progress import Reporter
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings
 from specdec.training.trajectories import collect
 
-OBJECTIVES: dict[str, type[Objective]] = {
-    "next_token": NextToken,
-    "consistency": Consistency,
-    "distillation": Distillation,
-    "medusa": Medusa,
-    "eagle": Eagle,
-    "layer_skip": LayerSkip,
-    "tuned_lens": TunedLens,
-    "exit_classifier": ExitClassifier,
-    "exit_probe": ExitProbe,
-    "ponder": Ponder,
-}
+OBJECTIVES.update(plugins.listed(training, Objective) | OBJECTIVES)
 
+_MODELS = {"model", "target"}
 _SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
 _COLLECTING = ("block", "sliding", "max_new_tokens", "batch_size", "augment", "seed", *_SAMPLING)
 _SIZES = (
@@ -64,7 +47,7 @@ class Recipe:
         model: What is trained, or what heads are trained for: a hub name or a folder.
         data: A file of records, which the templates `prompt`, `answer` and `group` read.
         out: The run's folder.
-        objective: A key of `OBJECTIVES`.
+        objective: A key of `OBJECTIVES` or `module:Class`, with any `:field=value` after it.
         options: The objective's own fields.
         target: The teacher, for distillation.
         scratch: Sizes for a fresh Llama, which takes only the tokenizer of `model`.
@@ -98,15 +81,10 @@ class Recipe:
         for name in ("model", "data", "out"):
             if not getattr(self, name):
                 raise SpecdecError(f"No {name} was given. Set it in the config, or with --{name}.")
-        check_choice("objective", self.objective, tuple(OBJECTIVES))
-        fields = [field.name for field in dataclasses.fields(OBJECTIVES[self.objective])]
-        if bool(self.target) != ("target" in fields):
-            need = "takes no target. Leave it out" if self.target else "needs a target. Name one"
-            raise SpecdecError(f"The objective {self.objective} {need}.")
-        _check_keys("options", self.options, [n for n in fields if n not in ("model", "target")])
-        _check_keys("scratch", self.scratch, _SIZES)
-        _check_keys("collect", self.collect, _COLLECTING)
-        _check_keys("trainer", self.trainer, [field.name for field in dataclasses.fields(Settings)])
+        self._objective()
+        plugins.check_keys("scratch", self.scratch, _SIZES)
+        plugins.check_keys("collect", self.collect, _COLLECTING)
+        plugins.check_keys("trainer", self.trainer, plugins.parameters(Settings)[0])
         self.settings()
         self._check_text()
 
@@ -117,11 +95,12 @@ class Recipe:
         """Loads the data and the models. Answers that a model writes go to `OUT.collected`."""
         pairs = read_pairs(self.data, prompt=self.prompt, answer=self.answer, group=self.group)
         models = {"model": self._model()} | ({"target": _load(self.target)} if self.target else {})
-        objective = OBJECTIVES[self.objective](**models, **self.options)
+        build, settings = self._objective()
+        objective = plugins.make(Objective, build, **models, **settings)
         examples = encode_pairs(objective.model, pairs, chat=self.chat)
         if self._writer == "data":
             return objective, examples
-        options: dict[str, Any] = {} if self.objective == "consistency" else {"block": 1}
+        options: dict[str, Any] = {} if self._needs_trajectories else {"block": 1}
         options |= {key: value for key, value in self.collect.items() if key not in _SAMPLING}
         sampling = Sampling(**{k: value for k, value in self.collect.items() if k in _SAMPLING})
         folder = f"{os.path.abspath(Path(self.out).expanduser())}.collected"
@@ -130,12 +109,36 @@ class Recipe:
             writer, examples, folder, sampling=sampling, progress=progress, **options
         )
 
+    def _objective(self) -> tuple[plugins.Build, dict[str, Any]]:
+        """What makes the objective, and its checked arguments other than the models."""
+        name, texts = plugins.split(OBJECTIVES, self.objective)
+        build = plugins.find("objective", OBJECTIVES, name, Objective)
+        fields, required = plugins.parameters(build)
+        if "target" not in fields if self.target else "target" in required:
+            need = "takes no target. Leave it out" if self.target else "needs a target. Name one"
+            raise SpecdecError(f"The objective {name} {need}.")
+        if "model" not in fields:
+            raise SpecdecError(f"The objective {name} must have a parameter named model.")
+        # `options` can hold lists and objects too.
+        own = {k: types or plugins.ANY for k, types in fields.items() if k not in _MODELS}
+        settings = plugins.read_settings(own, texts)
+        for key in settings.keys() & self.options.keys():
+            raise SpecdecError(f"{key} is set both in objective and in options.")
+        settings |= self.options
+        plugins.check_settings(f"objective={name}", own, required - _MODELS, settings)
+        return build, settings
+
+    @property
+    def _needs_trajectories(self) -> bool:
+        build = self._objective()[0]
+        return isinstance(build, type) and issubclass(build, training.Consistency)
+
     @property
     def _writer(self) -> str:
-        return self.text or ("model" if self.objective == "consistency" else "data")
+        return self.text or ("model" if self._needs_trajectories else "data")
 
     def _check_text(self) -> None:
-        writers = () if self.objective == "consistency" else ("data",)
+        writers = () if self._needs_trajectories else ("data",)
         writers += ("model",) * (not self.scratch) + ("target",) * bool(self.target)  # type: ignore[assignment]
         if self._writer not in writers:
             raise SpecdecError(
@@ -159,9 +162,3 @@ def _load(name: str) -> Transformer:
         model = load(name, native=False, dtype="float32")
     check_trainable(name, model)
     return model
-
-
-def _check_keys(section: str, values: Mapping[str, Any], known: Sequence[str]) -> None:
-    for key in values:
-        if key not in known:
-            raise SpecdecError(f"{section} has no key {key!r:.40}. Its keys: {', '.join(known)}.")

@@ -55,6 +55,8 @@ def test_a_killed_run_goes_on_without_measuring_again(models, tmp_path):
     with pytest.warns(UserWarning, match="2 of 3 batches"):
         assert run().overall["draft"].answers == 3
     assert path.read_bytes().startswith(before)
+    written = {"results.jsonl", "report.txt", "report.csv", "speedup.png", "rounds.png"}
+    assert {file.name for file in tmp_path.iterdir()} == written
     with pytest.raises(specdec.SpecdecError, match="seed was 0"):
         run(seed=1)
 
@@ -76,7 +78,7 @@ def test_racers_stay_level(models, monkeypatch):
     assert order == [pair["a"], pair["b"]] * 3
 
 
-def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1):
+def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1, slots=None):
     """Batches of 100 tokens, for which plain decoding takes 100 s."""
 
     def turn(seconds, rounds, drafted):
@@ -91,7 +93,7 @@ def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1):
         }
 
     facts = {"description": "", "exact": True, "same_noise": True, "weight_bytes": 0}
-    facts |= {"pass_seconds": passes, "paid_slots": None, "draft_seconds": None}
+    facts |= {"pass_seconds": passes, "paid_slots": slots, "draft_seconds": None}
     entries = [{"probe": {"plain": facts, "m": facts | {"draft_seconds": draft}}}]
     for each in seconds:
         turns = [{"plain": turn(100, 100, 0), "m": turn(each, rounds, 3 * rounds)}]
@@ -111,15 +113,16 @@ def test_figures_follow_from_the_entries():
     ("report", "phrases"),
     [
         (made_up([55] * 3), ["faster than", "limit is the draft model", "Use m, at 1.82x"]),
-        (made_up([170] * 3, passes=(1, 2, 3, 4)), ["SLOWER", "limit is checking", "length is 0"]),
+        (made_up([170] * 3, passes=(1, 2, 3, 4)), ["SLOWER", "limit is verifying", "length is 0"]),
         (made_up([120] * 3), ["limit is overhead", "Use plain decoding"]),
         (made_up([125] * 3, rounds=95), ["limit is acceptance: 15 of 855"]),
         (made_up([60, 95, 130]), ["not clearly", "More prompts"]),
-        (made_up([55] * 3, matched=0), ["ONLY 0 of 3"]),
+        (made_up([55] * 3, matched=0), ["ONLY 0 of 3", "a plug-in is at fault", "Use plain"]),
+        (made_up([55] * 3, matched=0, slots=3), ["ONLY 0 of 3", "flip a near tie", "Use m"]),
     ],
 )
 def test_the_verdict_names_the_cause(report, phrases):
-    text = " ".join(verdict(report))
+    text = " ".join(verdict(report.overall))
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 

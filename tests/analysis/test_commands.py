@@ -48,6 +48,8 @@ def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys):
         (["--methods=lookup:size=3"], "unknown option, 'size'"),
         (["--methods=lookup:length=x"], "length takes int"),
         (["--methods=lookup:nodes=3"], "does not apply"),
+        (["--methods=a=lookup,a=jacobi"], "Two methods are named a"),
+        (["--methods=named=hot.json"], "Method named: It sets temperature"),
         (["--methods=hot.json"], "--temperature"),
         (["--methods=lookup", "--draft=small"], "uses --draft"),
         (["--methods=lookup", "--out=in.json"], "Cannot write"),
@@ -70,5 +72,5 @@ def test_tune_writes_a_config_of_a_timed_set_up(capsys):
 
 def test_every_candidate_is_spelled_as_bench_reads_it():
     space = tuning.Space(("a", "b"), ("int4",), (2, 3), (5,), (0.5,))
-    setups = {Setup("big", **bench._parse(tuning.spell(candidate))) for candidate in space}
+    setups = {Setup("big", method=tuning.spell(candidate)) for candidate in space}
     assert len(setups) == len(list(space))

@@ -52,7 +52,7 @@ def test_simulated_rounds_are_the_real_ones(models, recorded, candidate, build, 
 
 def trace_of(truth, **guesses):
     drafts = {
-        name: traces.Guesses([[token] for token in tokens], [[1.0]] * len(tokens))
+        name: traces.Choices([[token] for token in tokens], [[1.0]] * len(tokens))
         for name, tokens in guesses.items()
     }
     return traces.Trace(truth, len(truth), drafts, [[]] * len(truth))

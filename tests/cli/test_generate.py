@@ -45,7 +45,7 @@ def test_a_draft_prints_plain_decodings_text_and_says_what_ran(command):
     flags = ["--prompt=hello", "--method=draft", "--draft=MODEL", "--max_new_tokens=12"]
     status, out, err = command(*flags)
     assert (status, out) == (0, json.loads(plain)["text"] + "\n")
-    assert "Method draft: DraftModel(" in err and "guesses accepted" in err
+    assert "Method draft: DraftModel(" in err and "draft tokens accepted" in err
 
     flags.remove("--method=draft")
     status, out, _ = command(*flags, name="demo")
@@ -91,6 +91,7 @@ def test_an_index_feeds_the_corpus_method(command, tmp_path):
         ("--prompt=a --method=lookup --nodes=4", "nodes does not apply"),
         ("--prompt=a --method=lookup --length=x", "whole numbers"),
         ("--prompt=a --method=lookup --length=0", "from 1 to"),
+        ("--prompt=a --method=draft --draft=MODEL --rule=", "no rule ''"),
         ("--prompt=a --method=corpus", "needs --index"),
         ("--prompt=a --verifier=rejection", "would not repeat"),
         ("--prompt=a --batch_size=2000000000", "GB is available"),

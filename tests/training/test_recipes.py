@@ -8,6 +8,7 @@ import specdec
 from specdec import SpecdecError, training
 from specdec.cli.main import main
 from specdec.io.export import export
+from specdec.methods.registry import describe_method
 from specdec.methods.setups import Setup, read_config
 from specdec.training.recipes import Recipe
 from tests.checkpoints import edit_json, write_tokenizer
@@ -42,9 +43,12 @@ def test_a_malformed_file_names_its_line(tmp_path, content, message):
     ("keys", "message"),
     [
         ({"out": ""}, "No out"),
-        ({"objective": "magic"}, "objective must be one of"),
+        ({"objective": "magic"}, "no objective 'magic'"),
         ({"objective": "distillation"}, "needs a target"),
-        ({"options": {"count": 3}}, "options has no key 'count'"),
+        ({"options": {"count": 3}}, "unknown option, 'count'"),
+        ({"options": {"smoothing": "much"}}, "smoothing of objective=next_token takes float"),
+        ({"objective": "medusa:count=2", "options": {"count": 3}}, "set both"),
+        ({"objective": "specdec.drafters:Lookup"}, "is no objective"),
         ({"trainer": {"steps": 0}}, "steps must be from"),
         ({"trainer": 5}, "trainer must be a dict"),
         ({"text": "target"}, "does not fit"),
@@ -83,6 +87,8 @@ def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
     assert "Step 2 of 2, loss" in capsys.readouterr().err
     setup = Setup(str(model), method="medusa", heads=str(tmp_path / "heads"))
     assert setup.options(setup.load_target(), [])["drafter"].depth == 2
+    shown = describe_method(setup.options(setup.load_target(), []))
+    assert "Medusa(" in shown and "sample" not in shown
 
     assert main([*command, f"--export={tmp_path / 'x'}"]) == 2
     assert "has no checkpoint" in capsys.readouterr().err

@@ -1,7 +1,8 @@
-"""Races drafters against plain decoding, and keeps the results as it goes."""
+"""Benchmarks drafters against plain decoding, and keeps the results as it goes."""
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import tempfile
@@ -13,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from specdec.analysis.bench import timing
+from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.journal import Journal, environment
-from specdec.analysis.bench.report import PLAIN, Report
+from specdec.analysis.bench.report import Report, write_csv
 from specdec.analysis.bench.workload import Question, Workload
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding.decode import make_decoder
@@ -70,7 +72,8 @@ def benchmark(
         target: The model whose output is wanted.
         methods: Drafters by name. "plain" is added.
         prompts: A `Workload`, or what one takes.
-        out: A folder for `results.jsonl`. The same call continues it where it ended.
+        out: A folder for the tables, the plots and `results.jsonl`. The same call continues that
+            file where it ended.
         progress: Is called before each step.
 
     The other arguments are those of `generate`.
@@ -112,16 +115,23 @@ def benchmark(
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
         _Run(decoders, options, journal, progress).finish(workload, seed)
-        return Report.from_entries(journal.config, journal)
+        report = Report.from_entries(journal.config, journal)
+    if out is not None:
+        from specdec.analysis.bench.plots import write_plots  # Matplotlib is slow to import.
+
+        Path(out, "report.txt").write_text(f"{report}\n", encoding="utf-8")
+        write_csv(report, Path(out, "report.csv"))
+        write_plots(report, out)
+    return report
 
 
 def _identity(contestant: Contestant, decoder: Decoder) -> Any:
     if contestant.identity is not None:
         return contestant.identity
-    parts = decoder.drafter, decoder.verifier
+    parts, in_full = (decoder.drafter, decoder.verifier), functools.partial(describe, in_full=True)
     text = f"{{}}, {{}}, {timing.weight_bytes(decoder.target, decoder.drafter)} bytes"
-    patterns = (call_pattern(part, describe) for part in parts)
-    return Flexible(text.format(*map(describe, parts)), text.format(*patterns))
+    patterns = (call_pattern(part, in_full) for part in parts)
+    return Flexible(text.format(*map(in_full, parts)), text.format(*patterns))
 
 
 @dataclasses.dataclass
@@ -192,7 +202,7 @@ class _Run:
         prompts = {row: question.prompt for row, question in enumerate(questions)}
         turns: list[dict[str, Any]] = []
         while prompts:
-            measured, answers = self._race(
+            measured, answers = self._measure(
                 index, list(prompts.values()), [seeds[r] for r in prompts]
             )
             asked, prompts = prompts, {}
@@ -213,11 +223,11 @@ class _Run:
             "turns": turns,
         }
 
-    def _race(
+    def _measure(
         self, index: int, prompts: list[Any], seeds: list[int]
     ) -> tuple[dict[str, Any], list[Result]]:
         names = list(self.decoders)
-        first = index % len(names)  # No method always reads its prompt first.
+        first = index % len(names)  # No method always runs its prefill first.
         planned = {}
         for name in names[first:] + names[:first]:
             each = self.decoders[name]

@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from specdec.analysis.bench.report import PLAIN, Report
+from specdec.analysis.bench.figures import PLAIN
+from specdec.analysis.bench.report import Report
 from specdec.io.escaping import for_terminal
 
 _LONGEST_LABEL = 44
@@ -69,20 +70,20 @@ def _acceptance(axes: Axes, report: Report) -> None:
 def _widths(axes: Axes, report: Report) -> None:
     widths = report.overall[PLAIN].widths
     axes.plot(range(1, len(widths) + 1), widths, "k-")
-    axes.set(xlabel="Tokens in the pass", ylabel="Plain steps", title="The cost of checking")
+    axes.set(xlabel="Tokens in the pass", ylabel="Plain steps", title="The cost of verification")
     axes.set_ylim(0, 1.1 * max(widths))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _splits(axes: Axes, report: Report) -> None:
     rows, left = list(report.overall.values()), np.zeros(len(report.overall))
-    parts = (("checking", "checking", "0.3"), ("drafting", "draft model", "0.55"))
+    parts = (("checking", "verification", "0.3"), ("drafting", "draft model", "0.55"))
     for part, label, shade in (*parts, ("rest", "the rest", "0.8")):
         costs = [max(getattr(row.split, part) or 0, 0) for row in rows]
         axes.barh(range(len(rows)), costs, left=left, label=label, color=shade)
         left = left + costs
     gains = [row.tokens_per_round for row in rows]
-    axes.plot(gains, range(len(rows)), "rD", label="tokens gained")
+    axes.plot(gains, range(len(rows)), "rD", label="acceptance length")
     axes.set_yticks(range(len(rows)), [_label(name) for name in report.overall])
     axes.set(xlabel="Plain steps", title="A round's cost and gain", ylim=(len(rows) - 0.5, -1.5))
     axes.legend(frameon=False, ncols=2, loc="upper left")

@@ -1,82 +1,22 @@
-"""Sums a benchmark's entries into figures for each method and category."""
+"""A benchmark's result, as tables and as CSV."""
 
-import collections
+import csv
 import dataclasses
-import itertools
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
+from specdec.analysis.bench.figures import Figures, summarize
+from specdec.analysis.bench.tables import Printable, Table, table
+from specdec.analysis.bench.verdicts import verdict
+from specdec.io.escaping import for_csv
 
-from specdec.analysis import theory
-from specdec.analysis.bench.intervals import Interval, of_totals
-
-PLAIN = "plain"
-
-
-@dataclasses.dataclass(frozen=True)
-class Split:
-    """A mean round, in plain decoding steps. Its parts come from passes timed alone.
-
-    Attributes:
-        guesses: The mean number that the target checks.
-        drafting: None unless one model drafts a chain. It is then part of `rest`.
-    """
-
-    guesses: float
-    checking: float
-    drafting: float | None
-    total: float
-
-    @property
-    def rest(self) -> float:
-        return self.total - self.checking - (self.drafting or 0)
+CSV_VERSION = 1
+_DEPTHS_SHOWN = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Figures:
-    """One method on a set of prompts. Speeds are totals over totals, without prefill.
-
-    Attributes:
-        exact: Whether it keeps the baseline's distribution.
-        must_match: Whether it should give the very same tokens, too.
-        speedup_with_prefill: Against plain decoding, from the prompt to the last token.
-        predicted_speedup: From tokens per round and the passes' costs, with no overhead.
-        speedups: One for each batch.
-        widths: The target's pass over 0, 1, 2, ... guesses, in plain steps.
-        draft_step: The draft's pass in plain steps, where `split.drafting` is known.
-        logprob: The mean for a token under the baseline, which shows what a lossy method costs.
-    """
-
-    description: str
-    exact: bool
-    must_match: bool
-    answers: int
-    matched: int
-    tokens: int
-    rounds: int
-    drafted: int
-    accepted: int
-    tokens_per_second: Interval
-    speedup: Interval
-    speedup_with_prefill: float
-    predicted_speedup: float
-    speedups: list[float]
-    tokens_per_round: float
-    acceptance: float | None
-    acceptance_by_depth: list[float]
-    split: Split
-    widths: list[float]
-    draft_step: float | None
-    first_token_seconds: float
-    compile_seconds: float
-    weight_bytes: int
-    cache_bytes: int
-    logprob: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
+class Report(Printable):
     """What `benchmark` found. `overall[method]` and `categories[name][method]` are `Figures`."""
 
     config: Mapping[str, Any]
@@ -85,113 +25,83 @@ class Report:
 
     @classmethod
     def from_entries(cls, config: Mapping[str, Any], entries: Iterable[dict]) -> "Report":
-        tallies: dict[str | None, dict[str, _Tally]] = {}
-        probes = []
-        for entry in entries:
-            if "probe" in entry:
-                probes.append(entry["probe"])
-                continue
-            for category in (None, entry["category"]):
-                group = tallies.setdefault(category, collections.defaultdict(_Tally))
-                for name in config["methods"]:
-                    group[name].add([turn[name] for turn in entry["turns"]])
-        figures = {
-            category: {
-                name: tally.figures(group[PLAIN], probes[0][name], *_prices(probes, name))
-                for name, tally in group.items()
-            }
-            for category, group in tallies.items()
-        }
+        figures = summarize(config["methods"], entries)
         named = {name or "(none)": group for name, group in figures.items() if name is not None}
         return cls(config, figures[None], named if len(named) > 1 else {})
 
-    def __str__(self) -> str:
-        from specdec.analysis.bench import tables
-
-        return tables.render(*tables.blocks_of(self))
-
-    def _repr_html_(self) -> str:
-        from specdec.analysis.bench import tables
-
-        return tables.render_html(*tables.blocks_of(self))
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self.sums: dict[str, Any] = collections.defaultdict(int)
-        self.depths: dict[str, list[int]] = collections.defaultdict(list)
-        self.batches: list[tuple[int, float]] = []
-        self.turns = self.cache_bytes = 0
-
-    def add(self, turns: list[dict[str, Any]]) -> None:
-        for turn in turns:
-            self.turns += 1
-            self.cache_bytes = max(self.cache_bytes, turn["cache_bytes"])
-            for key, value in turn.items():
-                if isinstance(value, list):
-                    pairs = itertools.zip_longest(self.depths[key], value, fillvalue=0)
-                    self.depths[key] = [sum(pair) for pair in pairs]
-                else:
-                    self.sums[key] += value
-        tokens, seconds = (sum(turn[key] for turn in turns) for key in ("tokens", "decode_seconds"))
-        self.batches.append((tokens, seconds))
-
-    @property
-    def round_seconds(self) -> float:
-        return self.sums["decode_seconds"] / self.sums["batch_rounds"]
-
-    @property
-    def speed_with_prefill(self) -> float:
-        return self.sums["tokens"] / (self.sums["decode_seconds"] + self.sums["prefill_seconds"])
-
-    def figures(
-        self, plain: "_Tally", probe: dict[str, Any], widths: list[float], draft_step: float | None
-    ) -> Figures:
-        sums = self.sums
-        offered, accepted = self.depths["offered_by_depth"], self.depths["accepted_by_depth"]
-        pairs = [(*own, *base) for own, base in zip(self.batches, plain.batches, strict=True)]
-        speedup = of_totals(pairs, _speedup)
-        guesses = sums["drafted"] / sums["rounds"]
-        split = Split(
-            guesses=guesses,
-            checking=theory.pass_cost(widths, probe["paid_slots"] or guesses),
-            drafting=draft_step and draft_step * guesses,
-            total=self.round_seconds / plain.round_seconds,
+    def _blocks(self) -> tuple[Table | str, ...]:
+        config, overall = self.config, self.overall
+        title = (
+            f"{config['target']}, batch {config['batch_size']}, temperature "
+            f"{config['sampling']['temperature']}, on {config['device']} ({config['processor']}), "
+            f"JAX {config['jax']}. Speeds exclude prefill and compilation. In brackets: 95% "
+            "intervals."
         )
-        return Figures(
-            description=probe["description"],
-            exact=probe["exact"],
-            must_match=probe["exact"] and probe["same_noise"],
-            **{key: sums[key] for key in ("answers", "matched", "tokens", "rounds", "drafted")},
-            accepted=sum(accepted),
-            tokens_per_second=of_totals(self.batches, lambda tokens, seconds: tokens / seconds),
-            speedup=Interval(1.0) if self is plain else speedup,
-            speedup_with_prefill=self.speed_with_prefill / plain.speed_with_prefill,
-            predicted_speedup=speedup.value * split.total / (split.total - split.rest),
-            speedups=[_speedup(*pair) for pair in pairs],
-            tokens_per_round=sums["tokens"] / sums["rounds"],
-            acceptance=sum(accepted) / sum(offered) if offered else None,
-            acceptance_by_depth=[a / o for a, o in zip(accepted, offered, strict=True) if o],
-            split=split,
-            widths=widths,
-            draft_step=draft_step,
-            first_token_seconds=sums["first_token_seconds"] / self.turns,
-            compile_seconds=sums["compile_seconds"],
-            weight_bytes=probe["weight_bytes"],
-            cache_bytes=self.cache_bytes,
-            logprob=sums["logprob"] / sums["tokens"],
+        speed = ["tokens/s", "speed-up", "acceptance length", "matched"]
+        blocks: list[Table | str] = [title]
+        if self.categories:
+            rows = (
+                [category, name, *_speeds(figures)]
+                for category, group in self.categories.items()
+                for name, figures in group.items()
+            )
+            blocks.append(table(["category", "method", *speed], rows, labels=2))
+        costs = ["verify", "draft", "rest", "first token s", "compile s", "weights GB", "caches GB"]
+        return (
+            *blocks,
+            table(
+                ["method", *speed, "accepted by depth"],
+                ([name, *_speeds(each), _depths(each)] for name, each in overall.items()),
+            ),
+            table(["method", *costs], ([name, *_costs(each)] for name, each in overall.items())),
+            *verdict(overall),
         )
 
 
-def _prices(probes: list[dict[str, Any]], name: str) -> tuple[list[float], float | None]:
-    """The target's passes and the draft's step, as medians in units of each probe's plain step."""
+def _speeds(figures: Figures) -> list[str]:
+    return [
+        f"{figures.tokens_per_second:.1f}",
+        f"{figures.speedup:.2f}",
+        f"{figures.tokens_per_round:.2f}",
+        f"{figures.matched}/{figures.answers}{'' if figures.exact else ' LOSSY'}",
+    ]
 
-    def median(key: str) -> Any:
-        steps = [np.divide(probe[name][key], probe[PLAIN]["pass_seconds"][0]) for probe in probes]
-        return np.median(steps, axis=0).tolist()
 
-    return median("pass_seconds"), probes[0][name]["draft_seconds"] and median("draft_seconds")
+def _depths(figures: Figures) -> str:
+    return " ".join(f"{rate:.0%}" for rate in figures.acceptance_by_depth[:_DEPTHS_SHOWN])
 
 
-def _speedup(tokens: Any, seconds: Any, plain_tokens: Any, plain_seconds: Any) -> Any:
-    return tokens / seconds / (plain_tokens / plain_seconds)
+def _costs(figures: Figures) -> list[str]:
+    split = figures.split
+    parts = (split.checking, split.drafting, split.rest)
+    return [
+        *("" if part is None else f"{part / split.total:.0%}" for part in parts),
+        f"{figures.first_token_seconds:.2f}",
+        f"{figures.compile_seconds:.1f}",
+        f"{figures.weight_bytes / 1e9:.2f}",
+        f"{figures.cache_bytes / 1e9:.2f}",
+    ]
+
+
+def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
+    """A row for each category and method. The overall rows have an empty category."""
+    rows = [
+        {"version": CSV_VERSION, "category": category, "method": name, **_cells(figures)}
+        for category, group in {"": report.overall, **report.categories}.items()
+        for name, figures in group.items()
+    ]
+    with open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        for row in rows:
+            writer.writerow({k: for_csv(v) if isinstance(v, str) else v for k, v in row.items()})
+
+
+def _cells(figures: Figures) -> dict[str, Any]:
+    cells = {k: v for k, v in vars(figures).items() if k not in ("speedups", "widths", "native")}
+    for key in ("tokens_per_second", "speedup"):
+        interval = cells[key]
+        cells |= {key: interval.value, f"{key}_low": interval.low, f"{key}_high": interval.high}
+    cells |= {f"round_{part}": value for part, value in vars(cells.pop("split")).items()}
+    cells["acceptance_by_depth"] = " ".join(f"{rate:.3f}" for rate in figures.acceptance_by_depth)
+    return cells

@@ -98,13 +98,13 @@ def weight_bytes(*parts: Any) -> int:
 
 
 def state_bytes(job: Job) -> int:
-    """The size of all that the job's loop carries, which is mostly caches."""
+    """The size of all that the job's loop carries, which is mostly KV caches."""
     state = loop.start.eval_shape(job.decoder, job.request)
     return tree_bytes(state)
 
 
 def check_room(needed: int) -> None:
-    """Refuses a race whose caches do not fit in memory together."""
+    """Refuses a benchmark whose KV caches do not fit in memory together."""
     available = memory.available_bytes()
     if available is not None and needed > available:
         raise SpecdecError(

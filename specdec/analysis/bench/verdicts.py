@@ -1,28 +1,30 @@
 """A benchmark's result in plain words."""
 
-from specdec.analysis import theory
-from specdec.analysis.bench.report import PLAIN, Figures, Report
+from collections.abc import Mapping
 
-_FEW_TOKENS_A_ROUND = 1.15
+from specdec.analysis import theory
+from specdec.analysis.bench.figures import PLAIN, Figures
+from specdec.runtime.side_by_side import explain_mismatch
+
+_LOW_ACCEPTANCE_LENGTH = 1.15
 _NOISE = 0.05
 _CHEAP_ROUND = 0.2
 
 
-def verdict(report: Report) -> list[str]:
+def verdict(overall: Mapping[str, Figures]) -> list[str]:
     """A paragraph for each method, and a last one that says what to use."""
-    plain = report.overall[PLAIN]
-    others = {name: figures for name, figures in report.overall.items() if name != PLAIN}
-    paragraphs = [
-        " ".join(
-            filter(None, (_speed(name, each), _limit(each), _length(each), _match(each, plain)))
-        )
-        for name, each in others.items()
-    ]
-    winners = [name for name, each in others.items() if each.exact and _direction(each) > 0]
+    plain = overall[PLAIN]
+    others = {name: figures for name, figures in overall.items() if name != PLAIN}
+    paragraphs = []
+    for name, each in others.items():
+        sentences = _speed(name, each), _limit(each), _length(each), _match(each, plain)
+        paragraphs.append(" ".join(filter(None, sentences)))
+    exact = {name: each for name, each in others.items() if each.exact and not each._faulty}
+    winners = [name for name, each in exact.items() if _direction(each) > 0]
     if winners:
         best = max(winners, key=lambda name: others[name].speedup.value)
         advice = f"speculation pays here. Use {best}, at {others[best].speedup.value:.2f}x."
-    elif any(each.exact and _direction(each) == 0 for each in others.values()):
+    elif any(_direction(each) == 0 for each in exact.values()):
         advice = "no exact method was clearly faster than plain decoding. More prompts may tell."
     else:
         advice = "no exact method was faster here. Use plain decoding."
@@ -37,22 +39,23 @@ def _direction(figures: Figures) -> int:
 
 def _speed(name: str, figures: Figures) -> str:
     word = {1: "faster than", 0: "not clearly different from", -1: "SLOWER than"}
-    known = "its passes" if figures.split.drafting is not None else "checking"
+    known = "its passes" if figures.split.drafting is not None else "verification"
     return (
         f"{name} is {word[_direction(figures)]} plain decoding: speed-up {figures.speedup:.2f}, "
-        f"or {figures.speedup_with_prefill:.2f} with prefill. At {figures.tokens_per_round:.2f} "
-        f"tokens a round, the cost of {known} alone predicts {figures.predicted_speedup:.2f}."
+        f"or {figures.speedup_with_prefill:.2f} with prefill. At an acceptance length of "
+        f"{figures.tokens_per_round:.2f}, the cost of {known} alone predicts "
+        f"{figures.predicted_speedup:.2f}."
     )
 
 
 def _limit(figures: Figures) -> str:
     split = figures.split
     if not figures.drafted:
-        return "It made no guesses."
-    if figures.tokens_per_round < _FEW_TOKENS_A_ROUND:
-        return f"The limit is acceptance: {figures.accepted} of {figures.drafted} guesses held."
+        return "It drafted no tokens."
+    if figures.tokens_per_round < _LOW_ACCEPTANCE_LENGTH:
+        return f"The limit is acceptance: {figures.accepted} of {figures.drafted} draft tokens."
     terms = {
-        f"checking {split.guesses:.1f} guesses": split.checking - figures.widths[0],
+        f"verifying {split.guesses:.1f} draft tokens": split.checking - figures.widths[0],
         "the draft model": split.drafting or 0,
         "overhead" if split.drafting is not None else "drafting, with overhead": split.rest,
     }
@@ -89,8 +92,5 @@ def _match(figures: Figures, plain: Figures) -> str:
     if not figures.must_match:
         return "Its verifier is exact in distribution, so its samples differ from plain's."
     if figures.matched < figures.answers:
-        return (
-            f"ONLY {count} matched. Outside the native CPU kernels, rounding at near ties does "
-            "that: check with dtype=float32."
-        )
+        return f"ONLY {count} matched. {explain_mismatch(figures.native)}"
     return f"{count} matched."

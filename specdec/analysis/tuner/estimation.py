@@ -17,13 +17,13 @@ _CLOSE_ENOUGH = 0.99
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimate:
+class Estimate(tables.Printable):
     """What `DraftModel(draft, length=n)` should gain. `print` it to read it.
 
     Attributes:
         acceptance: The share of positions at which the draft gives the target's token.
         draft_step: A pass of the draft with its overhead, in plain decoding steps.
-        widths: The target's pass over 0, 1, 2, ... guesses, in plain decoding steps.
+        widths: The target's pass over 0, 1, 2, ... draft tokens, in plain decoding steps.
         predictions: For the lengths 0, 1, 2, ... Intervals cover the choice of prompts.
         best_length: The shortest within 1% of the best. 0 means that plain decoding wins.
         weight_bytes: Of both models.
@@ -43,12 +43,6 @@ class Estimate:
     def speedup(self) -> Interval:
         """At the best length."""
         return self.predictions[self.best_length].speedup
-
-    def __str__(self) -> str:
-        return tables.render(*self._blocks())
-
-    def _repr_html_(self) -> str:
-        return tables.render_html(*self._blocks())
 
     def _blocks(self) -> tuple[tables.Table | str, ...]:
         rows = [
@@ -70,7 +64,7 @@ class Estimate:
             f"{self.plain_step_seconds * 1e3:.1f} ms, and the draft's step {self.draft_step:.2f} "
             f"of that. Weights take {self.weight_bytes / 1e9:.2f} GB and caches "
             f"{self.cache_bytes / 1e9:.2f} GB.",
-            tables.table(["length", "checking", "tokens/round", "speed-up", "by formula"], rows),
+            tables.table(["length", "verify", "acceptance length", "speed-up", "by formula"], rows),
             advice if self.best_length else "This draft does not pay here. Decode without it.",
         )
 

@@ -1,8 +1,8 @@
 """Replays rounds over traces and prices them, so that a set-up is scored without running it.
 
 A trace keeps the runs of easy and hard tokens that a single acceptance rate loses. What is accepted
-from a fixed-length draft is replayed exactly. After a wrong guess a drafter leaves the recorded
-text, and its guesses at the same positions of that text stand in for the unknown ones.
+from a fixed-length draft is replayed exactly. After a rejected draft token a drafter leaves the
+recorded text, and its tokens at the same positions of that text stand in for the unknown ones.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specdec.analysis.bench.intervals import Interval, of_totals
-from specdec.analysis.tuner.traces import Guesses, Trace, prefix_length
+from specdec.analysis.tuner.traces import Choices, Trace, prefix_length
 from specdec.drafters import DraftTree, Lookup
 
 
@@ -23,7 +23,7 @@ class Candidate:
         drafts: Keys of draft models, largest first. Each drafts for the one before it.
         lengths: One for each draft. With no drafts, one length means lookup alone.
         nodes: Makes the only draft grow a tree of this size.
-        confidence: The first draft stops after a token with a lower estimated chance.
+        confidence: The first draft stops after a lower estimated acceptance probability.
         lookup: Lookup drafts for the last draft.
     """
 
@@ -36,18 +36,18 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Prices:
-    """Passes over 0, 1, 2, ... guesses, in plain decoding steps.
+    """Passes over 0, 1, 2, ... draft tokens, in plain decoding steps.
 
     Attributes:
-        skips_empty_slots: Whether a proposal costs by its guesses, and not by its static size.
+        skips_empty_slots: Whether a proposal costs by its tokens, and not by its static size.
     """
 
     target: Sequence[float]
     drafts: Mapping[Any, Sequence[float]]
     skips_empty_slots: bool = True
 
-    def of_pass(self, curve: Sequence[float], guesses: int, slots: int) -> float:
-        paid = guesses if self.skips_empty_slots else slots
+    def of_pass(self, curve: Sequence[float], count: int, slots: int) -> float:
+        paid = count if self.skips_empty_slots else slots
         return curve[paid] if paid < len(curve) else curve[-1] * (paid + 1) / len(curve)
 
 
@@ -58,7 +58,8 @@ class Prediction:
 
 
 class _Node(NamedTuple):
-    chance: float
+    value: float
+    """The estimated probability that its whole path is accepted."""
     step: float
     right: bool
 
@@ -95,12 +96,12 @@ class _Replay:
         while position < len(trace.tokens):
             room = trace.budget - position - 1
             if candidate.nodes:
-                accepted, guesses, cost = self._tree(position, room)
+                accepted, count, cost = self._tree(position, room)
             else:
-                guess, cost = self._chain(0, position, room)
-                accepted = prefix_length(guess, trace.tokens[position : position + len(guess)])
-                guesses = len(guess)
-            yield cost + self.prices.of_pass(self.prices.target, guesses, slots)
+                draft, cost = self._chain(0, position, room)
+                accepted = prefix_length(draft, trace.tokens[position : position + len(draft)])
+                count = len(draft)
+            yield cost + self.prices.of_pass(self.prices.target, count, slots)
             position += accepted + 1
 
     def _slots(self, level: int) -> int:
@@ -113,14 +114,14 @@ class _Replay:
         if level == len(candidate.drafts):
             return self.trace.copies[min(start, len(self.trace.copies) - 1)][:slots], 0.0
         key, limit = candidate.drafts[level], min(slots, room)
-        guesses, threshold = self.trace.drafts[key], (level == 0 and candidate.confidence) or 0
-        if not self._can_draft(guesses, start):
+        choices, threshold = self.trace.drafts[key], (level == 0 and candidate.confidence) or 0
+        if not self._can_draft(choices, start):
             return [], 0.0
         tokens = []
         for position in range(start, start + limit):
-            position = min(position, len(guesses.tokens) - 1)
-            tokens.append(guesses.tokens[position][0])
-            if guesses.chances[position][0] < threshold:
+            position = min(position, len(choices.tokens) - 1)
+            tokens.append(choices.tokens[position][0])
+            if choices.probabilities[position][0] < threshold:
                 break
         written, cost = 0, 0.0
         while written < len(tokens):
@@ -130,33 +131,33 @@ class _Replay:
             written += prefix_length(inner, tokens[written:]) + 1
         return tokens, cost
 
-    def _can_draft(self, guesses: Guesses, start: int) -> bool:
-        return start < len(guesses.tokens) or len(guesses.tokens) == len(self.trace.tokens)
+    def _can_draft(self, choices: Choices, start: int) -> bool:
+        return start < len(choices.tokens) or len(choices.tokens) == len(self.trace.tokens)
 
     def _tree(self, start: int, room: int) -> tuple[int, int, float]:
         """Grows a tree as `DraftTree` does. Returns the nodes accepted and kept, and the cost."""
         candidate, truth, size = self.candidate, self.trace.tokens, self.candidate.nodes or 0
         key = candidate.drafts[0]
-        guesses, curve = self.trace.drafts[key], self.prices.drafts[key]
-        depth = min(candidate.lengths[0], size, room) * self._can_draft(guesses, start)
+        choices, curve = self.trace.drafts[key], self.prices.drafts[key]
+        depth = min(candidate.lengths[0], size, room) * self._can_draft(choices, start)
         frontier, kept, cost = [_Node(1.0, 1.0, True)], list[_Node](), 0.0
         for position in range(start, start + depth):
             widest = DraftTree.beam - 1 if kept else 0
             cost += self.prices.of_pass(curve, len(frontier) - 1, widest)
-            at = min(position, len(guesses.tokens) - 1)
+            at = min(position, len(choices.tokens) - 1)
             level = [
-                _Node(node.chance * step, step, node.right and (at, token) == (position, truth[at]))
+                _Node(
+                    node.value * step,
+                    step,
+                    node.right and (at, token) == (position, truth[at]),
+                )
                 for node in frontier
-                for token, step in zip(guesses.tokens[at], guesses.chances[at], strict=True)
+                for token, step in zip(choices.tokens[at], choices.probabilities[at], strict=True)
             ]
-            level.sort(key=_unlikeliness)
-            kept = sorted(kept + level, key=_unlikeliness)[:size]
-            cutoff = kept[-1].chance if len(kept) == size else 0
-            frontier = [node for node in level[: DraftTree.beam] if node.chance > cutoff]
+            level.sort(key=lambda node: -node.value)
+            kept = sorted(kept + level, key=lambda node: -node.value)[:size]
+            cutoff = kept[-1].value if len(kept) == size else 0
+            frontier = [node for node in level[: DraftTree.beam] if node.value > cutoff]
             if not frontier or frontier[0].step < (candidate.confidence or 0):
                 break
         return sum(node.right for node in kept), len(kept), cost
-
-
-def _unlikeliness(node: _Node) -> float:
-    return -node.chance

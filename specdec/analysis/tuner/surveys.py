@@ -115,15 +115,15 @@ def survey(
 def _overhead(
     laps: list[dict[str, timing.Lap]], widths: list[float], draft_step: float, skips_dead: bool
 ) -> float:
-    """What the pilot paid for a guess, beyond the passes. The median ignores a disturbed batch."""
+    """What the pilot paid for a draft token, beyond the passes. A median ignores noisy batches."""
     extras, weights = [], []
     for lap in laps:
         plain, pilot = lap["plain"], lap["pilot"]
         longest = max((result.stats for result in pilot.results), key=lambda stats: stats.rounds)
-        if guesses := longest.drafted / longest.rounds:
+        if drafted := longest.drafted / longest.rounds:
             cost = pilot.decode_seconds / pilot.rounds / (plain.decode_seconds / plain.rounds)
-            checked = guesses if skips_dead else _PILOT_LENGTH
-            extras.append((cost - theory.pass_cost(widths, checked)) / guesses - draft_step)
+            verified = drafted if skips_dead else _PILOT_LENGTH
+            extras.append((cost - theory.pass_cost(widths, verified)) / drafted - draft_step)
             weights.append(pilot.rounds)
     # Noise must not make drafting look free.
     return max(float(np.median(np.repeat(extras, weights))), -draft_step / 2) if extras else 0.0

@@ -1,4 +1,4 @@
-"""What each drafter would guess at every position of the target's own text."""
+"""What each drafter would propose at every position of the target's own text."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -23,23 +23,23 @@ _BLOCK = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Guesses:
-    """A draft model's best few tokens for each position, and its own estimate of their chances.
+class Choices:
+    """A draft model's best tokens for each position, with their estimated acceptance probabilities.
 
     The lists end where the model's context does.
     """
 
     tokens: list[list[int]]
-    chances: list[list[float]]
+    probabilities: list[list[float]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """One answer, with the guesses of each draft and, in `copies`, those of `Lookup`."""
+    """One answer, with the tokens of each draft model and, in `copies`, those of `Lookup`."""
 
     tokens: list[int]
     budget: int
-    drafts: Mapping[Any, Guesses]
+    drafts: Mapping[Any, Choices]
     copies: list[list[int]]
 
 
@@ -49,37 +49,37 @@ def record(
     """Feeds the answer to each draft, under the noise that it was sampled with."""
     text, first = answer.prompt_tokens + answer.tokens, len(answer.prompt_tokens)
     request = inputs.make_request([text], [answer.seed], 0, 1, inputs.bucket(target, len(text)))
-    guesses = {}
+    drafted = {}
     for key, draft in drafts.items():
         stop = min(len(text), draft.max_context + 1)
         found = jax.device_get(_follow(fitted(draft, target), sampling, request, first, stop))
-        guesses[key] = Guesses(*(values[: max(stop - first, 0)].tolist() for values in found))
+        drafted[key] = Choices(*(values[: max(stop - first, 0)].tolist() for values in found))
     copies: list[list[int]] = []
     for start in range(first, len(text), _BLOCK):
         tokens, counts = jax.device_get(_copies(request.prompts.tokens, start))
         copies += [row[:count].tolist() for row, count in zip(tokens, counts, strict=True)]
-    return Trace(answer.tokens, budget, guesses, copies[: len(answer.tokens)])
+    return Trace(answer.tokens, budget, drafted, copies[: len(answer.tokens)])
 
 
 @jax.jit
 def _follow(
     model: Model, sampling: Sampling, request: Request, first: int, stop: int
 ) -> tuple[Array, ...]:
-    """The best tokens and their chances, at the positions from `first` to `stop`."""
+    """The best tokens and their acceptance probabilities, from position `first` to `stop`."""
     history, noise = request.prompts, Noise.from_seeds(request.seeds)
     choices = min(DraftTree.branching, model.vocab_size)
 
-    def guess(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+    def best(inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         logits, position = inputs
         before = History(history.tokens, position[None])
         penalized = sampling.penalized(logits[None], before, history.tokens[:, :0])
         perturbed = sampling.perturbed(penalized, noise, position[None])
-        chances, tokens = lax.top_k(agreement(perturbed, sampling)[0], choices)
-        return tokens, chances
+        probabilities, tokens = lax.top_k(agreement(perturbed, sampling)[0], choices)
+        return tokens, probabilities
 
     capacity = history.tokens.shape[1]
     return summarize_logits(
-        model, history, first, stop, lambda *block: lax.map(guess, block), capacity
+        model, history, first, stop, lambda *block: lax.map(best, block), capacity
     )
 
 
@@ -103,9 +103,9 @@ def agreement_rate(traces: Sequence[Trace], draft: Any) -> float:
     return right / sum(len(trace.tokens) for trace in traces)
 
 
-def prefix_length(guess: Sequence[int], truth: Sequence[int]) -> int:
+def prefix_length(draft: Sequence[int], truth: Sequence[int]) -> int:
     """How many leading tokens agree."""
-    for count, (a, b) in enumerate(zip(guess, truth, strict=False)):
+    for count, (a, b) in enumerate(zip(draft, truth, strict=False)):
         if a != b:
             return count
-    return min(len(guess), len(truth))
+    return min(len(draft), len(truth))

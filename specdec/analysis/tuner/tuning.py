@@ -8,7 +8,8 @@ from typing import Any
 from specdec import ops
 from specdec.analysis.bench import tables
 from specdec.analysis.bench.benchmarking import Progress, benchmark
-from specdec.analysis.bench.report import PLAIN, Report
+from specdec.analysis.bench.figures import PLAIN
+from specdec.analysis.bench.report import Report
 from specdec.analysis.bench.workload import Workload
 from specdec.analysis.tuner.search import Space, evolve
 from specdec.analysis.tuner.simulation import Candidate
@@ -22,7 +23,7 @@ PROMPTS = 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
+class Tuning(tables.Printable):
     """What `tune` found. `print` it to read it.
 
     Attributes:
@@ -44,12 +45,6 @@ class Tuning:
     @property
     def _ranking(self) -> list[str]:
         return sorted(self.finalists, key=lambda name: -self.report.overall[name].speedup.value)
-
-    def __str__(self) -> str:
-        return tables.render(*self._blocks())
-
-    def _repr_html_(self) -> str:
-        return tables.render_html(*self._blocks())
 
     def _blocks(self) -> tuple[tables.Table | str, ...]:
         rows = []
@@ -104,10 +99,10 @@ def tune(
         if each.lengths:
             kinds.setdefault((each.drafts, bool(each.nodes), each.lookup), each)
     chosen = list(kinds.values())[:finalists]
-    setups = {spell(each): _with(plain, _fields(each)) for each in chosen}
+    setups = {spell(each): dataclasses.replace(plain, **_fields(each)) for each in chosen}
     last = chosen[0].drafts[-1:] if chosen else ()
-    automatic = _fields(Candidate(last)) | {"method": "auto"}
-    setups[_spelled(automatic)] = _with(plain, automatic)
+    automatic: dict[str, Any] = _fields(Candidate(last)) | {"method": "auto"}
+    setups[_spelled(automatic)] = dataclasses.replace(plain, **automatic)
 
     target = plain.load_target(loader)
     drafters = {
@@ -140,7 +135,7 @@ def explore(
 ) -> Survey:
     """Records traces and prices for every form of every draft in `space`."""
     forms = [(name, kind) for name in space.drafts for kind in space.quantize]
-    setups = {form: _with(setup, _fields(Candidate((form,)))) for form in forms}
+    setups = {form: dataclasses.replace(setup, **_fields(Candidate((form,)))) for form in forms}
     drafts = {form: each.load_drafts(loader)[0] for form, each in setups.items()}
     target = setup.load_target(loader)
     return survey(target, drafts, workload, progress=progress, **conditions(setup))
@@ -158,10 +153,6 @@ def _spelled(fields: dict[str, Any]) -> str:
         if value and key != "method"
     )
     return ":".join([fields["method"], *options])
-
-
-def _with(setup: Setup, fields: dict[str, Any]) -> Setup:
-    return dataclasses.replace(setup, **fields)
 
 
 def _fields(candidate: Candidate) -> dict[str, Any]:
