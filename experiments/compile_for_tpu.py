@@ -117,7 +117,7 @@ def main(_: Experiment) -> None:
         Path(HLO.value).write_text(hlo)
 
     state = parallel.start.eval_shape(decoder, request)
-    caches = cache_shapes(target, state.cache), cache_shapes(draft, state.drafter.follower.cache)
+    caches = cache_shapes(target, state.cache), cache_shapes(draft, state.drafter.draft_cache.cache)
     matrices = [leaf for leaf in jax.tree.leaves((target, draft)) if leaf.ndim == 2]
     weights = [x.shape for x in matrices] + [x.sharding.shard_shape(x.shape) for x in matrices]
     one_round = programs.instructions(hlo)

@@ -73,12 +73,12 @@ def _pieces(job: scheduling.Job) -> Iterator[Piece]:
     shown, count = 0, 0
     while not job.finished:
         job.advance(1)
-        tokens, guessed = job.tokens(0), job.from_drafter(0)
+        tokens, accepted = job.tokens(0), job.from_drafter(0)
         for index in range(count, len(tokens) - job.finished):
             text = job.text_so_far(0, index + 1)[shown:]
             shown += len(text)
-            yield Piece(text, tokens[index], guessed[index])
+            yield Piece(text, tokens[index], accepted[index])
         count = len(tokens)
     result = job.results()[0]
-    token, from_drafter = (tokens[-1], guessed[-1]) if tokens else (None, False)
+    token, from_drafter = (tokens[-1], accepted[-1]) if tokens else (None, False)
     yield Piece(result.text[shown:], token, from_drafter, result)

@@ -44,7 +44,7 @@ def race(
 
 
 def _standings(contest: Race, prompt: Prompt, *verdict: Html) -> Html:
-    panels, kinds = [], {markup.GUESSED, markup.OWN}
+    panels, kinds = [], {markup.ACCEPTED, markup.OWN}
     for side in contest.sides:
         spans = side.spans
         kinds |= set(map(markup.kind_of, spans))
@@ -63,7 +63,7 @@ def trajectory(result: Result) -> Html:
         raise SpecdecError(
             "trajectory takes one Result, from generate with drafter=Jacobi(record=True)."
         )
-    places, stats = list(_guesses(result)), result.stats
+    places, stats = list(_cells(result)), result.stats
     text, first = result.prompt_tokens + result.tokens, len(result.prompt_tokens)
 
     def cell(token: int, kind: str, row: int, place: int) -> Html:
@@ -83,7 +83,7 @@ def trajectory(result: Result) -> Html:
     )
 
 
-def _guesses(result: Result) -> Iterator[tuple[int, str, int, int]]:
+def _cells(result: Result) -> Iterator[tuple[int, str, int, int]]:
     """Each pass's new tokens and then the rest of its block: token, kind, pass and place."""
     answer, stats, done = result.tokens, result.stats, 0
     for index in range(stats.rounds):
@@ -91,13 +91,9 @@ def _guesses(result: Result) -> Iterator[tuple[int, str, int, int]]:
         is_open = True
         while is_open and done < len(answer):
             is_open = stats.from_drafter[done]
-            yield answer[done], markup.GUESSED if is_open else markup.OWN, index + 1, done
+            yield answer[done], markup.ACCEPTED if is_open else markup.OWN, index + 1, done
             done += 1
         for place in range(done, min(start + len(block), len(answer))):
-            guess = int(block[place - start])
-            yield (
-                guess,
-                markup.EARLY if guess == answer[place] else markup.DROPPED,
-                index + 1,
-                place,
-            )
+            token = int(block[place - start])
+            kind = markup.EARLY if token == answer[place] else markup.DROPPED
+            yield token, kind, index + 1, place

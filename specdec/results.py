@@ -72,9 +72,9 @@ class Result:
 
     def _spans(self) -> list[markup.Span]:
         """Divides `text` among the tokens. Without a tokenizer, their ids are their text."""
-        tokens, guessed = self.tokens, self.stats.from_drafter
+        tokens, accepted = self.tokens, self.stats.from_drafter
         if self._codec is None:
-            pairs = zip(tokens, guessed, strict=True)
+            pairs = zip(tokens, accepted, strict=True)
             return [markup.Span(f" {token} ", [token], [flag]) for token, flag in pairs]
         spans, before, first, shown = [], list(self.prompt_tokens), 0, 0
         for end in range(1, len(tokens) + 1):
@@ -82,7 +82,7 @@ class Result:
             added = Transcript(self._codec, before, ()).text(own)
             if is_last or not added.endswith(_BROKEN):
                 text = self.text[shown : None if is_last else shown + len(added)]
-                spans.append(markup.Span(text, own, guessed[first:end]))
+                spans.append(markup.Span(text, own, accepted[first:end]))
                 first, shown = end, shown + len(text)
                 before += own
         return spans

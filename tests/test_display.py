@@ -86,24 +86,24 @@ class Page(HTMLParser):
         return {(int(place[1]) - 1, int(place[2]) - 1): text for text, place in found if place}
 
 
-def answer(tokens, guessed, text=None, tokenizer=Bytes(), **reports):  # noqa: B008
-    stats = Stats(guessed.count(False), 0, guessed, [], [], reports)
+def answer(tokens, accepted, text=None, tokenizer=Bytes(), **reports):  # noqa: B008
+    stats = Stats(accepted.count(False), 0, accepted, [], [], reports)
     text = Bytes().decode(tokens) if text is None else text
     return specdec.Result(text, tokens, [1], [0.0] * len(tokens), "eos", 7, True, stats, tokenizer)
 
 
 def test_tokens_are_coloured_by_origin_and_stay_text():
     page = Page(answer([2, 6, 7, 2, EOS], [True, True, False, False, False]))
-    assert page.of_kind(markup.GUESSED) == [SHOWN, " b"]
+    assert page.of_kind(markup.ACCEPTED) == [SHOWN, " b"]
     assert page.of_kind(markup.OWN) == ["↵\n", SHOWN, "⟨0⟩"]
-    assert "guessed and accepted" in page.text and "written by the target" in page.text
+    assert "drafted and accepted" in page.text and "written by the target" in page.text
     assert "LOSSY" not in page.text
     assert "LOSSY" in Page(dataclasses.replace(answer([], []), exact=False)).text
 
 
 def test_a_character_of_several_tokens_is_shown_once():
     page = Page(answer([*EURO, *EURO, 3], [True, True, True, True, False, False, False]))
-    kinds = (markup.GUESSED, markup.MIXED, markup.OWN)
+    kinds = (markup.ACCEPTED, markup.MIXED, markup.OWN)
     assert [page.of_kind(kind) for kind in kinds] == [["€"], ["€"], ["\ufffd"]]
 
 
@@ -133,7 +133,7 @@ def test_a_round_gives_each_branch_its_own_rows():
         (2, 4): "⟨4⟩",
         (2, 6): "€",
     }
-    assert page.of_kind(markup.GUESSED) == ["⟨3⟩", "⟨4⟩"] and page.of_kind(markup.OWN) == ["€"]
+    assert page.of_kind(markup.ACCEPTED) == ["⟨3⟩", "⟨4⟩"] and page.of_kind(markup.OWN) == ["€"]
 
 
 def test_the_deepest_chain_is_drawn():
@@ -152,7 +152,7 @@ def test_a_trajectory_puts_each_guess_under_its_place():
         [None, " b", SHOWN, "a", SHOWN],
         [None, None, None, None, "a"],
     ]
-    assert page.of_kind(markup.EARLY) == page.of_kind(markup.GUESSED) == [" b", SHOWN]
+    assert page.of_kind(markup.EARLY) == page.of_kind(markup.ACCEPTED) == [" b", SHOWN]
     with pytest.raises(specdec.SpecdecError, match="record=True"):
         specdec.display.trajectory(answer([1], [False]))
 

@@ -67,5 +67,5 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
 def _panel(side: Side) -> Panel:
     text = Text()
     for span in side.spans:
-        text.append(for_terminal(span.text), _DRAFTED if all(span.guessed) else None)
+        text.append(for_terminal(span.text), _DRAFTED if all(span.accepted) else None)
     return Panel(text, title=side.title, subtitle=side.figures)

@@ -7,10 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts.distributions import Distributions
 from specdec.contracts.history import History
-from specdec.contracts.model import (
-    Cache,
-    Model,
-)
+from specdec.contracts.model import Cache, Model
 from specdec.contracts.noise import Noise
 from specdec.contracts.sampling import Sampling
 from specdec.contracts.trees import Proposal

@@ -96,7 +96,8 @@ class Nodes:
     ) -> "Nodes":
         """Text that directly follows the `committed` tokens in the cache."""
         steps = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        return cls(tokens, committed[:, None] + steps, steps - 1, 0 * count, count, is_chain=True)
+        start = jnp.zeros_like(count)
+        return cls(tokens, committed[:, None] + steps, steps - 1, start, count, is_chain=True)
 
 
 @pytree
@@ -177,3 +178,24 @@ class Model(abc.ABC):
     def report(self, cache: Cache) -> dict[str, Array]:
         """Arrays with a leading batch axis. A target's join its drafter's in the statistics."""
         return {}
+
+
+@pytree
+class ModelWrapper(Model):
+    """A model that changes how another one scores tokens, and leaves everything else to it."""
+
+    model: Model
+
+    @property
+    def max_context(self) -> int:
+        return self.model.max_context
+
+    @property
+    def skips_dead_tokens(self) -> bool:
+        return self.model.skips_dead_tokens
+
+    def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
+        return self.model.init_cache(batch, capacity, slots)
+
+    def commit(self, cache: Cache, count: Array, path: Array | None = None) -> Cache:
+        return self.model.commit(cache, count, path)

@@ -24,7 +24,9 @@ class Noise:
     def from_seeds(cls, seeds: Array, shared: bool = True) -> "Noise":
         """`seeds` is `[B]`, or `[B, 2]` with the high and low halves of 64-bit seeds."""
         words = seeds.astype(jnp.uint32)
-        return cls(words if words.ndim == 2 else jnp.stack([0 * words, words], -1), shared)
+        return cls(
+            words if words.ndim == 2 else jnp.stack([jnp.zeros_like(words), words], -1), shared
+        )
 
     def fork(self, label: int | Array) -> "Noise":
         """Noise for another round, purpose or branch. Shared noise stays as it is."""

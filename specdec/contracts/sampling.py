@@ -52,7 +52,7 @@ class Sampling:
         size = logits.shape[-1]
 
         def penalize(logits: Array) -> Array:
-            text = history.window(0 * history.length, history.tokens.shape[1])
+            text = history.window(jnp.zeros_like(history.length), history.tokens.shape[1])
             used = jnp.concatenate([text, path], 1)
             seen = jax.vmap(lambda ids: jnp.zeros(size, bool).at[ids].set(True, mode="drop"))(
                 jnp.where(used < 0, size, used)

@@ -81,12 +81,6 @@ def with_root(values: Array, root: Array | int | float | bool) -> Array:
     return jnp.concatenate([column[:, None], values], 1)
 
 
-def marked_in_order(marked: Bool[Array, "B N"], size: int) -> Int[Array, "B size"]:
-    """The indices of the first `size` marked slots. Missing ones read as `N`."""
-    rank = jnp.cumsum(marked, 1)
-    return (rank[:, None, :] <= jnp.arange(size)[None, :, None]).sum(-1, dtype=jnp.int32)
-
-
 @pytree
 class Shape:
     """The structure of a proposal, with the root at index 0."""
@@ -110,4 +104,6 @@ class Shape:
 
     def path(self, node: Int[Array, " B"], size: int) -> Int[Array, "B size"]:
         """The slots from the root's child down to `node`."""
-        return marked_in_order(pick(self.lineage, node + 1), size)
+        # The slot at depth `d + 1` is preceded by all the slots whose rank is at most `d`.
+        rank = jnp.cumsum(pick(self.lineage, node + 1), 1)
+        return (rank[:, None, :] <= jnp.arange(size)[None, :, None]).sum(-1, dtype=jnp.int32)

@@ -27,7 +27,7 @@ from specdec.contracts import (
 )
 from specdec.contracts.trees import with_root
 from specdec.decoding.prefill import chunk_size, prefill
-from specdec.decoding.rounds import Played, play
+from specdec.decoding.rounds import RoundResult, run_round
 from specdec.decoding.statistics import log_entries
 from specdec.decoding.stopping import Finish, cut
 from specdec.ops.reductions import at_token, log_normalizer
@@ -111,10 +111,10 @@ class Decoder:
         state = dataclasses.replace(state, cache=cache)
         context = dataclasses.replace(self._context(state), taps=taps)
         # A weakly typed leaf would firm up in the first slice, and the second would compile again.
-        guessing = jax.tree.map(_firmly_typed, self.drafter.init(context))
-        return dataclasses.replace(state, drafter=guessing)
+        drafter_state = jax.tree.map(_firmly_typed, self.drafter.init(context))
+        return dataclasses.replace(state, drafter=drafter_state)
 
-    def round(self, state: LoopState) -> tuple[LoopState, Played]:
+    def round(self, state: LoopState) -> tuple[LoopState, RoundResult]:
         """Proposes, scores, verifies and commits once."""
         context = self._context(state)
         running = context.room > 0
@@ -124,7 +124,7 @@ class Decoder:
                 tokens=with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0)),
                 positions=state.history.length[:, None] - 1 + shape.depths,
                 parents=with_root(proposal.parents + 1, ROOT),
-                start=0 * proposal.count,
+                start=jnp.zeros_like(proposal.count),
                 count=running * (proposal.count + 1),
                 is_chain=proposal.is_chain,
                 drawing=drawing,
@@ -133,29 +133,29 @@ class Decoder:
                 return self.target.resume(proposal.head_start, nodes, self.drafter.taps)
             return self.target.extend(state.cache, nodes, self.drafter.taps)
 
-        played, guessing, cache = play(
+        result, drafter_state, cache = run_round(
             self.drafter, state.drafter, context, self.verifier, self.sampling, score
         )
-        review = played.review
+        review = result.review
         count = jnp.minimum(review.accepted + 1, context.room)
-        logprobs = _logprobs(played, count)
-        count, reason = cut(played.tokens, logprobs, count, self.eos_ids)
-        path = None if review.proposal.is_chain else played.sources + 1
+        logprobs = _logprobs(result, count)
+        count, reason = cut(result.tokens, logprobs, count, self.eos_ids)
+        path = None if review.proposal.is_chain else result.sources + 1
         written = state.history.length - state.prompt_length
         after = dataclasses.replace(
             state,
-            history=state.history.append(played.tokens, count),
+            history=state.history.append(result.tokens, count),
             cache=self.target.commit(cache, count, path),
             finish=jnp.where(running, reason, state.finish),
             rounds=state.rounds + running,
             logprobs=write_rows(state.logprobs, written, logprobs, count),
-            log=write_rows(state.log, written, log_entries(played), count),
+            log=write_rows(state.log, written, log_entries(result), count),
         )
         after = self._finish_full_rows(after)
         # A row that has just finished still had this round, so it keeps its earlier room.
         seen = dataclasses.replace(self._context(after), room=context.room, noise=context.noise)
-        guessing = self.drafter.observe(guessing, seen, review)
-        return dataclasses.replace(after, drafter=guessing), played
+        drafter_state = self.drafter.observe(drafter_state, seen, review)
+        return dataclasses.replace(after, drafter=drafter_state), result
 
     def advance(self, state: LoopState, rounds: int | Array) -> LoopState:
         """Plays up to `rounds` rounds."""
@@ -210,13 +210,13 @@ def _firmly_typed(leaf: Array) -> Array:
     return jnp.asarray(leaf, jax.typeof(leaf).dtype) if jax.typeof(leaf).weak_type else leaf
 
 
-def _logprobs(played: Played, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
+def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
     def fill(index: Array, found: Array) -> Array:
-        logits = pick(played.review.logits, played.sources[:, index] + 1)
-        chosen = at_token(logits, played.tokens[:, index])
+        logits = pick(result.review.logits, result.sources[:, index] + 1)
+        chosen = at_token(logits, result.tokens[:, index])
         return found.at[:, index].set(chosen - log_normalizer(logits))
 
-    return lax.fori_loop(0, count.max(), fill, jnp.zeros(played.tokens.shape, jnp.float32))
+    return lax.fori_loop(0, count.max(), fill, jnp.zeros(result.tokens.shape, jnp.float32))
 
 
 @jax.jit

@@ -35,20 +35,16 @@ _DRAFTING, _VERIFYING, _SCORING = 0, 1, 2
 class Plain(Drafter):
     """The empty proposal, which makes the loop decode one token a round."""
 
-    @property
-    def slots(self) -> int:
-        return 0
+    slots = 0
 
-    @property
-    def branches(self) -> bool:
-        return False
+    branches = False
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         return Proposal.chain(context.history.tokens[:, :0]), state
 
 
 @pytree
-class Played:
+class RoundResult:
     """A round's result. The first `review.accepted + 1` entries of each array are real."""
 
     review: Review
@@ -57,14 +53,14 @@ class Played:
     """The node that each token follows."""
 
 
-def play(
+def run_round(
     drafter: Drafter,
     state: State,
     context: Context,
     verifier: Verifier,
     sampling: Sampling,
     score: Callable[[Proposal, Shape, Drawing], tuple[Scores, _Carry]],
-) -> tuple[Played, State, _Carry]:
+) -> tuple[RoundResult, State, _Carry]:
     """Plays a round. `score` runs the model on the root and the proposal, in that order."""
     drafting = dataclasses.replace(context, noise=context.noise.fork(_DRAFTING))
     proposal, state = drafter.propose(state, drafting)
@@ -78,12 +74,12 @@ def play(
 
     path = shape.path(outcome.node, drafter.depth)
     accepted = pick(shape.depths, outcome.node + 1)
-    guessed = pick(with_root(proposal.tokens, 0), jnp.pad(path, ((0, 0), (0, 1))) + 1)
-    is_guess = jnp.arange(drafter.depth + 1) < accepted[:, None]
-    tokens = jnp.where(is_guess, guessed, outcome.token[:, None])
+    drafted = pick(with_root(proposal.tokens, 0), jnp.pad(path, ((0, 0), (0, 1))) + 1)
+    is_draft = jnp.arange(drafter.depth + 1) < accepted[:, None]
+    tokens = jnp.where(is_draft, drafted, outcome.token[:, None])
     slots = jnp.where(proposal.live, jnp.arange(drafter.slots), -1)
     review = Review(proposal, slots, path, accepted, target, scores.taps)
-    return Played(review, tokens, with_root(path, ROOT)), state, carry
+    return RoundResult(review, tokens, with_root(path, ROOT)), state, carry
 
 
 def admit(drafter: Drafter, proposal: Proposal, context: Context) -> tuple[Proposal, Shape]:

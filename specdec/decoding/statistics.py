@@ -1,6 +1,7 @@
 """What happened in the rounds. The loop logs it by token, so that it can be cut with the text."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specdec.decoding.rounds import Played
+from specdec.decoding.rounds import RoundResult
 
 
-def log_entries(played: Played) -> Int[Array, "B D+1 4"]:
+def log_entries(result: RoundResult) -> Int[Array, "B D+1 4"]:
     """For each token: its depth, whether it was guessed at all and rightly, and nodes drafted."""
-    proposal = played.review.proposal
-    depth = jnp.broadcast_to(jnp.arange(played.tokens.shape[1]), played.tokens.shape)
-    follows = proposal.parents[:, None, :] == played.sources[:, :, None]
+    proposal = result.review.proposal
+    depth = jnp.broadcast_to(jnp.arange(result.tokens.shape[1]), result.tokens.shape)
+    follows = proposal.parents[:, None, :] == result.sources[:, :, None]
     offered = (follows & proposal.candidates[:, None, :]).any(-1)
-    accepted = depth < played.review.accepted[:, None]
+    accepted = depth < result.review.accepted[:, None]
     drafted = jnp.where(depth == 0, proposal.candidates.sum(1, keepdims=True), 0)
     return jnp.stack([depth, offered | accepted, accepted, drafted], -1).astype(jnp.int32)
 
@@ -46,14 +47,13 @@ class Stats:
     def from_log(cls, log: np.ndarray, drafter: Mapping[str, Any]) -> "Stats":
         depth, offered, accepted, drafted = log.T
         offered_by_depth = np.bincount(depth[offered > 0])
+        accepted_by_depth = np.bincount(depth[accepted > 0], minlength=len(offered_by_depth))
         return cls(
             rounds=int((depth == 0).sum()),
             drafted=int(drafted.sum()),
             from_drafter=(accepted > 0).tolist(),
             offered_by_depth=offered_by_depth.tolist(),
-            accepted_by_depth=np.bincount(
-                depth[accepted > 0], minlength=len(offered_by_depth)
-            ).tolist(),
+            accepted_by_depth=accepted_by_depth.tolist(),
             drafter=drafter,
         )
 
@@ -62,8 +62,7 @@ class Stats:
         """The counts of several answers together."""
 
         def total(rows: list[list[int]]) -> list[int]:
-            depths = range(max(map(len, rows), default=0))
-            return [sum(row[depth] for row in rows if depth < len(row)) for depth in depths]
+            return [sum(counts) for counts in itertools.zip_longest(*rows, fillvalue=0)]
 
         return cls(
             rounds=sum(part.rounds for part in parts),
@@ -81,6 +80,11 @@ class Stats:
     def tokens_per_round(self) -> float | None:
         """Tokens per pass of the target, its own token included. None before the first round."""
         return len(self.from_drafter) / self.rounds if self.rounds else None
+
+    @property
+    def acceptance_length(self) -> float | None:
+        """The mean acceptance length, which papers call tau. It equals `tokens_per_round`."""
+        return self.tokens_per_round
 
     @property
     def acceptance_rate(self) -> float | None:

@@ -5,6 +5,8 @@ import enum
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from specdec.ops.rows import pick
+
 
 class Finish(enum.IntEnum):
     """Why a row ended. `STOP` is set by the host, which alone can read text."""
@@ -26,9 +28,7 @@ def cut(
     """Ends a round's `count` tokens at the first EOS or NaN. Returns the new count and `Finish`."""
     real = jnp.arange(tokens.shape[1]) < count[:, None]
     is_eos = (tokens[:, :, None] == eos_ids).any(-1)
-    reasons = (
-        jnp.where(jnp.isnan(logprobs), int(Finish.NOT_FINITE), is_eos * int(Finish.EOS)) * real
-    )
-    first = (reasons > 0).argmax(1)
-    reason = jnp.take_along_axis(reasons, first[:, None], 1)[:, 0]
+    reasons = jnp.where(jnp.isnan(logprobs), int(Finish.NOT_FINITE), is_eos * int(Finish.EOS))
+    first = (real & (reasons > 0)).argmax(1)
+    reason = pick(real * reasons, first)
     return jnp.where(reason > 0, first + 1, count), reason

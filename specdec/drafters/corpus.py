@@ -11,7 +11,7 @@ from specdec.errors import SpecdecError, set_integer
 from specdec.pytrees import pytree, static
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
-_DOUBT = 8.0
+_SMOOTHING = 8.0
 """Over the match's length: how many unseen occurrences are assumed to continue differently."""
 
 _Range = Int[Array, " 2"]
@@ -40,6 +40,8 @@ class Corpus(Drafter):
     max_match: int = static(default=16)
     probes: int = static(default=16)
 
+    branches = False
+
     def __post_init__(self) -> None:
         if not isinstance(self.index, CorpusIndex):
             raise SpecdecError(
@@ -55,10 +57,6 @@ class Corpus(Drafter):
     def slots(self) -> int:
         return self.length
 
-    @property
-    def branches(self) -> bool:
-        return False
-
     def check(self, target: Model) -> None:
         tokenizer, remedy = target.info.tokenizer, f"Build it again for {target.info.name}."
         if tokenizer and self.index.fingerprint not in ("", tokenizer.fingerprint):
@@ -70,24 +68,25 @@ class Corpus(Drafter):
             )
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
-        tokens, chances = jax.vmap(self._continue)(context.history.last(self.max_match))
+        tokens, probs = jax.vmap(self._continue)(context.history.last(self.max_match))
         count = (tokens >= 0).sum(1, dtype=jnp.int32)
-        return Proposal.chain(jnp.maximum(tokens, 0), count, chances=chances), state
+        return Proposal.chain(jnp.maximum(tokens, 0), count, chances=probs), state
 
     def _continue(self, ending: Int[Array, " M"]) -> tuple[Array, Array]:
         """One row's guesses, -1 once there is no occurrence, and their chances."""
 
-        def guess(places: _Range, matched: Array) -> tuple[_Range, tuple[Array, Array]]:
+        def draft_one(places: _Range, matched: Array) -> tuple[_Range, tuple[Array, Array]]:
             size = places[1] - places[0]
             token, votes, places = _most_frequent(self.index, places, matched, self.probes)
-            chance = jnp.float32(votes) / (size + _DOUBT / jnp.maximum(matched, 1))
-            return places, (jnp.where(size > 0, token, -1), jnp.float32(chance))
+            prob = jnp.float32(votes) / (size + _SMOOTHING / jnp.maximum(matched, 1))
+            return places, (jnp.where(size > 0, token, -1), jnp.float32(prob))
 
         matched, places = _longest_match(self.index, ending)
         places = jnp.where(matched >= self.min_match, places, 0)
-        guesses: tuple[Array, Array] = lax.scan(guess, places, matched + jnp.arange(self.length))[1]
-        tokens, chances = guesses
-        return tokens, jnp.cumprod(chances)
+        lengths = matched + jnp.arange(self.length)
+        drafted: tuple[Array, Array] = lax.scan(draft_one, places, lengths)[1]
+        tokens, probs = drafted
+        return tokens, jnp.cumprod(probs)
 
 
 def _longest_match(index: CorpusIndex, ending: Int[Array, " M"]) -> tuple[Array, _Range]:

@@ -19,11 +19,11 @@ from specdec.contracts import (
     Shape,
 )
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.rounds import Plain, Played, play
+from specdec.decoding.rounds import Plain, RoundResult, run_round
 from specdec.decoding.verifiers.match import Match
 from specdec.drafters.adaptive.lengths import Progress
-from specdec.drafters.common.acceptance import agreement
-from specdec.drafters.common.draft_cache import Follower
+from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased
 from specdec.drafters.common.vocabulary import fitted
 from specdec.errors import SpecdecError, check_integer, set_integer
@@ -61,6 +61,8 @@ class DraftModel(ModelBased):
     length: int = static(default=4)
     drafter: Drafter | None = None
 
+    branches = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         set_integer(self, "length", 1, MOST_SLOTS)
@@ -77,10 +79,6 @@ class DraftModel(ModelBased):
     def slots(self) -> int:
         return self.length
 
-    @property
-    def branches(self) -> bool:
-        return False
-
     def check(self, target: Model) -> None:
         super().check(target)
         self._inner.check(self.model)
@@ -88,40 +86,47 @@ class DraftModel(ModelBased):
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
         nodes = self.length * (self._inner.slots + 1)
-        follower = Follower.start(model, context, nodes, is_chain=self.drafter is None)
+        draft_cache = DraftCache.start(model, context, nodes, is_chain=self.drafter is None)
         rule = self.rule.init(context.room.shape[0], self.slots, self.length)
-        return DraftState(follower, rule, self._inner.init(self._inner_context(context, follower)))
+        return DraftState(
+            draft_cache, rule, self._inner.init(self._inner_context(context, draft_cache))
+        )
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
-        state = dataclasses.replace(state, follower=state.follower.catch_up(model, context, active))
+        state = dataclasses.replace(
+            state, draft_cache=state.draft_cache.catch_up(model, context, active)
+        )
 
         def inner_round(carry: tuple[DraftState, _Chain]) -> tuple[DraftState, _Chain]:
             state, chain = carry
 
-            def score(guesses: Proposal, shape: Shape, drawing: Drawing) -> tuple[Scores, Follower]:
-                return state.follower.score(
-                    model, chain.history, guesses, shape, chain.going, drawing=drawing
+            def score(
+                proposal: Proposal, shape: Shape, drawing: Drawing
+            ) -> tuple[Scores, DraftCache]:
+                return state.draft_cache.score(
+                    model, chain.history, proposal, shape, chain.going, drawing=drawing
                 )
 
             inner = dataclasses.replace(
-                self._inner_context(context, state.follower),
+                self._inner_context(context, state.draft_cache),
                 history=chain.history,
                 room=chain.going * (limit - chain.length),
             )
-            played, guessing, follower = play(
+            result, drafter_state, draft_cache = run_round(
                 self._inner, state.inner, inner, Match(), inner.sampling, score
             )
-            written = self._write(chain, played, inner.noise, state, limit)
-            inner = dataclasses.replace(inner, history=written.history, cache=follower.cache)
-            guessing = self._inner.observe(guessing, inner, played.review)
-            return DraftState(follower, state.rule, guessing), written
+            written = self._write(chain, result, inner.noise, state, limit)
+            inner = dataclasses.replace(inner, history=written.history, cache=draft_cache.cache)
+            drafter_state = self._inner.observe(drafter_state, inner, result.review)
+            return DraftState(draft_cache, state.rule, drafter_state), written
 
         chances = jnp.zeros((limit.shape[0], self.length), jnp.float32)
         # Only the rejection rules read the draft's distributions.
         log_probs = None if context.noise.shared else jnp.zeros((*chances.shape, model.vocab_size))
-        chain = _Chain(context.history, 0 * limit, 1 + chances[:, 0], active, chances, log_probs)
+        length, certain = jnp.zeros_like(limit), jnp.ones_like(chances[:, 0])
+        chain = _Chain(context.history, length, certain, active, chances, log_probs)
         state, chain = lax.while_loop(lambda c: c[1].going.any(), inner_round, (state, chain))
         tokens = chain.history.window(context.history.length, self.length)
         proposal = Proposal.chain(
@@ -133,7 +138,7 @@ class DraftModel(ModelBased):
     def _inner(self) -> Drafter:
         return Plain() if self.drafter is None else self.drafter
 
-    def _inner_context(self, context: Context, follower: Follower) -> Context:
+    def _inner_context(self, context: Context, draft_cache: DraftCache) -> Context:
         # All levels below share this round's noise and accept on equality, so what comes up is
         # a fresh draw from this model, whichever verifier is on top.
         return dataclasses.replace(
@@ -141,21 +146,21 @@ class DraftModel(ModelBased):
             sampling=self._sampling(context),
             noise=context.noise.pinned(),
             target=fitted(self.model, context.target),
-            cache=follower.cache,
+            cache=draft_cache.cache,
             horizon=context.horizon + self.length,
         )
 
     def _write(
-        self, chain: _Chain, played: Played, noise: Noise, state: DraftState, limit: Array
+        self, chain: _Chain, result: RoundResult, noise: Noise, state: DraftState, limit: Array
     ) -> _Chain:
         """Adds an inner round's tokens one by one, for as long as the rule wants more."""
-        model, accepted = played.review.distributions, played.review.accepted
+        model, accepted = result.review.distributions, result.review.accepted
 
         def add(index: Array | int, chain: _Chain) -> _Chain:
-            node = played.sources[:, index]
+            node = result.sources[:, index]
             perturbed = model.perturbed(node, noise)
             token = first_argmax(perturbed)
-            confidence = at_token(agreement(perturbed, model.sampling), token)
+            confidence = at_token(acceptance_probs(perturbed, model.sampling), token)
             adds = chain.going & (index <= accepted)
             count, chance = adds.astype(jnp.int32), chain.chance * jnp.where(adds, confidence, 1)
             length = chain.length + count

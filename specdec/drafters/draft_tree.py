@@ -7,27 +7,31 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import MOST_SLOTS, Context, Proposal
+from specdec.contracts import Context, Proposal
 from specdec.drafters.adaptive.lengths import Progress
-from specdec.drafters.common.acceptance import agreement
+from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.copy_ahead import Scout
-from specdec.drafters.common.draft_cache import Follower
+from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased
-from specdec.drafters.common.tree_growth import Children, Frontier, grow
+from specdec.drafters.common.tree_growth import (
+    SHORTLIST,
+    Children,
+    Frontier,
+    TreeDrafter,
+    grow,
+    shortlist,
+)
 from specdec.drafters.common.vocabulary import fitted
 from specdec.errors import set_integer, set_number
-from specdec.ops.reductions import log_normalizer, top_k
+from specdec.ops.reductions import log_normalizer
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
-
-_SHORTLIST = 64
-"""Filters and noise act on this many of a node's likeliest tokens, not on the vocabulary."""
 
 _Carry = tuple[Scout, Int[Array, "B W"], Int[Array, "B W D"]]
 
 
 @pytree
-class DraftTree(ModelBased):
+class DraftTree(ModelBased, TreeDrafter):
     """The draft's later choices as branches, grown by path probability (as in EAGLE-2).
 
     Under the rejection rules, children are drawn without replacement, as in Sequoia.
@@ -53,36 +57,29 @@ class DraftTree(ModelBased):
     copies: int = static(default=0)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        set_integer(self, "nodes", 1, MOST_SLOTS)
-        set_integer(self, "length", 1, 64)
-        set_integer(self, "branching", 1, min(_SHORTLIST, self.model.vocab_size))
+        ModelBased.__post_init__(self)
+        TreeDrafter.__post_init__(self)
+        set_integer(self, "branching", 1, min(SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
         set_number(self, "floor", 0, 1)
         set_integer(self, "copies", 0, 15)
 
-    @property
-    def slots(self) -> int:
-        return self.nodes
-
-    @property
-    def depth(self) -> int:
-        return min(self.length, self.nodes)
-
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
         scored = self.depth * max(self.beam, 1 + self.copies)
-        follower = Follower.start(model, context, scored, is_chain=False)
-        return DraftState(follower, self.rule.init(context.room.shape[0], self.slots, self.depth))
+        draft_cache = DraftCache.start(model, context, scored, is_chain=False)
+        return DraftState(
+            draft_cache, self.rule.init(context.room.shape[0], self.slots, self.depth)
+        )
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
-        follower = state.follower.catch_up(model, context, active)
-        logits, scout = Scout.at_root(model, follower, context, self.copies, active * limit)
+        draft_cache = state.draft_cache.catch_up(model, context, active)
+        logits, scout = Scout.at_root(model, draft_cache, context, self.copies, active * limit)
         paths = jnp.full((limit.shape[0], self.beam, self.depth), -1)
         first = self._children(logits, paths[:, :1], jnp.int32(0), context)
-        first = dataclasses.replace(first, chances=first.chances * active[:, None, None])
+        first = dataclasses.replace(first, probs=first.probs * active[:, None, None])
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
             scout, slots, paths = carry
@@ -96,26 +93,19 @@ class DraftTree(ModelBased):
         def go_on(frontier: Frontier) -> Array:
             # Only the best node counts. A sum would let a node's own descendants decide its
             # place in the tree, which would bias the rejection rules.
-            best = frontier.steps[:, 0], frontier.chances[:, 0]
-            progress = Progress(0 * limit + frontier.depth, *best, frontier.ahead)
+            best = frontier.steps[:, 0], frontier.probs[:, 0]
+            progress = Progress(jnp.full_like(limit, frontier.depth), *best, frontier.ahead)
             return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
 
         roots = jnp.broadcast_to(scout.first_slot[:, None] - 1, paths.shape[:2])
         proposal, notes, (scout, _, _) = grow(
-            first,
-            expand,
-            go_on,
-            (scout, roots, paths),
-            slots=self.nodes,
-            depth=self.depth,
-            beam=self.beam,
-            floor=self.floor,
+            self, first, expand, go_on, (scout, roots, paths), self.beam, self.floor
         )
         if notes is not None:
             blank = jnp.full(model.vocab_size, -jnp.inf)
             spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
             proposal = dataclasses.replace(proposal, log_probs=spread(*notes))
-        return proposal, DraftState(scout.follower, self.rule.proposed(state.rule, proposal))
+        return proposal, DraftState(scout.draft_cache, self.rule.proposed(state.rule, proposal))
 
     def _children(
         self,
@@ -125,34 +115,29 @@ class DraftTree(ModelBased):
         context: Context,
     ) -> Children:
         sampling, history, noise = self._sampling(context), context.history, context.noise
-        batch, beam, size = logits.shape
+        batch, beam, _ = logits.shape
         logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(jnp.float32(logits), history, paths)
-        top, ids = top_k(logits.reshape(batch * beam, size), min(_SHORTLIST, size))
+        scores, ids = shortlist(logits, sampling, noise, history.length + depth)
 
         def shaped(children: Children) -> Children:
             return jax.tree.map(lambda x: x.reshape(batch, beam, *x.shape[1:]), children)
 
-        def gumbel() -> Array:
-            if noise.shared:
-                whole = noise.gumbel(history.length + depth, size)
-                return pick(whole, ids.reshape(batch, -1)).reshape(ids.shape)
-            return noise.gumbel(history.length + depth, ids.size // batch).reshape(ids.shape)
-
-        perturbed = lax.cond(
-            sampling.is_greedy, lambda: top, lambda: sampling.filtered(top) + gumbel()
-        )
-        _, order = lax.top_k(perturbed, self.branching)
-        tokens = pick(ids, order)
         if noise.shared:
-            return shaped(Children(tokens, pick(agreement(perturbed, sampling), order)))
+            order = lax.top_k(scores, self.branching)[1]
+            probs = pick(acceptance_probs(scores, sampling), order)
+            return shaped(Children(pick(ids, order), probs))
 
-        # A draw's place in the tree must not depend on the draw, so it gets its rank's chance.
-        ranked = lax.cond(sampling.is_greedy, lambda: top, lambda: sampling.filtered(top))
-        chances = agreement(ranked, sampling)[:, : self.branching]
+        # The top scores under fresh Gumbel noise are draws without replacement.
+        def sampled() -> Array:
+            gumbel = noise.gumbel(history.length + depth, ids.size // batch)
+            return scores + gumbel.reshape(ids.shape)
+
+        order = lax.top_k(lax.cond(sampling.is_greedy, lambda: scores, sampled), self.branching)[1]
+        # A draw's place in the tree must not depend on the draw, so its estimate goes by its rank.
+        probs = acceptance_probs(scores, sampling)[:, : self.branching]
         drawn = order[:, :, None] == jnp.arange(ids.shape[1])
         left = jnp.where(sampling.is_greedy, drawn, jnp.cumsum(drawn, 1) - drawn == 0)
-        remaining = jnp.where(left, ranked[:, None, :], -jnp.inf)
+        remaining = jnp.where(left, scores[:, None, :], -jnp.inf)
         log_probs = remaining - log_normalizer(remaining)[..., None]
-        return shaped(
-            Children(tokens, chances, (jnp.broadcast_to(ids[:, None], left.shape), log_probs))
-        )
+        notes = jnp.broadcast_to(ids[:, None], left.shape), log_probs
+        return shaped(Children(pick(ids, order), probs, notes))

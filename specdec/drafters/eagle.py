@@ -20,7 +20,7 @@ _Carry = tuple[Cache, Int[Array, "B S"], Int[Array, "B W"], _Hidden]
 
 
 @pytree
-class _Memory:
+class _HeadState:
     """The head's cache holds only what it read from the target's true hidden states."""
 
     cache: Cache
@@ -44,15 +44,15 @@ class Eagle(HeadBased):
 
     kind = "eagle"
 
-    def init(self, context: Context) -> _Memory:
+    def init(self, context: Context) -> _HeadState:
         batch, capacity = context.history.tokens.shape
         slots = max(chunk_size(capacity), self.depth + 1, self.depth * self.beam)
         cache = self._layer(context).init_cache(batch, capacity, slots)
         before = jnp.pad(context.taps[0][:, :-1], ((0, 0), (1, 0), (0, 0)))
-        memory = _Memory(cache, jnp.zeros(batch, jnp.int32), before)
-        return self._read(memory, context, context.history.length - 1, chunk_size(capacity))[0]
+        state = _HeadState(cache, jnp.zeros(batch, jnp.int32), before)
+        return self._read(state, context, context.history.length - 1, chunk_size(capacity))[0]
 
-    def propose(self, state: _Memory, context: Context) -> tuple[Proposal, _Memory]:
+    def propose(self, state: _HeadState, context: Context) -> tuple[Proposal, _HeadState]:
         length = context.history.length
         state, root = self._read(state, context, length, self.depth + 1)
 
@@ -62,54 +62,49 @@ class Eagle(HeadBased):
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
             cache, tree, slots, hidden = carry
-            start, count = 0 * length + (frontier.depth - 1) * self.beam, frontier.count
+            start, count = jnp.full_like(length, (frontier.depth - 1) * self.beam), frontier.count
             tree = write_rows(tree, start, pick(slots, frontier.origins), count)
-            positions = (length - 1 + frontier.depth)[:, None] + 0 * slots
+            positions = jnp.broadcast_to((length - 1 + frontier.depth)[:, None], slots.shape)
             nodes = Nodes(frontier.tokens, positions, tree, start, count)
             hidden, cache = self._extend(context, cache, pick(hidden, frontier.origins), nodes)
             slots = start[:, None] + jnp.arange(self.beam)
             return children(hidden, frontier.depth, count), (cache, tree, slots, hidden)
 
+        def go_on(frontier: Frontier) -> Array:
+            return frontier.depth < context.room - 1
+
         roots = jnp.full((len(length), self.beam), ROOT, jnp.int32)
-        proposal, _, (cache, *_) = grow(
-            children(root, 0, None),
-            expand,
-            lambda frontier: frontier.depth < context.room - 1,
-            (state.cache, jnp.tile(roots, self.depth), roots, jnp.repeat(root, self.beam, 1)),
-            slots=self.nodes,
-            depth=self.depth,
-            beam=self.beam,
-        )
+        first = children(root, 0, None)
+        carry = state.cache, jnp.tile(roots, self.depth), roots, jnp.repeat(root, self.beam, 1)
+        proposal, _, (cache, *_) = grow(self, first, expand, go_on, carry, self.beam)
         return proposal, dataclasses.replace(state, cache=cache)
 
-    def observe(self, state: _Memory, context: Context, review: Review) -> _Memory:
+    def observe(self, state: _HeadState, context: Context, review: Review) -> _HeadState:
         start = review.distributions.history.length
         hidden = pick(review.taps[0], with_root(review.path + 1, 0))
         before = write_rows(state.before, start, hidden, context.history.length - start)
         return dataclasses.replace(state, before=before)
 
     def _read(
-        self, memory: _Memory, context: Context, stop: Int[Array, " B"], width: int
-    ) -> tuple[_Memory, Float[Array, "B 1 H"]]:
+        self, state: _HeadState, context: Context, stop: Int[Array, " B"], width: int
+    ) -> tuple[_HeadState, Float[Array, "B 1 H"]]:
         """Commits the history before `stop`, and returns the head's state at its last token."""
-        stop = jnp.where(context.room > 0, stop, memory.read)
+        stop = jnp.where(context.room > 0, stop, state.read)
 
         def step(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
             cache, read, last = carry
             count = jnp.clip(stop - read, 0, width)
             nodes = Nodes.chain(jnp.maximum(context.history.window(read, width), 0), read, count)
-            hidden, cache = self._extend(
-                context, cache, pick(memory.before, nodes.positions), nodes
-            )
+            hidden, cache = self._extend(context, cache, pick(state.before, nodes.positions), nodes)
             last = jnp.where(count[:, None, None] > 0, pick(hidden, count[:, None] - 1), last)
             return self._layer(context).commit(cache, count), read + count, last
 
         cache, read, last = lax.while_loop(
             lambda carry: (carry[1] < stop).any(),
             step,
-            (memory.cache, memory.read, memory.before[:, :1]),
+            (state.cache, state.read, state.before[:, :1]),
         )
-        return _Memory(cache, read, memory.before), last
+        return _HeadState(cache, read, state.before), last
 
     def _extend(
         self, context: Context, cache: Cache, before: _Hidden, nodes: Nodes

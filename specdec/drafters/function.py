@@ -25,6 +25,8 @@ class Function(Drafter):
     guess: Callable[[Int[Array, " C"], Int[Array, ""]], Int[Array, " N"]] = static()
     length: int = static(default=4)
 
+    branches = False
+
     def __post_init__(self) -> None:
         if not callable(self.guess):
             raise SpecdecError("guess must be a function of (tokens, count).")
@@ -33,10 +35,6 @@ class Function(Drafter):
     @property
     def slots(self) -> int:
         return self.length
-
-    @property
-    def branches(self) -> bool:
-        return False
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         history = context.history

@@ -11,7 +11,7 @@ from specdec.errors import set_integer
 from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, static
 
-_CHANCE = 0.15
+_ACCEPTANCE = 0.15
 
 
 def tokens_from_prompt(context: Context, size: int) -> Int[Array, "B size"]:
@@ -25,7 +25,7 @@ def tokens_from_prompt(context: Context, size: int) -> Int[Array, "B size"]:
 class _Iterate:
     """The latest guess for every position of the text."""
 
-    guesses: Int[Array, "B C"]
+    predicted: Int[Array, "B C"]
     held: Bool[Array, "B C"]
     """Guesses that the last pass predicted again."""
     prompt_length: Int[Array, " B"]
@@ -55,6 +55,8 @@ class Jacobi(Drafter):
     sliding: bool = static(default=True)
     record: bool = static(default=False)
 
+    branches = False
+
     def __post_init__(self) -> None:
         set_integer(self, "block", 1, MOST_SLOTS)
 
@@ -63,10 +65,6 @@ class Jacobi(Drafter):
         # The block's last position is predicted, but no prediction in the block depends on it.
         return self.block - 1
 
-    @property
-    def branches(self) -> bool:
-        return False
-
     def init(self, context: Context) -> _Iterate:
         batch, capacity = context.history.tokens.shape
         zeros = jnp.zeros(batch, jnp.int32)
@@ -74,20 +72,20 @@ class Jacobi(Drafter):
         if self.record:
             record["trajectory"] = jnp.full((batch, capacity, self.block), -1, jnp.int32)
             record["starts"] = jnp.full((batch, capacity), -1, jnp.int32)
-        guesses = tokens_from_prompt(context, capacity + self.block)
+        predicted = tokens_from_prompt(context, capacity + self.block)
         counts = {"fast_forwarded": zeros, "stationary": zeros}
-        held = jnp.zeros(guesses.shape, bool)
-        return _Iterate(guesses, held, context.history.length, zeros, counts, record)
+        held = jnp.zeros(predicted.shape, bool)
+        return _Iterate(predicted, held, context.history.length, zeros, counts, record)
 
     def propose(self, state: _Iterate, context: Context) -> tuple[Proposal, _Iterate]:
         history, active = context.history, (context.room > 0).astype(jnp.int32)
-        done = 0 * active if self.sliding else (history.length - state.prompt_length) % self.block
+        done = (history.length - state.prompt_length) % (1 if self.sliding else self.block)
         if self.record:
             start = history.length - done
             known = history.window(start, self.block)
-            guessed = pick(state.guesses, start[:, None] + jnp.arange(self.block))
+            drafted = pick(state.predicted, start[:, None] + jnp.arange(self.block))
             entries = {
-                "trajectory": jnp.where(known < 0, guessed, known),
+                "trajectory": jnp.where(known < 0, drafted, known),
                 "starts": start - state.prompt_length,
             }
             record = {
@@ -95,9 +93,9 @@ class Jacobi(Drafter):
                 for name, entry in entries.items()
             }
             state = dataclasses.replace(state, record=record, rounds=state.rounds + active)
-        tokens = pick(state.guesses, history.length[:, None] + jnp.arange(self.slots))
-        chances = jnp.cumprod(jnp.full(tokens.shape, _CHANCE, jnp.float32), 1)
-        return Proposal.chain(tokens, self.slots - done, chances=chances), state
+        tokens = pick(state.predicted, history.length[:, None] + jnp.arange(self.slots))
+        probs = jnp.cumprod(jnp.full(tokens.shape, _ACCEPTANCE, jnp.float32), 1)
+        return Proposal.chain(tokens, self.slots - done, chances=probs), state
 
     def observe(self, state: _Iterate, context: Context, review: Review) -> _Iterate:
         if self.slots == 0:
@@ -117,13 +115,13 @@ class Jacobi(Drafter):
         predictions = lax.fori_loop(jnp.maximum(first, 0), scored.max(), predict, settled)
         places = before[:, None] + steps
         emitted = context.history.window(before, self.slots)
-        right = (pick(state.guesses, places) == emitted) & (steps < scored[:, None])
+        right = (pick(state.predicted, places) == emitted) & (steps < scored[:, None])
         right = jnp.cumprod(right, 1)
         news = {"fast_forwarded": right, "stationary": right * pick(state.held, places)}
-        repeated = predictions == pick(state.guesses, places + 1)
+        repeated = predictions == pick(state.predicted, places + 1)
         return dataclasses.replace(
             state,
-            guesses=write_rows(state.guesses, before + 1, predictions, scored),
+            predicted=write_rows(state.predicted, before + 1, predictions, scored),
             held=write_rows(state.held, before + 1, repeated, scored),
             counts={name: state.counts[name] + new.sum(1) for name, new in news.items()},
         )

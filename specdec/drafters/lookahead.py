@@ -13,7 +13,7 @@ from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, static
 
 _POOL = 2048
-_CHANCE = 0.25
+_ACCEPTANCE = 0.25
 
 
 @pytree
@@ -66,20 +66,20 @@ class Lookahead(Drafter):
         batch = state.levels.shape[0]
         fitting = jnp.where(state.pool[:, :, 0] == context.history.last(1), state.stamps, 0)
         stamps, latest = lax.top_k(jnp.float32(fitting), self.guesses)
-        guesses = pick(state.pool, latest)[:, :, 1:]
-        tokens = jnp.concatenate([state.levels.reshape(batch, -1), guesses.reshape(batch, -1)], 1)
+        ngrams = pick(state.pool, latest)[:, :, 1:]
+        tokens = jnp.concatenate([state.levels.reshape(batch, -1), ngrams.reshape(batch, -1)], 1)
 
         # The oldest level is a chain, and each column hangs below its token.
         slot = np.arange(self.slots)
         in_window, step = slot < self._window_slots, (slot - self._window_slots) % self.depth
         parents = np.where(in_window & (slot >= self.window), slot - self.window, slot - 1)
         parents = np.where(~in_window & (step == 0), ROOT, parents)
-        chances = np.where(in_window, 0, _CHANCE ** (step + 1)).astype(np.float32)
+        probs = np.where(in_window, 0, _ACCEPTANCE ** (step + 1)).astype(np.float32)
         proposal = Proposal(
             tokens,
             jnp.broadcast_to(parents, tokens.shape),
             self._window_slots + self.depth * (stamps > 0).sum(1),
-            chances=jnp.broadcast_to(chances, tokens.shape),
+            chances=jnp.broadcast_to(probs, tokens.shape),
             score_only=jnp.broadcast_to(in_window, tokens.shape),
         )
         return proposal, state

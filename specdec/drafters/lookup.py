@@ -23,7 +23,7 @@ def match_lengths(history: History) -> Int[Array, "B C"]:
     return jnp.where(jnp.arange(capacity) < history.length[:, None], lengths, 0)
 
 
-def _copy_chance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
+def _copy_acceptance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
     """The chance that a match this long goes on for one more token."""
     return jnp.maximum(matched - 0.4, 0) / (matched + 0.6)
 
@@ -69,7 +69,7 @@ class Lookup(Drafter):
         # Each occurrence votes for its next token, a longer match with much more weight.
         votes = jnp.float32(lengths) ** 3
         all_votes = jnp.maximum(votes.sum(1), 1)
-        copies, chances, count = [], [], jnp.zeros_like(history.length)
+        copies, probs, count = [], [], jnp.zeros_like(history.length)
         for _ in range(self.matches):
             start = (lengths * capacity + jnp.arange(capacity)).argmax(1)
             matched = pick(lengths, start)
@@ -77,12 +77,14 @@ class Lookup(Drafter):
             copies.append(pick(history.tokens, start[:, None] + steps % period[:, None]))
             agrees = history.tokens == copies[-1][:, :1]
             share = jnp.where(agrees, votes, 0).sum(1) / all_votes
-            chances.append(share[:, None] * jnp.cumprod(_copy_chance(matched[:, None] + steps), 1))
+            probs.append(
+                share[:, None] * jnp.cumprod(_copy_acceptance(matched[:, None] + steps), 1)
+            )
             count += self.length * (matched > 0)
             lengths = jnp.where(agrees, 0, lengths)
-        tokens, chance = jnp.concatenate(copies, 1), jnp.concatenate(chances, 1)
+        tokens, chances = jnp.concatenate(copies, 1), jnp.concatenate(probs, 1)
         if not self.branches:
-            return Proposal.chain(tokens, count, chances=chance), state
+            return Proposal.chain(tokens, count, chances=chances), state
         slots = jnp.broadcast_to(jnp.arange(self.slots), tokens.shape)
         parents = jnp.where(slots % self.length == 0, ROOT, slots - 1)
-        return Proposal(tokens, parents, count, chances=chance), state
+        return Proposal(tokens, parents, count, chances=chances), state

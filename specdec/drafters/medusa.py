@@ -42,24 +42,18 @@ class Medusa(HeadBased):
         logits = self.heads.logits(context.target, state[:, None])[:, 0]
 
         def level(depth: Array, width: int) -> Children:
-            guesses = self._children(
+            children = self._children(
                 logits[:, depth, None], context.history.length + depth, context
             )
-            return jax.tree.map(lambda values: jnp.repeat(values, width, 1), guesses)
+            return jax.tree.map(lambda values: jnp.repeat(values, width, 1), children)
 
         def expand(carry: None, frontier: Frontier) -> tuple[Children, None]:
             return level(frontier.depth, self.beam), carry
 
-        proposal, _, _ = grow(
-            level(jnp.int32(0), 1),
-            expand,
-            lambda frontier: frontier.depth < context.room - 1,
-            None,
-            slots=self.nodes,
-            depth=self.depth,
-            beam=self.beam,
-        )
-        return proposal, state
+        def go_on(frontier: Frontier) -> Array:
+            return frontier.depth < context.room - 1
+
+        return grow(self, level(jnp.int32(0), 1), expand, go_on, None, self.beam)[0], state
 
     def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
         return pick(review.taps[0], pick(with_root(review.path + 1, 0), review.accepted))

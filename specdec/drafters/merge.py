@@ -11,23 +11,23 @@ from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, S
 from specdec.contracts.trees import fold_paths, with_root
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import admit
-from specdec.drafters.adaptive.costs import Costs, Pace
+from specdec.drafters.adaptive.costs import Costs, Throughput
 from specdec.drafters.adaptive.gauge import Gauge
-from specdec.drafters.common.acceptance import Trust, step_chances
+from specdec.drafters.common.acceptance import AcceptanceEstimate, conditional_acceptance
 from specdec.drafters.common.tree_growth import best_nodes
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
-_SUREST = 0.98
-_SCORE_ONLY_CHANCE = 1e-30
+_MAX_PROB = 0.98
+_SCORE_ONLY_PROB = 1e-30
 
 
 @pytree
 class _Merging:
     states: tuple[State, ...]
-    trusts: tuple[Trust, ...]
-    pace: Pace
+    estimates: tuple[AcceptanceEstimate, ...]
+    throughput: Throughput
     slots: Int[Array, "B M"]
     """Where each member's nodes went."""
     gauge: Gauge | None
@@ -85,12 +85,12 @@ class Merge(Drafter):
             member.init(dataclasses.replace(context, taps=self._taps_of(member, context.taps)))
             for member in self.drafters
         )
-        trusts = tuple(Trust.start(batch, member.slots) for member in self.drafters)
+        estimates = tuple(AcceptanceEstimate.start(batch, member.slots) for member in self.drafters)
         slots, gauge = jnp.full((batch, self._bounds[-1]), -1), None
         # Under the rejection rules a seed's tokens depend on the guesses, so those must repeat.
         if self.costs is not None and self.costs.roofline is not None and context.noise.shared:
             gauge = Gauge.of(self.costs, batch)
-        return _Merging(states, trusts, Pace.start(batch), slots, gauge)
+        return _Merging(states, estimates, Throughput.start(batch), slots, gauge)
 
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         proposal, state = self._repriced(state)._merged(state, context)
@@ -110,14 +110,14 @@ class Merge(Drafter):
         return state.gauge.repriced(self, self.costs) if state.gauge and self.costs else self
 
     def _merged(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
-        states, trusts, parts = [], [], []
+        states, estimates, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)
         for index, member in enumerate(self.drafters):
             asked = dataclasses.replace(context, room=context.room * self._wants_more(expected))
             proposal, own = member.propose(state.states[index], asked)
             proposal, shape = admit(member, proposal, asked)
-            trust = state.trusts[index]
-            steps = _corrected(step_chances(proposal), trust.factor)
+            estimate = state.estimates[index]
+            steps = _corrected(conditional_acceptance(proposal), estimate.factor)
             expected += fold_paths(jnp.multiply, steps, proposal.parents).sum(1)
             parents = jnp.where(
                 proposal.parents == ROOT, ROOT, proposal.parents + self._bounds[index]
@@ -125,25 +125,25 @@ class Merge(Drafter):
             odds = _odds(steps, proposal.parents)
             parts.append((proposal.tokens, parents, shape.depths[:, 1:], proposal.live, odds))
             states.append(own)
-            trusts.append(trust.expect(proposal))
-        tokens, parents, depths, live, odds = (
-            jnp.concatenate(p, 1) for p in zip(*parts, strict=True)
-        )
+            estimates.append(estimate.expect(proposal))
+        columns = zip(*parts, strict=True)
+        tokens, parents, depths, live, odds = (jnp.concatenate(column, 1) for column in columns)
 
-        twin, parents, chances = _united(tokens, parents, depths, live, odds)
+        twin, parents, probs = _united(tokens, parents, depths, live, odds)
         # The target adds a token of its own, so the last place needs no guess.
-        chances = jnp.where((depths < context.room[:, None]) | (odds == 0), chances, 0)
-        proposal, order = best_nodes(tokens, parents, chances, self.slots)
+        probs = jnp.where((depths < context.room[:, None]) | (odds == 0), probs, 0)
+        proposal, order = best_nodes(tokens, parents, probs, self.slots)
         proposal = dataclasses.replace(
             proposal,
-            count=self._worthwhile(proposal, state.pace),
-            score_only=pick(chances, order) <= _SCORE_ONLY_CHANCE,
+            count=self._worthwhile(proposal, state.throughput),
+            score_only=pick(probs, order) <= _SCORE_ONLY_PROB,
         )
-        kept = (
-            (twin[:, :, None] == order[:, None, :]) & proposal.live[:, None, :] & live[:, :, None]
-        )
+        both_live = live[:, :, None] & proposal.live[:, None, :]
+        kept = both_live & (twin[:, :, None] == order[:, None, :])
         slots = jnp.where(kept.any(-1), kept.argmax(-1), -1)
-        return proposal, _Merging(tuple(states), tuple(trusts), state.pace, slots, state.gauge)
+        return proposal, _Merging(
+            tuple(states), tuple(estimates), state.throughput, slots, state.gauge
+        )
 
     def _observed(self, state: _Merging, context: Context, review: Review) -> _Merging:
         slots = pick(with_root(review.slots, -1), state.slots + 1)
@@ -152,12 +152,12 @@ class Merge(Drafter):
             own = slots[:, self._bounds[index] : self._bounds[index + 1]]
             seen = dataclasses.replace(review, slots=own, taps=self._taps_of(member, review.taps))
             states.append(member.observe(state.states[index], context, seen))
-        trusts = tuple(trust.observe(context, review) for trust in state.trusts)
-        pace = state.pace
+        estimates = tuple(estimate.observe(context, review) for estimate in state.estimates)
+        throughput = state.throughput
         if self.costs is not None:
             cost = self.costs.of_pass(review.proposal.count, len(context.room))
-            pace = pace.after(review.accepted + 1, cost)
-        return _Merging(tuple(states), trusts, pace, state.slots, state.gauge)
+            throughput = throughput.after(review.accepted + 1, cost)
+        return _Merging(tuple(states), estimates, throughput, state.slots, state.gauge)
 
     def report(self, state: _Merging) -> dict[str, Array]:
         pairs = zip(self.drafters, state.states, strict=True)
@@ -173,12 +173,14 @@ class Merge(Drafter):
     def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:
         return jnp.ones(expected.shape, bool)
 
-    def _worthwhile(self, proposal: Proposal, pace: Pace) -> Int[Array, " B"]:
+    def _worthwhile(self, proposal: Proposal, throughput: Throughput) -> Int[Array, " B"]:
         """The count whose expected tokens most exceed what its time would yield otherwise."""
         if self.costs is None or proposal.chances is None:
             return proposal.count
         gains = with_root(jnp.cumsum(proposal.chances, 1), 0)
-        losses = pace.rate[:, None] * self.costs.of_pass(jnp.arange(self.slots + 1), len(gains))
+        losses = throughput.rate[:, None] * self.costs.of_pass(
+            jnp.arange(self.slots + 1), len(gains)
+        )
         return jnp.minimum((gains - losses).argmax(1), proposal.count)
 
 
@@ -209,7 +211,7 @@ def _corrected(steps: Float[Array, "B N"], factor: Float[Array, " B"]) -> Float[
 def _odds(steps: Float[Array, "B N"], parents: Int[Array, "B N"]) -> Float[Array, "B N"]:
     """Each node's chance against the chance that none of its siblings is right either."""
     siblings = parents[:, :, None] == parents[:, None, :]
-    return steps / (1 - jnp.minimum((siblings * steps[:, None, :]).sum(-1), _SUREST))
+    return steps / (1 - jnp.minimum((siblings * steps[:, None, :]).sum(-1), _MAX_PROB))
 
 
 def _united(
@@ -226,6 +228,6 @@ def _united(
     # Members count as independent witnesses, and siblings share what chance there is.
     weights = first * jnp.expm1((same * jnp.log1p(odds)[:, None, :]).sum(-1))
     siblings = parents[:, :, None] == parents[:, None, :]
-    steps = jnp.minimum(weights / (1 + (siblings * weights[:, None, :]).sum(-1)), _SUREST)
-    chances = fold_paths(jnp.multiply, steps, parents)
-    return twin, parents, first * jnp.maximum(chances, _SCORE_ONLY_CHANCE)
+    steps = jnp.minimum(weights / (1 + (siblings * weights[:, None, :]).sum(-1)), _MAX_PROB)
+    probs = fold_paths(jnp.multiply, steps, parents)
+    return twin, parents, first * jnp.maximum(probs, _SCORE_ONLY_PROB)

@@ -6,10 +6,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import MOST_SLOTS, Context, Drafter, Model, Proposal, Review
+from specdec.contracts import Context, Model, Proposal, Review
 from specdec.contracts.trees import with_root
-from specdec.drafters.common.tree_growth import Children, Frontier, grow
-from specdec.errors import SpecdecError, set_integer
+from specdec.drafters.common.tree_growth import (
+    Children,
+    Frontier,
+    TreeDrafter,
+    grow,
+)
+from specdec.errors import SpecdecError
 from specdec.ops.reductions import top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
@@ -17,13 +22,13 @@ from specdec.pytrees import pytree, static
 _KEPT = 8
 _BEAM = 4
 # A successor's chance in a new context, by its rank in the old one.
-_RANK_CHANCES = (0.3, 0.1, 0.055, 0.035, 0.025, 0.02, 0.015, 0.012)
+_ACCEPTANCE_BY_RANK = (0.3, 0.1, 0.055, 0.035, 0.025, 0.02, 0.015, 0.012)
 
 _Table = Int[Array, "B V kept"]
 
 
 @pytree
-class Recycling(Drafter):
+class Recycling(TreeDrafter):
     """Remembers the target's top successors of each token it scores (Luo et al., 2024).
 
     Rejected nodes teach it too. The tree is the likeliest one that the table can fill.
@@ -38,18 +43,6 @@ class Recycling(Drafter):
     nodes: int = static(default=7)
     length: int = static(default=4)
     table: Int[Array, "V kept"] | None = None
-
-    def __post_init__(self) -> None:
-        set_integer(self, "nodes", 1, MOST_SLOTS)
-        set_integer(self, "length", 1, 64)
-
-    @property
-    def slots(self) -> int:
-        return self.nodes
-
-    @property
-    def depth(self) -> int:
-        return min(self.length, self.nodes)
 
     def check(self, target: Model) -> None:
         if self.table is None:
@@ -68,21 +61,13 @@ class Recycling(Drafter):
     def propose(self, state: _Table, context: Context) -> tuple[Proposal, _Table]:
         def successors(tokens: Int[Array, "B W"]) -> Children:
             known = pick(state, tokens)
-            return Children(known, jnp.where(known >= 0, jnp.array(_RANK_CHANCES), 0))
+            return Children(known, jnp.where(known >= 0, jnp.array(_ACCEPTANCE_BY_RANK), 0))
 
         def expand(carry: None, frontier: Frontier) -> tuple[Children, None]:
             return successors(frontier.tokens), carry
 
-        proposal, _, _ = grow(
-            successors(context.history.last(1)),
-            expand,
-            lambda _: context.room > 0,
-            None,
-            slots=self.nodes,
-            depth=self.depth,
-            beam=max(_BEAM, self.nodes // 4),
-        )
-        return proposal, state
+        first, beam = successors(context.history.last(1)), max(_BEAM, self.nodes // 4)
+        return grow(self, first, expand, lambda _: context.room > 0, None, beam)[0], state
 
     def observe(self, state: _Table, context: Context, review: Review) -> _Table:
         target, proposal = review.distributions, review.proposal

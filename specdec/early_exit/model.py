@@ -79,6 +79,8 @@ class EarlyExit(Derived):
     draft: Model | None = None
     queue: int = static(default=16)
 
+    exact = False
+
     def __post_init__(self) -> None:
         check_transformer(self.model)
         check_plugin("policy", self.policy, Policy, "specdec.early_exit.Calm(0.9)")
@@ -100,10 +102,6 @@ class EarlyExit(Derived):
         if self.policy.needs_draft != (self.draft is not None):
             need = "needs a draft. Pass" if self.draft is None else "reads no draft. Leave out"
             raise SpecdecError(f"{type(self.policy).__name__} {need} draft=.")
-
-    @property
-    def exact(self) -> bool:
-        return False
 
     @property
     def max_context(self) -> int:
@@ -135,9 +133,9 @@ class EarlyExit(Derived):
         for tap in taps:
             check_integer("A tap below the first exit", tap, 0, self.shared_layers)
         model, first = self.model, cache.kv.length + nodes.start
-        guess, draft = self._propose(cache.draft, nodes)
+        drafted, draft = self._propose(cache.draft, nodes)
         states, kv = model.run_layers(model.embed(nodes), cache.kv, nodes, range(self.layers[0]))
-        live, hidden = _live(nodes), states[-1]
+        live, hidden = jnp.arange(nodes.tokens.shape[1]) < nodes.count[:, None], states[-1]
         has_logits = self.policy.reads_logits and not nodes.is_prompt
         now = _Pass(
             kv=kv,
@@ -149,16 +147,16 @@ class EarlyExit(Derived):
             if has_logits
             else hidden,
         )
-        decide = functools.partial(self._decide, nodes, cache.prompt, guess)
+        decide = functools.partial(self._decide, nodes, cache.prompt, drafted)
         now = decide(0, now, states[-2:][0])
         for stage in range(len(self.layers)):
-            now = self._climb(stage, now, nodes, decide)
+            now = self._run_stage(stage, now, nodes, decide)
 
         prompt = cache.prompt
         if nodes.is_prompt:
             prompt = jnp.where(nodes.count > 0, first + nodes.count, prompt)
         exits = skipped_kv.write_ring(cache.exits, first, now.exits, nodes.count)
-        scores = Scores(self._logits(now, nodes, guess[0]), tuple(states[tap] for tap in taps))
+        scores = Scores(self._logits(now, nodes, drafted[0]), tuple(states[tap] for tap in taps))
         return scores, ExitCache(now.kv, now.queue, draft, prompt, exits)
 
     def commit(self, cache: ExitCache, count: Array, path: Array | None = None) -> ExitCache:
@@ -188,20 +186,20 @@ class EarlyExit(Derived):
             lineage = pick(ops.lineage_of(nodes.parents), slots)
             sees = pick(lineage.swapaxes(1, 2), slots).swapaxes(1, 2)
 
-        def draw(i: Array, guess: tuple[Array, Array]) -> tuple[Array, Array]:
+        def draw(i: Array, drafted: tuple[Array, Array]) -> tuple[Array, Array]:
             path, sampling = jnp.where(sees[:, i], nodes.tokens, -1), drawing.sampling
             penalized = sampling.penalized(logits[:, i], drawing.history, path)
             token = first_argmax(
                 sampling.perturbed(penalized, drawing.noise, nodes.positions[:, i] + 1)
             )
-            chance = at_token(probabilities(penalized), token)
-            return guess[0].at[:, i].set(token), guess[1].at[:, i].set(chance)
+            prob = at_token(probabilities(penalized), token)
+            return drafted[0].at[:, i].set(token), drafted[1].at[:, i].set(prob)
 
         nothing = jnp.zeros(slots.shape, jnp.int32), jnp.zeros(slots.shape, jnp.float32)
         return lax.fori_loop(0, nodes.count.max(), draw, nothing), cache
 
     def _decide(
-        self, nodes: Nodes, prompt: Array, guess: tuple, stage: int, now: _Pass, previous: Hidden
+        self, nodes: Nodes, prompt: Array, drafted: tuple, stage: int, now: _Pass, previous: Hidden
     ) -> _Pass:
         """Asks the policy which tokens leave before `stage`."""
         if nodes.is_prompt or stage == len(self.layers):
@@ -221,7 +219,7 @@ class EarlyExit(Derived):
             _keys(nodes, layer),
             outputs if reads_logits else None,
             now.outputs if reads_logits and stage else None,
-            *guess,
+            *drafted,
         )
         leaves = now.going & self.policy.leaves(at)
         return dataclasses.replace(
@@ -231,7 +229,7 @@ class EarlyExit(Derived):
             outputs=jnp.where(now.going[..., None], outputs, now.outputs),
         )
 
-    def _climb(self, stage: int, now: _Pass, nodes: Nodes, decide: Any) -> _Pass:
+    def _run_stage(self, stage: int, now: _Pass, nodes: Nodes, decide: Any) -> _Pass:
         """Runs a stage and the exit after it, if any token is left for them."""
         model, wanted = self.model, reach(now.going)
         layers = range(*(*self.layers, model.config.layers)[stage : stage + 2])
@@ -277,10 +275,6 @@ class EarlyExit(Derived):
             return jnp.where(going, model.logits(carry[1], reach(now.going)), carry[0]), carry[1]
 
         return when(going.any(), finish, (logits, now.hidden))[0]
-
-
-def _live(nodes: Nodes) -> Bool[Array, "B T"]:
-    return jnp.arange(nodes.tokens.shape[1]) < nodes.count[:, None]
 
 
 def _drawing(nodes: Nodes) -> Drawing:

@@ -78,6 +78,8 @@ class Confirm(Policy):
     threshold: float = 0.9
     measure: str = static(default="lens")
 
+    needs_draft = True
+
     def __post_init__(self) -> None:
         set_number(self, "threshold", 0)
         _check_measure(self.measure, ("lens", "probe", "draft"))
@@ -85,10 +87,6 @@ class Confirm(Policy):
     @property
     def reads_logits(self) -> bool:
         return self.measure == "lens"
-
-    @property
-    def needs_draft(self) -> bool:
-        return True
 
     @property
     def part(self) -> str | None:
@@ -148,11 +146,11 @@ class Calm(Policy):
             now, before = (unit_scale(x.astype(jnp.float32)) for x in (at.hidden, at.previous))
             # Before the first layer there is nothing to compare with.
             return ordered_sum(now * before) / now.shape[-1] * (at.layer > 0)
-        chances = probabilities(at.logits)
+        probs = probabilities(at.logits)
         if self.measure == "top":
-            return chances.max(-1)
-        is_top = jnp.arange(chances.shape[-1]) == first_argmax(chances)[..., None]
-        return chances.max(-1) - jnp.where(is_top, 0, chances).max(-1)
+            return probs.max(-1)
+        is_top = jnp.arange(probs.shape[-1]) == first_argmax(probs)[..., None]
+        return probs.max(-1) - jnp.where(is_top, 0, probs).max(-1)
 
 
 @pytree
@@ -161,12 +159,10 @@ class Converged(Policy):
 
     threshold: float = 0.9
 
+    reads_logits = True
+
     def __post_init__(self) -> None:
         set_number(self, "threshold", 0)
-
-    @property
-    def reads_logits(self) -> bool:
-        return True
 
     def leaves(self, at: Exit) -> Bool[Array, "B T"]:
         if at.earlier_logits is None:
@@ -182,9 +178,7 @@ class Ponder(Policy):
     The seed decides, so even greedy answers depend on it.
     """
 
-    @property
-    def part(self) -> str | None:
-        return "halting"
+    part = "halting"
 
     def leaves(self, at: Exit) -> Bool[Array, "B T"]:
         assert at.heads is not None

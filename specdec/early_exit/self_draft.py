@@ -34,8 +34,8 @@ _REMEDY = "Use drafters.DraftModel, which keeps a cache of its own."
 
 
 @pytree
-class _Borrower:
-    """Takes a `Follower`'s place. The target's cache is always up to date, but for the root."""
+class _SharedCache:
+    """Takes a `DraftCache`'s place. The target's cache is always up to date, but for the root."""
 
     cache: Cache
     committed: Int[Array, " B"]
@@ -43,7 +43,7 @@ class _Borrower:
     """Each slot's state after the layers that the draft shares with the target."""
     layers: int = static()
 
-    def catch_up(self, model: Model, context: Context, active: Array) -> "_Borrower":
+    def catch_up(self, model: Model, context: Context, active: Array) -> "_SharedCache":
         return self
 
     def score(
@@ -54,7 +54,7 @@ class _Borrower:
         shape: Shape,
         active: Bool[Array, " B"],
         drawing: Drawing,
-    ) -> tuple[Scores, "_Borrower"]:
+    ) -> tuple[Scores, "_SharedCache"]:
         nodes = self.node(history.last(1), history.length - 1 - self.committed, active)
         nodes = dataclasses.replace(nodes, drawing=drawing)
         scores, cache = model.extend(self.cache, nodes, (self.layers,))
@@ -115,43 +115,47 @@ class SelfDraft(DraftModel):
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         target: Any = context.target
         model: Any = self.model
-        prompt: Any = state.follower
-        shared, cache = 0, context.cache
+        prompt: Any = state.draft_cache
+        shared_layers, cache = 0, context.cache
         is_copy = len({jax.tree.structure(each) for each in (self._base, target)}) > 1
         if isinstance(model, View | EarlyExit) and not is_copy:
             # On the target's very arrays, so that the work which the check reuses is its own.
             model = replace_unchecked(model, model=target)
-            shared = model.shared_layers
+            shared_layers = model.shared_layers
         if isinstance(model, EarlyExit):
             cache = model.around(cache, 0, self.length + 1)
             cache = dataclasses.replace(cache, prompt=prompt)
         hidden = jnp.zeros(
             (len(context.room), self.length + 1, target.config.width), target.hidden_dtype
         )
-        borrower: Any = _Borrower(cache, context.cache.length, hidden, shared)
+        shared_cache: Any = _SharedCache(cache, context.cache.length, hidden, shared_layers)
         proposal, after = DraftModel.propose(
             replace_unchecked(self, model=model),
-            dataclasses.replace(state, follower=borrower),
+            dataclasses.replace(state, draft_cache=shared_cache),
             context,
         )
         proposal = dataclasses.replace(
-            proposal, head_start=_head_start(after.follower, proposal, context)
+            proposal, head_start=_head_start(after.draft_cache, proposal, context)
         )
-        return proposal, dataclasses.replace(after, follower=state.follower)
+        return proposal, dataclasses.replace(after, draft_cache=state.draft_cache)
 
     @property
     def _base(self) -> Any:
         return self.model.model if isinstance(self.model, View | EarlyExit) else self.model
 
 
-def _head_start(borrower: Any, proposal: Proposal, context: Context) -> HeadStart:
+def _head_start(shared_cache: Any, proposal: Proposal, context: Context) -> HeadStart:
     """Runs the shared layers on the one token that the draft has not read: its last."""
     target: Any = context.target
-    kv: KVCache = borrower.cache.kv if isinstance(borrower.cache, ExitCache) else borrower.cache
+    kv: KVCache = (
+        shared_cache.cache.kv if isinstance(shared_cache.cache, ExitCache) else shared_cache.cache
+    )
     tokens = jnp.concatenate([context.history.last(1), proposal.tokens], 1)
-    nodes = borrower.node(pick(tokens, proposal.count[:, None]), proposal.count, context.room > 0)
-    states, kv = target.run_layers(target.embed(nodes), kv, nodes, range(borrower.layers))
-    if not borrower.layers:
+    nodes = shared_cache.node(
+        pick(tokens, proposal.count[:, None]), proposal.count, context.room > 0
+    )
+    states, kv = target.run_layers(target.embed(nodes), kv, nodes, range(shared_cache.layers))
+    if not shared_cache.layers:
         return HeadStart(kv, target.embed(Nodes.chain(tokens.clip(0), kv.length, nodes.count)), 0)
-    hidden = write_rows(borrower.hidden, nodes.start, states[-1], nodes.count)
-    return HeadStart(kv, hidden, borrower.layers)
+    hidden = write_rows(shared_cache.hidden, nodes.start, states[-1], nodes.count)
+    return HeadStart(kv, hidden, shared_cache.layers)

@@ -72,7 +72,9 @@ class Queue:
             parents = jnp.where(parents + 1 < lag, parents, jnp.minimum(own, parents))
             depths = fold_paths(jnp.add, jnp.ones_like(parents), parents) - 1
             positions = length[:, None] + pick(depths, entries - length[:, None])
-        window = Nodes(0 * entries, positions, parents, done - length, count, nodes.is_chain)
+        window = Nodes(
+            jnp.zeros_like(entries), positions, parents, done - length, count, nodes.is_chain
+        )
         hidden = pick(self.states, entries % self.states.shape[1])
         states, after = model.run_layers(hidden, KVCache(kv.layers, length), window, layers)
 

@@ -14,7 +14,7 @@ _LINE = "1px solid rgba(128,128,128,.6)"
 _GREEN, _ORANGE = "rgba(0,170,120,.32)", "rgba(240,150,0,.32)"
 
 # The kinds of token differ by more than hue.
-GUESSED = f"background:{_GREEN};border-bottom:2px solid rgb(0,170,120);"
+ACCEPTED = f"background:{_GREEN};border-bottom:2px solid rgb(0,170,120);"
 OWN = f"background:{_ORANGE};"
 MIXED = f"background:linear-gradient(90deg,{_GREEN},{_ORANGE});"
 DROPPED = "background:rgba(128,128,128,.22);opacity:.65;"
@@ -23,11 +23,11 @@ KNOWN = "outline:1px solid rgba(128,128,128,.6);outline-offset:-1px;"
 
 _MEANINGS = {
     KNOWN: "the text so far",
-    GUESSED: "guessed and accepted",
+    ACCEPTED: "drafted and accepted",
     OWN: "written by the target",
     MIXED: "one character from tokens of both kinds",
-    EARLY: "right, but behind a wrong guess",
-    DROPPED: "guessed and dropped",
+    EARLY: "right, but behind a rejected token",
+    DROPPED: "drafted and rejected",
 }
 
 
@@ -44,11 +44,11 @@ class Html:
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """The fewest tokens that make whole characters. `guessed` has a flag for each."""
+    """The fewest tokens that make whole characters. `accepted` has a flag for each."""
 
     text: str
     tokens: Sequence[int]
-    guessed: Sequence[bool]
+    accepted: Sequence[bool]
 
 
 def element(tag: str, *content: Html | str, style: str = "", title: str = "") -> Html:
@@ -82,7 +82,7 @@ def by_id(tokens: Sequence[int]) -> str:
 
 
 def kind_of(span: Span) -> str:
-    return GUESSED if all(span.guessed) else MIXED if any(span.guessed) else OWN
+    return ACCEPTED if all(span.accepted) else MIXED if any(span.accepted) else OWN
 
 
 def passage(spans: Iterable[Span]) -> Html:

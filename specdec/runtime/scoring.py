@@ -50,7 +50,7 @@ def summarize_logits(
     """
     capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
     cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
-    cache, _ = prefill(model, cache, text, 0 * one, (first < stop) * (first - one))
+    cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (first < stop) * (first - one))
     steps = jnp.arange(_BLOCK)
 
     def read(carry: tuple) -> tuple:

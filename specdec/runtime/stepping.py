@@ -53,7 +53,7 @@ class Round:
 
     def _repr_html_(self) -> str:
         tokens, parents = list(self.guesses), list(self.parents)
-        kinds = [markup.GUESSED if n in self.path else markup.DROPPED for n in range(len(tokens))]
+        kinds = [markup.ACCEPTED if n in self.path else markup.DROPPED for n in range(len(tokens))]
         if len(self.tokens) > len(self.path):
             tokens.append(self.tokens[-1])
             parents.append(self.path[-1] if self.path else ROOT)
@@ -90,14 +90,14 @@ def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Itera
     while state.finish[0] == Finish.RUNNING:
         before = int(state.history.length[0])
         text = jax.device_get(state.history.tokens)[0, :before].tolist()
-        state, played = step(decoder, state)
-        proposal, added = played.review.proposal, int(state.history.length[0]) - before
-        live, accepted = int(proposal.count[0]), int(played.review.accepted[0])
+        state, result = step(decoder, state)
+        proposal, added = result.review.proposal, int(state.history.length[0]) - before
+        live, accepted = int(proposal.count[0]), int(result.review.accepted[0])
         yield Round(
             guesses=proposal.tokens.tolist()[0][:live],
             parents=proposal.parents.tolist()[0][:live],
-            path=played.review.path.tolist()[0][: min(accepted, added)],
-            tokens=played.tokens.tolist()[0][:added],
+            path=result.review.path.tolist()[0][: min(accepted, added)],
+            tokens=result.tokens.tolist()[0][:added],
             state=state.drafter,
             _tokenizer=decoder.target.info.tokenizer,
             _before=text,

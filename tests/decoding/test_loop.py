@@ -99,7 +99,7 @@ def test_exactly_the_tokens_before_the_first_error_are_accepted(target, wrong_at
     plain = run(target, PROMPT, max_new_tokens=12)
     result = run(target, PROMPT, drafter=Oracle.of(plain, wrong=[wrong_at]), max_new_tokens=12)
     assert result.tokens == plain.tokens
-    assert result.stats.tokens_per_round == wrong_at + 1
+    assert result.stats.acceptance_length == result.stats.tokens_per_round == wrong_at + 1
     assert result.stats.acceptance_by_depth == [1.0] * wrong_at + [0.0]
 
 

@@ -189,7 +189,7 @@ def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split():
         scheduling.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600)
     )
     state = parallel.start(job.decoder, job.request)
-    keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.follower.cache)]
+    keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.draft_cache.cache)]
     assert [x.sharding.shard_shape(x.shape)[:2] for x in keys] == [(3, 1), (3, 4)]
 
     compiled = parallel.advance.lower(job.decoder, state, 1).compile()

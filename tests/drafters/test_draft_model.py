@@ -120,7 +120,9 @@ def test_copies_save_passes_and_leave_the_trees_alone(target):
         drafter = drafters.DraftTree(Counted(target), 7, 6, 2, 2, copies=copies, floor=0.2)
         options = {"sampling": Sampling(0.05), "seed": 0, "max_new_tokens": 56, "eager": False}
         steps = list(specdec.rounds(target, [3, 1, 4], drafter=drafter, **options))
-        return [(step.guesses, step.parents) for step in steps], steps[-1].state.follower.cache[1]
+        return [(step.guesses, step.parents) for step in steps], steps[-1].state.draft_cache.cache[
+            1
+        ]
 
     (trees, passes), (same, fewer) = played(0), played(3)
     assert same == trees and fewer < passes

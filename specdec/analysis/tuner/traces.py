@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from specdec.contracts import Context, History, Model, Noise, Sampling
 from specdec.decoding.loop import Request
 from specdec.drafters import DraftTree, Lookup
-from specdec.drafters.common.acceptance import agreement
+from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.vocabulary import fitted
 from specdec.results import Result
 from specdec.runtime import inputs
@@ -74,7 +74,7 @@ def _follow(
         before = History(history.tokens, position[None])
         penalized = sampling.penalized(logits[None], before, history.tokens[:, :0])
         perturbed = sampling.perturbed(penalized, noise, position[None])
-        probabilities, tokens = lax.top_k(agreement(perturbed, sampling)[0], choices)
+        probabilities, tokens = lax.top_k(acceptance_probs(perturbed, sampling)[0], choices)
         return tokens, probabilities
 
     capacity = history.tokens.shape[1]

@@ -48,8 +48,10 @@ class Block(Verifier):
             mass = ordered_sum(jnp.maximum(weight[:, None] * p - q, 0))
             # With q = 0 past the chain's end, the mass is the weight, and so is this chance.
             total = mass + 1 - weight
-            chance = jnp.where(total > 0, mass / total, 1.0)
-            ends = (kept <= length) & ((kept == 0) | ((uniforms[:, kept] < chance) & (weight > 0)))
+            stop_prob = jnp.where(total > 0, mass / total, 1.0)
+            ends = (kept <= length) & (
+                (kept == 0) | ((uniforms[:, kept] < stop_prob) & (weight > 0))
+            )
             best_p = jnp.where(ends[:, None], weight[:, None] * p, best_p)
             best_q = jnp.where(ends[:, None], q, best_q)
             token = pick(proposal.tokens, slot)

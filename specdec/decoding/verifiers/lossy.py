@@ -45,6 +45,8 @@ class Lenient(Verifier):
     lenience: float = 0.5
     exact = False
 
+    exact = False
+
     def __post_init__(self) -> None:
         set_number(self, "lenience", 1e-9, 1.0)
 
@@ -67,6 +69,9 @@ class Threshold(Verifier):
     """
 
     probability: float = 0.1
+    exact = False
+    shares_noise = True
+
     exact = False
     shares_noise = True
 

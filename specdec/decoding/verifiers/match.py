@@ -33,7 +33,7 @@ def descend(proposal: Proposal, choose: Choice) -> Outcome:
         node = jnp.where(matches.any(1), matches.argmax(1), outcome.node)
         return Outcome(node, token), with_root(matches, False)
 
-    start = Outcome(root, 0 * root), with_root(jnp.zeros((batch, slots), bool), True)
+    start = Outcome(root, jnp.zeros_like(root)), with_root(jnp.zeros((batch, slots), bool), True)
     return lax.while_loop(lambda carry: carry[1].any(), step, start)[0]
 
 

@@ -17,7 +17,7 @@ from specdec.errors import check_integer
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15)
-_DEAREST_GUESS = 0.5
+_MAX_DRAFT_COST = 0.5
 """In plain steps, to draft and check one token. A dearer draft model hardly ever pays."""
 
 
@@ -50,7 +50,7 @@ def auto(
     if not target.skips_dead_tokens:
         costs = Costs(jnp.full(nodes + 1, widths[nodes]), costs.draft_step)
     lookup = Lookup(length=nodes, matches=2)
-    if draft is None or costs.draft_step + widths[1] - 1 > _DEAREST_GUESS:
+    if draft is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
         return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
     # Below this chance, a node's children would not earn their share of the pass.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))

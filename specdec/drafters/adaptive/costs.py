@@ -22,7 +22,7 @@ from specdec.pytrees import pytree, static
 
 _Part = TypeVar("_Part")
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
-_PACE_MEMORY = 0.95
+_DECAY = 0.95
 
 
 @pytree
@@ -97,19 +97,19 @@ def replace_costs(part: _Part, change: Callable[[Costs], Costs]) -> _Part:
 
 
 @pytree
-class Pace:
+class Throughput:
     """Recent tokens per unit of cost: what a row gives up by spending time on a guess."""
 
     tokens: Float[Array, " B"]
     cost: Float[Array, " B"]
 
     @classmethod
-    def start(cls, batch: int) -> "Pace":
+    def start(cls, batch: int) -> "Throughput":
         return cls(jnp.full(batch, 4.0, jnp.float32), jnp.full(batch, 2.0, jnp.float32))
 
     @property
     def rate(self) -> Float[Array, " B"]:
         return jnp.maximum(self.tokens / self.cost, 1)
 
-    def after(self, tokens: Array, cost: Array) -> "Pace":
-        return Pace(_PACE_MEMORY * self.tokens + tokens, _PACE_MEMORY * self.cost + cost)
+    def after(self, tokens: Array, cost: Array) -> "Throughput":
+        return Throughput(_DECAY * self.tokens + tokens, _DECAY * self.cost + cost)

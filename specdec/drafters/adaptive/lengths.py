@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.contracts import Context, Proposal, Review, State
-from specdec.drafters.adaptive.costs import Costs, Pace
-from specdec.drafters.common.acceptance import Trust, depths_of
+from specdec.drafters.adaptive.costs import Costs, Throughput
+from specdec.drafters.common.acceptance import AcceptanceEstimate, depths_of
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.pytrees import pytree
 
-_BEST_GUESS = 0.85
+_MAX_ACCEPTANCE = 0.85
 
 
 @pytree
@@ -58,13 +58,15 @@ class Heuristic(Fixed):
 
     def init(self, batch: int, slots: int, longest: int) -> State:
         most = jnp.full(batch, longest, jnp.int32)
-        return jnp.minimum(most, self.start), 0 * most, most
+        return jnp.minimum(most, self.start), jnp.zeros_like(most), most
 
     def go_on(self, state: State, progress: Progress) -> Bool[Array, " B"]:
-        return progress.length < state[0]
+        length, _, _ = state
+        return progress.length < length
 
     def proposed(self, state: State, proposal: Proposal) -> State:
-        return state[0], _deepest(proposal), state[2]
+        length, _, most = state
+        return length, _deepest(proposal), most
 
     def observe(self, state: State, context: Context, review: Review) -> State:
         length, drafted, most = state
@@ -100,27 +102,28 @@ class CostAware(Fixed):
             raise SpecdecError("CostAware needs the result of Costs.measure(target, draft).")
 
     def init(self, batch: int, slots: int, longest: int) -> State:
-        return Trust.start(batch, slots), Pace.start(batch)
+        return AcceptanceEstimate.start(batch, slots), Throughput.start(batch)
 
     def go_on(self, state: State, progress: Progress) -> Bool[Array, " B"]:
-        trust, pace = state
-        chance = progress.chance * jnp.minimum(trust.factor, 1) ** progress.length
+        estimate, throughput = state
+        chance = progress.chance * jnp.minimum(estimate.factor, 1) ** progress.length
         nodes, batch = progress.nodes, len(chance)
         wider = self.costs.of_pass(nodes + 1, batch) - self.costs.of_pass(nodes, batch)
         # The first step competes with plain decoding, later ones with starting a new round.
-        rate = jnp.where(progress.length == 0, 1, pace.rate)
+        rate = jnp.where(progress.length == 0, 1, throughput.rate)
         # A tree's acceptance counts all siblings, but the next node is only one of them.
-        acceptance = jnp.minimum(trust.acceptance, _BEST_GUESS)
+        acceptance = jnp.minimum(estimate.acceptance, _MAX_ACCEPTANCE)
         return chance * acceptance > rate * (self.costs.draft_step + wider)
 
     def proposed(self, state: State, proposal: Proposal) -> State:
-        return state[0].expect(proposal), state[1]
+        estimate, throughput = state
+        return estimate.expect(proposal), throughput
 
     def observe(self, state: State, context: Context, review: Review) -> State:
-        trust, pace = state
-        drafting = _deepest(trust.pending) * self.costs.draft_step
+        estimate, throughput = state
+        drafting = _deepest(estimate.pending) * self.costs.draft_step
         cost = drafting + self.costs.of_pass(review.proposal.count, len(drafting))
-        return trust.observe(context, review), pace.after(review.accepted + 1, cost)
+        return estimate.observe(context, review), throughput.after(review.accepted + 1, cost)
 
 
 def _deepest(proposal: Proposal) -> Int[Array, " B"]:

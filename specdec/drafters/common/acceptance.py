@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -14,23 +13,23 @@ from specdec.pytrees import pytree
 
 _SHARPNESS = 1.1
 """A draft's top choices match the target's a little more often than its own probabilities say."""
-_UNKNOWN_CHANCE = 0.5
-_MEMORY = 0.98
+_DEFAULT_ACCEPTANCE = 0.5
+_DECAY = 0.98
 _PRIOR_WEIGHT = 1.5
 _PRIOR_ACCEPTANCE = 0.75
 
 
-def agreement(perturbed: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:
+def acceptance_probs(perturbed: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:
     """The chance that the target picks each token, from the draft's `log q + G`."""
     gaps = perturbed.max(-1, keepdims=True) - perturbed
     odds = jnp.exp(-gaps * sampling.logit_scale * _SHARPNESS)
     return odds / ordered_sum(odds)[..., None]
 
 
-def step_chances(proposal: Proposal) -> Float[Array, "B N"]:
+def conditional_acceptance(proposal: Proposal) -> Float[Array, "B N"]:
     """Each node's chance once its parent is accepted; 0 for nodes that cannot be."""
     if proposal.chances is None:
-        return proposal.candidates * jnp.float32(_UNKNOWN_CHANCE)
+        return proposal.candidates * jnp.float32(_DEFAULT_ACCEPTANCE)
     above = pick(with_root(proposal.chances, 1), proposal.parents + 1)
     steps = jnp.clip(jnp.nan_to_num(proposal.chances / above), 0, 1)
     return jnp.where(proposal.candidates, steps, 0)
@@ -41,7 +40,7 @@ def depths_of(proposal: Proposal) -> Array:
 
 
 @pytree
-class Trust:
+class AcceptanceEstimate:
     """How a drafter's recent guesses fared against its own estimates, row by row.
 
     Old rounds fade, so a drafter that was dropped is tried again after a while.
@@ -54,11 +53,9 @@ class Trust:
     """The last proposal, with step chances. It is judged by the text, scored or not."""
 
     @classmethod
-    def start(cls, batch: int, slots: int) -> "Trust":
+    def start(cls, batch: int, slots: int) -> "AcceptanceEstimate":
         none, nodes = jnp.zeros(batch, jnp.float32), jnp.zeros((batch, slots), jnp.int32)
-        pending = Proposal(
-            nodes, nodes - 1, jnp.zeros(batch, jnp.int32), chances=jnp.float32(nodes)
-        )
+        pending = Proposal(nodes, nodes - 1, nodes[:, 0], chances=jnp.float32(nodes))
         return cls(none, none, none, pending)
 
     @property
@@ -71,12 +68,12 @@ class Trust:
         """The chance that a position with guesses has the right one."""
         return (self.hits + _PRIOR_WEIGHT * _PRIOR_ACCEPTANCE) / (self.trials + _PRIOR_WEIGHT)
 
-    def expect(self, proposal: Proposal) -> "Trust":
-        steps = step_chances(proposal)
+    def expect(self, proposal: Proposal) -> "AcceptanceEstimate":
+        steps = conditional_acceptance(proposal)
         pending = Proposal(proposal.tokens, proposal.parents, proposal.count, chances=steps)
         return dataclasses.replace(self, pending=pending)
 
-    def observe(self, context: Context, review: Review) -> "Trust":
+    def observe(self, context: Context, review: Review) -> "AcceptanceEstimate":
         pending, history = self.pending, context.history
         steps, depths = pending.chances, depths_of(pending)
         assert steps is not None
@@ -85,12 +82,7 @@ class Trust:
         right = known & (pending.tokens == pick(history.tokens, positions))
         right = fold_paths(jnp.logical_and, right, pending.parents)
         tested = known & pick(with_root(right, True), pending.parents + 1)
-        news = (
-            jnp.where(right, depths, 0).max(1),
-            jnp.where(tested, steps, 0).sum(1),
-            jnp.where(tested, depths, 0).max(1),
-        )
-        hits, expected, trials = jax.tree.map(
-            lambda old, new: _MEMORY * old + new, (self.hits, self.expected, self.trials), news
-        )
-        return Trust(hits, expected, trials, pending)
+        hits = _DECAY * self.hits + jnp.where(right, depths, 0).max(1)
+        expected = _DECAY * self.expected + jnp.where(tested, steps, 0).sum(1)
+        trials = _DECAY * self.trials + jnp.where(tested, depths, 0).max(1)
+        return AcceptanceEstimate(hits, expected, trials, pending)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.contracts import Context, History, Model, Proposal, Shape
-from specdec.drafters.common.draft_cache import Follower
+from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.tree_growth import Frontier
 from specdec.drafters.lookup import Lookup
 from specdec.ops.rows import pick, write_rows
@@ -23,7 +23,7 @@ _LEAST_CHANCE = 0.1
 class Scout:
     """A draft's cache, and a chain of `C` copied tokens that it has scored below the last node."""
 
-    follower: Follower
+    draft_cache: DraftCache
     tokens: Int[Array, "B C"]
     logits: Float[Array, "B C V"]
     first_slot: Int[Array, " B"]
@@ -32,13 +32,15 @@ class Scout:
 
     @classmethod
     def at_root(
-        cls, model: Model, follower: Follower, context: Context, copies: int, limit: Array
+        cls, model: Model, draft_cache: DraftCache, context: Context, copies: int, limit: Array
     ) -> tuple[Float[Array, "B 1 V"], "Scout"]:
         """Scores the root in the rows that may draft `limit` levels, if that is any."""
         copy = _copied(context, context.history, copies, limit - 1)
-        scores, follower = follower.score(model, context.history, copy, Shape.of(copy), limit > 0)
-        ahead = copy.tokens, scores.logits[:, 1:], follower.used - copy.count, copy.count
-        return scores.logits[:, :1], cls(follower, *ahead, 0 * limit)
+        scores, draft_cache = draft_cache.score(
+            model, context.history, copy, Shape.of(copy), limit > 0
+        )
+        ahead = copy.tokens, scores.logits[:, 1:], draft_cache.used - copy.count, copy.count
+        return scores.logits[:, :1], cls(draft_cache, *ahead, 0 * limit)
 
     def knows(self, frontier: Frontier) -> Bool[Array, " B"]:
         """The rows whose whole frontier is the next copied token."""
@@ -57,7 +59,7 @@ class Scout:
         limit: Int[Array, " B"],
     ) -> tuple[Float[Array, "B W V"], Int[Array, "B W"], "Scout"]:
         """The frontier's logits and slots. `path` leads from the root to its first node."""
-        history, used, known = context.history, self.follower.used, self.knows(frontier)
+        history, used, known = context.history, self.draft_cache.used, self.knows(frontier)
         beam, copies = parents.shape[1], self.tokens.shape[1]
         levels = frontier.depth + 0 * used
         text = write_rows(history.tokens, history.length, path, levels)
@@ -70,22 +72,22 @@ class Scout:
         tokens = pick(
             jnp.concatenate([frontier.tokens, copy.tokens], 1), column + is_copy * (beam - 1)
         )
-        scores, follower = self.follower.extend(
+        scores, draft_cache = self.draft_cache.extend(
             model,
             tokens,
             jnp.where(is_copy, used[:, None] + column - 1, pick(parents, column)),
-            (history.length - 1 - self.follower.committed + levels)[:, None] + is_copy * column,
+            (history.length - 1 - self.draft_cache.committed + levels)[:, None] + is_copy * column,
             ~known * frontier.count + copy.count,
         )
         logits, slots = scores.logits[:, :beam], used[:, None] + jnp.arange(beam)
         if copies == 0:
-            return logits, slots, dataclasses.replace(self, follower=follower)
+            return logits, slots, dataclasses.replace(self, draft_cache=draft_cache)
 
         def either(old: Array, new: Array) -> Array:
             return jnp.where(jnp.expand_dims(known, range(1, new.ndim)), old, new)
 
         scout = Scout(
-            follower,
+            draft_cache,
             either(self.tokens, copy.tokens),
             either(self.logits, scores.logits[:, 1 : 1 + copies]),
             either(self.first_slot, used + 1),

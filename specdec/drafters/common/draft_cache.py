@@ -36,7 +36,7 @@ def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
 
 
 @pytree
-class Follower:
+class DraftCache:
     """A cache, and a record of the tree in its tentative slots."""
 
     cache: Cache
@@ -53,7 +53,7 @@ class Follower:
     is_chain: bool = static()
 
     @classmethod
-    def start(cls, model: Model, context: Context, nodes: int, is_chain: bool) -> "Follower":
+    def start(cls, model: Model, context: Context, nodes: int, is_chain: bool) -> "DraftCache":
         """Reads the prompt."""
         history = context.history
         batch, capacity = history.tokens.shape
@@ -71,11 +71,11 @@ class Follower:
         is_chain = is_chain and context.horizon == 0
         return cls(cache, stop, zeros, tree, parents, tree, zeros, lead, nodes, is_chain)
 
-    def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "Follower":
+    def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "DraftCache":
         """Commits what has been settled since the last proposal, and makes room for the next."""
         goal = context.settled - 1
         moved = active & (context.settled != self.settled)
-        spelled = self._spelling(context.history, goal) & moved[:, None]
+        spelled = self._matching_slots(context.history, goal) & moved[:, None]
         count = jnp.where(spelled, self.depths + 1, 0).max(1)
         levels = jnp.arange(self.depths.shape[1])[None, :, None]
         path = (spelled[:, None, :] & (self.depths[:, None, :] == levels)).argmax(-1)
@@ -101,9 +101,9 @@ class Follower:
         active: Bool[Array, " B"],
         taps: tuple[int, ...] = (),
         drawing: Drawing | None = None,
-    ) -> tuple[Scores, "Follower"]:
+    ) -> tuple[Scores, "DraftCache"]:
         """Scores the root and a proposal, in one pass with any history that the cache lacks."""
-        spelled = self._spelling(history, history.length - 1)
+        spelled = self._matching_slots(history, history.length - 1)
         reach = jnp.where(spelled, self.depths + 1, 0)
         known = reach.max(1)
         anchor = jnp.where(known > 0, reach.argmax(1), ROOT)[:, None]
@@ -119,7 +119,7 @@ class Follower:
         depths = (known + missing - 1)[:, None] + jnp.where(
             node > 0, pick(shape.depths, node), node
         )
-        scores, follower = self.extend(
+        scores, draft_cache = self.extend(
             model,
             jnp.where(node > 0, pick(with_root(proposal.tokens, 0), node), text),
             jnp.where(column == 0, anchor, parents),
@@ -131,7 +131,7 @@ class Follower:
         wanted = missing[:, None] - 1 + jnp.arange(size + 1)
         return Scores(
             pick(scores.logits, wanted), tuple(pick(t, wanted) for t in scores.taps)
-        ), follower
+        ), draft_cache
 
     def extend(
         self,
@@ -142,7 +142,7 @@ class Follower:
         count: Int[Array, " B"],
         taps: tuple[int, ...] = (),
         drawing: Drawing | None = None,
-    ) -> tuple[Scores, "Follower"]:
+    ) -> tuple[Scores, "DraftCache"]:
         """Scores `count` more nodes in the slots from `used` on. `parents` are slots."""
         tree = write_rows(self.parents, self.used, parents, count)
         positions = self.committed[:, None] + jnp.maximum(depths, 0)
@@ -157,7 +157,7 @@ class Follower:
             used=self.used + count,
         )
 
-    def _spelling(self, history: History, stop: Int[Array, " B"]) -> Bool[Array, "B S"]:
+    def _matching_slots(self, history: History, stop: Int[Array, " B"]) -> Bool[Array, "B S"]:
         """The slots whose whole path agrees with the history before `stop`."""
         positions = self.committed[:, None] + self.depths
         agrees = (

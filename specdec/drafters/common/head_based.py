@@ -6,18 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import MOST_SLOTS, Context, Drafter, Model
-from specdec.drafters.common.acceptance import agreement
-from specdec.drafters.common.tree_growth import Children
+from specdec.contracts import Context, Model
+from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.tree_growth import SHORTLIST, Children, TreeDrafter, shortlist
 from specdec.errors import SpecdecError, set_integer
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
-_SHORTLIST = 64
-
 
 @pytree
-class HeadBased(Drafter):
+class HeadBased(TreeDrafter):
     """Grows a tree from the target's last hidden state."""
 
     kind: ClassVar[str]
@@ -34,18 +32,9 @@ class HeadBased(Drafter):
                 f"{type(self).__name__} needs {self.kind} heads, not {type(self.heads).__name__}. "
                 f"Train them with objective={self.kind!r}, and open the folder with specdec.load."
             )
-        set_integer(self, "nodes", 1, MOST_SLOTS)
-        set_integer(self, "length", 1, 64)
-        set_integer(self, "branching", 1, min(_SHORTLIST, self.heads.config.vocab_size))
+        super().__post_init__()
+        set_integer(self, "branching", 1, min(SHORTLIST, self.heads.config.vocab_size))
         set_integer(self, "beam", 1, 64)
-
-    @property
-    def slots(self) -> int:
-        return self.nodes
-
-    @property
-    def depth(self) -> int:
-        return min(self.length, self.nodes)
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -58,16 +47,7 @@ class HeadBased(Drafter):
         self, logits: Float[Array, "B W V"], position: Int[Array, " B"], context: Context
     ) -> Children:
         """The best guesses for the token at `position`, with the target's noise if it is shared."""
-        sampling, (batch, width, size) = context.sampling, logits.shape
-        top, ids = lax.top_k(logits.reshape(-1, size), min(_SHORTLIST, size))
-
-        def sampled() -> Array:
-            if not context.noise.shared:
-                return sampling.filtered(top)
-            noise = pick(context.noise.gumbel(position, size), ids.reshape(batch, -1))
-            return sampling.filtered(top) + noise.reshape(ids.shape)
-
-        chances = agreement(lax.cond(sampling.is_greedy, lambda: top, sampled), sampling)
-        chances, order = lax.top_k(chances, self.branching)
-        chances = jnp.where(context.room[:, None, None] > 1, chances.reshape(batch, width, -1), 0)
-        return Children(pick(ids, order).reshape(chances.shape), chances)
+        scores, ids = shortlist(logits, context.sampling, context.noise, position)
+        probs, order = lax.top_k(acceptance_probs(scores, context.sampling), self.branching)
+        probs = jnp.where(context.room[:, None, None] > 1, probs.reshape(*logits.shape[:2], -1), 0)
+        return Children(pick(ids, order).reshape(probs.shape), probs)

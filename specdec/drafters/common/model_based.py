@@ -8,14 +8,14 @@ from jaxtyping import Array, Bool, Int
 from specdec.contracts import Context, Drafter, Model, Review, Sampling, State
 from specdec.decoding.decode import check_plugin
 from specdec.drafters.adaptive.lengths import Fixed, Progress
-from specdec.drafters.common.draft_cache import Follower, within_context
+from specdec.drafters.common.draft_cache import DraftCache, within_context
 from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.pytrees import pytree
 
 
 @pytree
 class DraftState:
-    follower: Follower
+    draft_cache: DraftCache
     rule: State
     inner: State = None
 
@@ -50,6 +50,6 @@ class ModelBased(Drafter):
         """The depth that each row has room for, and whether it drafts at all this round."""
         # The target adds a token of its own, so the last place needs no guess.
         limit = jnp.minimum(self.depth, context.room - 1)
-        sure = jnp.ones(limit.shape, jnp.float32)
-        wanted = self.rule.go_on(state.rule, Progress(0 * limit, sure, sure, 0 * limit))
+        zeros, ones = jnp.zeros_like(limit), jnp.ones(limit.shape, jnp.float32)
+        wanted = self.rule.go_on(state.rule, Progress(zeros, ones, ones, zeros))
         return limit, within_context(self.model, context) & (limit > 0) & wanted

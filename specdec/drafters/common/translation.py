@@ -8,40 +8,27 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from specdec.contracts import Cache, Model, ModelInfo, Nodes, Scores, TextCodec
+from specdec.contracts.model import ModelWrapper
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
 
 
 @pytree
-class Translated(Model):
+class Translated(ModelWrapper):
     """What `translate` makes. Both tables have an entry for each of the target's tokens."""
 
-    model: Model
     ids: Int[Array, " V"] = dataclasses.field(repr=False)
     """The model's own token that is read instead."""
     shared: Bool[Array, " V"] = dataclasses.field(repr=False)
     """Whether that is the same token, so that it can be proposed."""
     info: ModelInfo = static()
 
+    exact = False
+
     @property
     def vocab_size(self) -> int:
         return self.ids.shape[0]
-
-    @property
-    def max_context(self) -> int:
-        return self.model.max_context
-
-    @property
-    def exact(self) -> bool:
-        return False
-
-    @property
-    def skips_dead_tokens(self) -> bool:
-        return self.model.skips_dead_tokens
-
-    def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
-        return self.model.init_cache(batch, capacity, slots)
 
     def extend(
         self, cache: Cache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -50,9 +37,6 @@ class Translated(Model):
         scores, cache = self.model.extend(cache, dataclasses.replace(nodes, tokens=tokens), taps)
         logits = jnp.take(scores.logits, self.ids, axis=-1, mode="clip")
         return dataclasses.replace(scores, logits=jnp.where(self.shared, logits, -jnp.inf)), cache
-
-    def commit(self, cache: Cache, count: Array, path: Array | None = None) -> Cache:
-        return self.model.commit(cache, count, path)
 
 
 def translate(draft: Model, target: Model) -> Model:

@@ -8,11 +8,35 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specdec.contracts import ROOT, Proposal
+from specdec.contracts import MOST_SLOTS, ROOT, Drafter, Noise, Proposal, Sampling
+from specdec.errors import set_integer
+from specdec.ops.reductions import top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Carry = TypeVar("_Carry")
+
+SHORTLIST = 64
+"""Filters and noise act on this many of a node's likeliest tokens, not on the vocabulary."""
+
+
+class TreeDrafter(Drafter):
+    """A drafter that grows a tree of up to `nodes` draft tokens, at most `length` deep."""
+
+    nodes: int
+    length: int
+
+    def __post_init__(self) -> None:
+        set_integer(self, "nodes", 1, MOST_SLOTS)
+        set_integer(self, "length", 1, 64)
+
+    @property
+    def slots(self) -> int:
+        return self.nodes
+
+    @property
+    def depth(self) -> int:
+        return min(self.length, self.nodes)
 
 
 @pytree
@@ -20,7 +44,7 @@ class Children:
     """The `K` best guesses after each of `W` nodes."""
 
     tokens: Int[Array, "B W K"]
-    chances: Float[Array, "B W K"]
+    probs: Float[Array, "B W K"]
     """Given the parent, and not rising along `K`. 0 marks no guess."""
     notes: Any = None
     """Arrays of shape `[B, W, K, ...]` that stay with the nodes."""
@@ -31,7 +55,7 @@ class Frontier:
     """The nodes to expand next, likeliest first."""
 
     tokens: Int[Array, "B W"]
-    chances: Float[Array, "B W"]
+    probs: Float[Array, "B W"]
     steps: Float[Array, "B W"]
     """Their chances given the parent."""
     origins: Int[Array, "B W"]
@@ -42,28 +66,45 @@ class Frontier:
     depth: Int[Array, ""]
 
 
+def shortlist(
+    logits: Float[Array, "B W V"], sampling: Sampling, noise: Noise, position: Int[Array, " B"]
+) -> tuple[Float[Array, "B*W K"], Int[Array, "B*W K"]]:
+    """The scores and ids of each node's likeliest tokens, in the order of their logits.
+
+    When sampling, the scores are filtered, and include the target's noise if it is shared.
+    """
+    batch, _, size = logits.shape
+    top, ids = top_k(logits.reshape(-1, size), min(SHORTLIST, size))
+
+    def sampled() -> Array:
+        if not noise.shared:
+            return sampling.filtered(top)
+        gumbel = pick(noise.gumbel(position, size), ids.reshape(batch, -1))
+        return sampling.filtered(top) + gumbel.reshape(ids.shape)
+
+    return lax.cond(sampling.is_greedy, lambda: top, sampled), ids
+
+
 def best_nodes(
-    tokens: Int[Array, "B M"], parents: Int[Array, "B M"], chances: Float[Array, "B M"], slots: int
+    tokens: Int[Array, "B M"], parents: Int[Array, "B M"], probs: Float[Array, "B M"], slots: int
 ) -> tuple[Proposal, Int[Array, "B slots"]]:
     """The likeliest nodes as a proposal, in falling order, and where each came from.
 
     No child is likelier than its parent and ties keep their order, so every prefix is a tree.
     """
-    chances, order = lax.top_k(chances, slots)
+    probs, order = lax.top_k(probs, slots)
     moved = (pick(parents, order)[:, :, None] == order[:, None, :]).argmax(-1)
     parents = jnp.where(pick(parents, order) == ROOT, ROOT, moved)
-    count = (chances > 0).sum(1, dtype=jnp.int32)
-    return Proposal(pick(tokens, order), parents, count, chances=chances), order
+    count = (probs > 0).sum(1, dtype=jnp.int32)
+    return Proposal(pick(tokens, order), parents, count, chances=probs), order
 
 
 def grow(
+    drafter: Drafter,
     first: Children,
     expand: Callable[[_Carry, Frontier], tuple[Children, _Carry]],
     go_on: Callable[[Frontier], Bool[Array, " B"]],
     carry: _Carry,
-    *,
-    slots: int,
-    depth: int,
     beam: int,
     floor: float = 0.0,
 ) -> tuple[Proposal, Any, _Carry]:
@@ -72,7 +113,7 @@ def grow(
     `first` holds the root's children. Returns the best `slots` nodes, their notes, and the carry.
     """
     batch, _, branching = first.tokens.shape
-    width = beam * branching
+    slots, depth, width = drafter.slots, drafter.depth, beam * branching
 
     def flat(values: Array) -> Array:
         return values.reshape(batch, -1, *values.shape[3:])
@@ -82,13 +123,13 @@ def grow(
         return jnp.pad(flat(values), [(0, 0), (0, padding)] + [(0, 0)] * (values.ndim - 3))
 
     def choose(pool: tuple, level: Array, alive: Array) -> tuple[Frontier, Array]:
-        tokens, _, chances, steps, _ = pool
-        best, index = lax.top_k(lax.dynamic_slice_in_dim(chances, level * width, width, 1), beam)
+        tokens, _, probs, steps, _ = pool
+        best, index = lax.top_k(lax.dynamic_slice_in_dim(probs, level * width, width, 1), beam)
         # Below the last place in the budget, a node's children cannot make it either.
-        cutoff = lax.top_k(chances, slots)[0].min(1, keepdims=True)
+        cutoff = lax.top_k(probs, slots)[0].min(1, keepdims=True)
         best = jnp.where(best > jnp.maximum(cutoff, floor), best, 0)
         nodes, count = level * width + index, (best > 0).sum(1, dtype=jnp.int32)
-        ahead = (chances >= best[:, :1]).sum(1, dtype=jnp.int32)
+        ahead = (probs >= best[:, :1]).sum(1, dtype=jnp.int32)
         parts = pick(tokens, nodes), best, pick(steps, nodes), index // branching, ahead
         wanted = alive & (level + 1 < depth) & go_on(Frontier(*parts, count, level + 1))
         return Frontier(*parts, count * wanted, level + 1), nodes
@@ -97,20 +138,21 @@ def grow(
         pool, frontier, nodes, carry = loop
         children, carry = expand(carry, frontier)
         live = (jnp.arange(beam) < frontier.count[:, None])[..., None]
-        chances = jnp.where(live, frontier.chances[..., None] * children.chances, 0)
-        parents = jnp.broadcast_to(nodes[..., None], chances.shape)
+        probs = jnp.where(live, frontier.probs[..., None] * children.probs, 0)
+        parents = jnp.broadcast_to(nodes[..., None], probs.shape)
         pool = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(
                 old, flat(new), frontier.depth * width, 1
             ),
             pool,
-            (children.tokens, parents, chances, children.chances, children.notes),
+            (children.tokens, parents, probs, children.probs, children.notes),
         )
         return pool, *choose(pool, frontier.depth, frontier.count > 0), carry
 
     roots = jnp.full_like(first.tokens, ROOT)
-    pool = jax.tree.map(widened, (first.tokens, roots, first.chances, first.chances, first.notes))
+    pool = jax.tree.map(widened, (first.tokens, roots, first.probs, first.probs, first.notes))
     loop = pool, *choose(pool, jnp.int32(0), jnp.ones(batch, bool)), carry
     pool, _, _, carry = lax.while_loop(lambda loop: loop[1].count.any(), deepen, loop)
-    proposal, order = best_nodes(pool[0], pool[1], pool[2], slots)
-    return proposal, jax.tree.map(lambda notes: pick(notes, order), pool[4]), carry
+    tokens, parents, probs, _, notes = pool
+    proposal, order = best_nodes(tokens, parents, probs, slots)
+    return proposal, jax.tree.map(lambda values: pick(values, order), notes), carry

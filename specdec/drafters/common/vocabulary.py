@@ -3,9 +3,9 @@
 import dataclasses
 
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from specdec.contracts import Cache, Model, Nodes, Scores
+from specdec.contracts.model import ModelWrapper
 from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
 
@@ -33,22 +33,14 @@ def check_same_tokenizer(draft: Model, target: Model) -> None:
 
 
 @pytree
-class Resized(Model):
+class Resized(ModelWrapper):
     """A model whose logits are cut or padded to `size`. It reads ids it lacks as its last one."""
 
-    model: Model
     size: int = static()
 
     @property
     def vocab_size(self) -> int:
         return self.size
-
-    @property
-    def max_context(self) -> int:
-        return self.model.max_context
-
-    def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
-        return self.model.init_cache(batch, capacity, slots)
 
     def extend(
         self, cache: Cache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -59,9 +51,6 @@ class Resized(Model):
         padding = ((0, 0), (0, 0), (0, max(self.size - own, 0)))
         logits = jnp.pad(scores.logits[..., : self.size], padding, constant_values=-jnp.inf)
         return dataclasses.replace(scores, logits=logits), cache
-
-    def commit(self, cache: Cache, count: Array, path: Array | None = None) -> Cache:
-        return self.model.commit(cache, count, path)
 
 
 def fitted(draft: Model, target: Model) -> Model:

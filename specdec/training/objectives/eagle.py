@@ -48,10 +48,10 @@ class Eagle(HeadTraining):
         before = pick(states + noise.astype(states.dtype), batch.parents)
         before = jnp.where(batch.parents[..., None] == ROOT, 0, before)
         fused = head.fuse(model, before, batch.nodes(sight))
-        guessed = masked_layer(head.layer(batch.dtype), 0, fused, sight, remat=batch.remat)
-        guessed, states = unit_scale(marks.read(guessed)), marks.read(states)
-        student, teacher = model.logits(guessed), model.logits(states)
-        regression = marks.mean(optax.huber_loss(guessed.astype(jnp.float32), states).mean(-1))
+        predicted = masked_layer(head.layer(batch.dtype), 0, fused, sight, remat=batch.remat)
+        predicted, states = unit_scale(marks.read(predicted)), marks.read(states)
+        student, teacher = model.logits(predicted), model.logits(states)
+        regression = marks.mean(optax.huber_loss(predicted.astype(jnp.float32), states).mean(-1))
         divergence = marks.mean(forward_kl(teacher, student))
         return {
             "loss": regression + self.token_weight * divergence,

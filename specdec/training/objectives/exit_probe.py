@@ -49,11 +49,11 @@ class ExitProbe(ExitTraining):
 
     def loss(self, params: Params, batch: Batch, key: Array) -> Metrics:
         heads, states = self.heads(params), self._states(batch)
-        right, proposed, confidence = self._guesses(batch, states[self.model.config.layers])
+        right, proposed, confidence = self._draft_tokens(batch, states[self.model.config.layers])
         odds = [heads.probe(self.model, i, states[i], proposed, confidence) for i in self.layers]
         return judged(batch, jnp.stack(odds), (proposed == right)[None])
 
-    def _guesses(self, batch: Batch, last: Hidden) -> tuple[Int[Array, "B R"], Any, Any]:
+    def _draft_tokens(self, batch: Batch, last: Hidden) -> tuple[Int[Array, "B R"], Any, Any]:
         """The whole model's tokens, the draft's, and the draft's probabilities of its own."""
         marks, kept = batch.marks["answer"], self.recording
         if kept is not None:
@@ -61,5 +61,5 @@ class ExitProbe(ExitTraining):
             index = marks.targets[..., 1]
             return marks.targets[..., 0], kept.proposed[index], kept.confidence[index]
         logits = self.draft.logits(marks.read(batch.states(self.draft)[-1]))
-        chances = jax.nn.softmax(logits[..., : self.model.vocab_size])
-        return first_argmax(self.model.logits(last)), first_argmax(chances), chances.max(-1)
+        probs = jax.nn.softmax(logits[..., : self.model.vocab_size])
+        return first_argmax(self.model.logits(last)), first_argmax(probs), probs.max(-1)
