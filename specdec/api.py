@@ -28,7 +28,7 @@ def generate(
     Args:
         target: The model whose output is wanted.
         prompts: A prompt is a string, a list of token ids or a list of chat messages.
-        drafter: One of `specdec.drafters`. None decodes plainly.
+        drafter: One of `specdec.drafters`. None decodes without speculation.
         verifier: One of `specdec.verifiers`. By default `Match()`, with which every drafter gives
             the tokens of plain decoding.
         sampling: By default, greedy.

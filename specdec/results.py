@@ -23,11 +23,11 @@ class Result:
             tokens, and ids that the tokenizer lacks, give no text but stay in `tokens`.
         tokens: The new ids, up to and including the EOS or the one that completes a stop string.
         prompt_tokens: The prompt's ids, chat template included.
-        logprobs: The target's for each token, before penalty, temperature and filters.
+        logprobs: The target's log-probability of each token, before any logits processor.
         finish_reason: "context" means that the model's context filled up before the limit.
         seed: Gives this answer again, alone or in any batch.
         exact: False if a lossy model or verifier changed the output's distribution.
-        stats: How speculation went.
+        stats: The acceptance length, the acceptance rate and the counts behind them.
     """
 
     text: str
@@ -95,7 +95,7 @@ class Piece:
     Attributes:
         text: What is newly certain. It waits while a character or a stop string may be unfinished.
         token: None only in an answer without tokens.
-        from_drafter: Whether the token was an accepted guess.
+        from_drafter: Whether the token was an accepted draft token, and not a bonus token.
         result: The whole answer, on the last piece.
     """
 

@@ -1,4 +1,4 @@
-"""Rules of acceptance. `Match` is the default; `Lenient` and `Threshold` are lossy."""
+"""Verification rules. `Match` is the default; `Lenient` and `Threshold` are lossy."""
 
 from specdec.decoding.verifiers.block import Block
 from specdec.decoding.verifiers.lossy import Lenient, Threshold

@@ -16,31 +16,39 @@ from specdec.pytrees import pytree
 class Distributions:
     """A model's next-token distributions after each node of a proposal.
 
-    They are worked out one node at a time, on request: noise and filters cost more than a verifier
-    can spend on nodes that it never visits. `node` is a slot or `ROOT`.
+    They are computed one node at a time, on request, because noise and logits processors cost too
+    much to spend on nodes that verification never visits. Every method takes `node`, of shape
+    `[B]`, which holds a slot or `ROOT` for each row. A node out of range is clipped into it.
     """
 
     logits: Float[Array, "B N+1 V"]
+    """The raw float32 logits. Index 0 follows the root, and index `i + 1` follows slot `i`."""
     tokens: Int[Array, "B N"]
+    """The proposal's draft tokens."""
     shape: Shape
+    """The ancestors of each node."""
     history: History
-    """The text up to the root."""
+    """The text up to and including the root."""
     sampling: Sampling
+    """The logits processors to apply."""
 
     def position(self, node: Int[Array, " B"]) -> Int[Array, " B"]:
-        """Where the token after `node` stands in the text."""
+        """The position in the text of the token that follows `node`."""
         return self.history.length + pick(self.shape.depths, node + 1)
 
     def penalized(self, node: Int[Array, " B"]) -> Float[Array, "B V"]:
+        """The logits after `node`, with the repetition penalty for the text and the path to it."""
         path = jnp.where(pick(self.shape.lineage, node + 1), self.tokens, -1)
         return self.sampling.penalized(pick(self.logits, node + 1), self.history, path)
 
     def log_probs(self, node: Int[Array, " B"]) -> Float[Array, "B V"]:
+        """The normalized log-probabilities after `node`, with all logits processors applied."""
         return self.sampling.log_probs(self.penalized(node))
 
     def perturbed(self, node: Int[Array, " B"], noise: Noise) -> Float[Array, "B V"]:
+        """The processed logits after `node` plus the Gumbel noise of that position."""
         return self.sampling.perturbed(self.penalized(node), noise, self.position(node))
 
     def draw(self, node: Int[Array, " B"], noise: Noise) -> Int[Array, " B"]:
-        """The model's own token after `node`."""
+        """The token that the model samples after `node` with this noise, or its greedy choice."""
         return first_argmax(self.perturbed(node, noise))

@@ -14,85 +14,174 @@ from specdec.contracts.trees import Proposal
 from specdec.pytrees import pytree, static
 
 State = Any
+"""A drafter's state: any pytree of arrays, or None."""
 
 
 @pytree
 class Context:
-    """All that a drafter may know about the decode."""
+    """Everything that a drafter may read. The loop builds it anew for each call."""
 
     history: History
+    """The prompt and the output so far. Its last token is the root of the draft tree."""
     room: Int[Array, " B"]
-    """How many more tokens each row may get. 0 marks a row whose state should rest."""
+    """How many more tokens each row may get, the bonus token included, so draft tokens deeper than
+    `room - 1` gain nothing. It is 0 for a row that has finished, or that a combinator skips in this
+    round. Such a row's proposal is ignored, and its state should stay as it is."""
     settled: Int[Array, " B"]
-    """How much of the history is final: all of it, unless the target is itself a draft."""
+    """How many tokens of the history are final. That is all of them, unless the target is itself a
+    draft model, whose latest tokens may still be rejected."""
     sampling: Sampling
+    """The sampling settings to draft with: the user's, unless the verifier changes them."""
     noise: Noise
+    """The randomness of this round. If `noise.shared`, the target samples with the same noise."""
     target: Model
+    """The model that will verify the proposal."""
     cache: Cache
-    """The target's cache."""
+    """The target's KV cache. For the outermost target, it holds the history without the root."""
     taps: tuple[Float[Array, "B T H"], ...] = ()
-    """In `init`, the hidden states that the drafter asked for, at all but a prompt's last token."""
+    """In `init` only, one array for each entry of `Drafter.taps`: the target's hidden states by
+    position, so `T` is the capacity of the history. They cover the prompt but for its last token.
+    """
     horizon: int = static(default=0)
-    """The most tokens by which the history can run ahead of `settled`."""
+    """The most tokens by which the history can run ahead of `settled`. 0 unless drafters nest."""
 
 
 @pytree
 class Review:
-    """What became of a proposal. In `logits` and `taps`, the root is 0 and slot `i` is `i + 1`."""
+    """The result of verifying a proposal, as `Drafter.observe` receives it.
+
+    In `logits` and `taps`, the root is at index 0 and slot `i` is at `i + 1`.
+    """
 
     proposal: Proposal
     """What the target scored. A combinator may have merged the drafter's own proposal into it."""
     slots: Int[Array, "B own"]
-    """Where each slot of the drafter's own proposal went, or -1 if it was not scored."""
+    """For each slot of the drafter's own proposal, its slot in `proposal`, or -1 if it was not
+    scored. A drafter that looks up its own nodes through this also works inside `Merge`."""
     path: Int[Array, "B D"]
+    """The accepted slots of `proposal`, from the root's child down. Only the first `accepted`
+    entries are real."""
     accepted: Int[Array, " B"]
-    """How many entries of `path` were accepted."""
+    """How many draft tokens verification accepted, without the bonus token. An EOS or the token
+    limit can cut the round short, so the history may have grown by fewer than `accepted + 1`."""
     distributions: Distributions
+    """The target's distributions at every node. Its `history` is the text before the round."""
     taps: tuple[Float[Array, "B N+1 H"], ...] = ()
+    """The target's hidden states at every node, one array for each entry of `Drafter.taps`."""
 
     @property
     def logits(self) -> Float[Array, "B N+1 V"]:
+        """The target's raw logits after the root and after each slot, rejected ones included."""
         return self.distributions.logits
 
 
 class Drafter(abc.ABC):
-    """A way of guessing. Subclasses are `@pytree` classes; their state is any pytree."""
+    """Proposes draft tokens for the target to verify. Only `slots` and `propose` are required.
+
+    Subclasses are `@pytree` classes, which are frozen, so whatever changes lives in a state that
+    the loop carries. The loop calls `check` on the host, and then, under `jit`, `init` once,
+    `propose` and `observe` in every round, and `report` at the end. These four are traced: they see
+    shapes, not values. `specdec.rounds` runs the first three eagerly, for debugging.
+
+    With an exact verifier, wrong draft tokens cost time but do not change the output. A broken
+    drafter therefore looks merely slow, so test yours with `specdec.testing.check_drafter`.
+    """
 
     @property
     @abc.abstractmethod
     def slots(self) -> int:
-        """The static size `N` of every proposal."""
+        """The number of slots `N` in every proposal. It sets shapes, so it must be static."""
 
     @property
     def depth(self) -> int:
-        """The longest path that can be accepted."""
+        """The most draft tokens that one round can accept, `D`. It must be static.
+
+        Nodes that lie deeper are scored, but never accepted.
+        """
         return self.slots
 
     @property
     def branches(self) -> bool:
-        """False promises that every proposal is a `Proposal.chain`."""
+        """Whether a proposal can be a tree.
+
+        False promises that every proposal comes from `Proposal.chain`, which block verification
+        needs. Breaking the promise raises `SpecdecError` when the loop is traced.
+        """
         return True
 
     @property
     def taps(self) -> tuple[int, ...]:
-        """The target's hidden states that this drafter reads."""
+        """The target's hidden states that this drafter reads.
+
+        Tap `i` is the state after `i` layers. The states arrive in this order, in `Context.taps`
+        for the prompt and in `Review.taps` afterwards.
+        """
         return ()
 
     def check(self, target: Model) -> None:  # noqa: B027
-        """Raises `SpecdecError` if this cannot draft for `target`. Runs on the host."""
+        """Refuses a target that this drafter cannot work with.
+
+        It runs on the host before anything compiles, so it may read `target.info`.
+
+        Args:
+            target: The model that will verify the proposals.
+
+        Raises:
+            SpecdecError: With a message that names the mismatch.
+        """
 
     def init(self, context: Context) -> State:
-        """The state before the first round, when the history is the prompt."""
+        """Builds the state, once for each batch, after the target's prefill.
+
+        Args:
+            context: Its history is the prompt, and its `taps` hold the prompt's hidden states.
+
+        Returns:
+            Any pytree of arrays, by default None. `propose` and `observe` must return states of the
+            same structure, shapes and dtypes, or JAX refuses to trace the loop.
+        """
         return None
 
     @abc.abstractmethod
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
-        """Guesses what follows the history."""
+        """Drafts the tokens that may follow the history, at the start of each round.
+
+        The whole batch is called at once, finished rows included. A row's proposal must not depend
+        on the other rows. Do not assume that the proposal is verified as it is: a combinator may
+        merge, cut or drop it, and the next call's history shows what was kept.
+
+        Args:
+            state: What `init` or the last `observe` returned.
+            context: The text so far, the sampling settings and this round's noise.
+
+        Returns:
+            A `Proposal` with `tokens` of shape `[B, slots]`, and the new state. A count of 0 makes
+            the round a plain decoding step for that row. Wrong shapes raise `SpecdecError` when the
+            loop is traced. Tokens, parents and counts that are out of range are clipped silently.
+        """
 
     def observe(self, state: State, context: Context, review: Review) -> State:
-        """Learns from a round. The history already includes the round's tokens."""
+        """Updates the state at the end of each round, after the target has committed its tokens.
+
+        Args:
+            state: What this round's `propose` returned.
+            context: Its history already includes the accepted tokens and the bonus token. Its
+                `room` is still that of the round's start, so 0 marks the rows that took no part.
+            review: What the target scored and accepted. Rows that took no part hold nothing useful.
+
+        Returns:
+            The state for the next round. By default, it is unchanged.
+        """
         return state
 
     def report(self, state: State) -> dict[str, Array]:
-        """Arrays with a leading batch axis, for `result.stats.drafter`."""
+        """Gives figures for `result.stats.drafter`, after the last round or slice of rounds.
+
+        Args:
+            state: The latest state.
+
+        Returns:
+            Arrays by name, each with a leading batch axis. Every result gets its own row, as a
+            Python scalar if the array has shape `[B]`.
+        """
         return {}

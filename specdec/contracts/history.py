@@ -9,21 +9,26 @@ from specdec.pytrees import pytree
 
 @pytree
 class History:
-    """Prompt and output so far, unpadded from index 0. Entries from `length` on mean nothing."""
+    """The prompt and the output so far, in a buffer of fixed capacity."""
 
     tokens: Int[Array, "B C"]
+    """Each row's text, from index 0 without padding. Entries from `length` on mean nothing."""
     length: Int[Array, " B"]
+    """How many tokens each row has. Rows advance at their own pace."""
 
     def window(self, start: Int[Array, " B"], width: int) -> Int[Array, "B width"]:
-        """`width` tokens from `start` on, with -1 outside the text."""
+        """Each row's `width` tokens from `start` on, with -1 outside the text."""
         index = start[:, None] + jnp.arange(width)
         inside = (index >= 0) & (index < self.length[:, None])
         return jnp.where(inside, jnp.take_along_axis(self.tokens, index, 1, mode="clip"), -1)
 
     def last(self, width: int) -> Int[Array, "B width"]:
-        """The last `width` tokens, with -1 before the text's start."""
+        """Each row's last `width` tokens, with -1 before the text's start. `width` is static."""
         return self.window(self.length - width, width)
 
     def append(self, tokens: Int[Array, "B T"], count: Int[Array, " B"]) -> "History":
-        """Adds the first `count` of `tokens` to each row."""
+        """A new history with the first `count` of each row's `tokens` added.
+
+        They must fit the capacity: tokens beyond it are dropped, but still counted in `length`.
+        """
         return History(write_rows(self.tokens, self.length, tokens, count), self.length + count)

@@ -14,13 +14,15 @@ from specdec.contracts.sampling import Sampling
 from specdec.pytrees import pytree, static
 
 Cache = Any
+"""A model's KV cache or recurrent state: any pytree of arrays. Only the model looks inside."""
 
 
 class TextCodec(Protocol):
     """A tokenizer with its chat template."""
 
     @property
-    def has_chat_template(self) -> bool: ...
+    def has_chat_template(self) -> bool:
+        """Whether `encode_chat` has a template to apply."""
 
     @property
     def vocabulary(self) -> Mapping[str, int]:
@@ -53,48 +55,67 @@ class ModelInfo:
     """
 
     name: str = dataclasses.field(default="model", compare=False)
+    """What messages and reports call the model."""
     tokenizer: TextCodec | None = dataclasses.field(default=None, compare=False)
+    """Without one, prompts must be token ids and results have no text."""
     eos_ids: tuple[int, ...] = dataclasses.field(default=(), compare=False)
+    """The tokens that end an answer, unless the caller gives others."""
     folder: str | None = dataclasses.field(default=None, compare=False)
     """Where its config and tokenizer lie, if it came from a checkpoint."""
 
 
 @pytree
 class Drawing:
-    """How the next tokens are drawn, for a model that makes choices of its own."""
+    """How the next tokens will be sampled, for a model that samples inside its forward pass."""
 
     history: History
-    """The text up to the root."""
+    """The text up to and including the root."""
     sampling: Sampling
+    """The settings that verification will use."""
     noise: Noise
+    """The noise for this pass. If it is shared, verification uses the same."""
 
 
 @pytree
 class Nodes:
-    """Tokens for a model to score, in the tentative slots from `start` on.
+    """The input of a forward pass: tokens to score, and their places in the cache's tree.
 
-    Only the first `count` tokens of a row are live. The others must leave no trace, and may
-    overhang the slots.
+    Token `t` of a row goes into tentative slot `start + t`. These slots are the cache's, not a
+    proposal's: the loop puts the root in slot 0, and draft token `i` in slot `i + 1`. Only the
+    first `count` tokens of a row are *live*. The others are *dead* padding, which must not affect a
+    live token or the cache, and may overhang the last slot.
     """
 
     tokens: Int[Array, "B T"]
+    """The ids to score."""
     positions: Int[Array, "B T"]
-    """The committed length plus the depth. May pass the model's context: stay finite there."""
+    """Each token's position in the text: the committed length plus its number of tentative
+    ancestors. It may exceed the model's context, where the logits must still be finite."""
     parents: Int[Array, "B S"]
-    """For every tentative slot, earlier ones too: a lower slot, or `ROOT`."""
+    """The parent of every tentative slot, including those that earlier passes filled: a lower slot,
+    or `ROOT` for a token that directly follows the committed text."""
     start: Int[Array, " B"]
+    """The first slot to write. Earlier slots keep their contents, so a tree can grow by passes."""
     count: Int[Array, " B"]
+    """How many tokens of each row are live. It is 0 for a row that sits this pass out."""
     is_chain: bool = static(default=False)
-    """A promise that each slot's parent is the slot before it."""
+    """A promise that each slot's parent is the slot before it, so that a causal mask is enough."""
     is_prompt: bool = static(default=False)
-    """The tokens are given text, and no token is drawn from their logits."""
+    """Whether this is prefill: the tokens are given text, and none is sampled from their logits."""
     drawing: Drawing | None = None
+    """How tokens will be sampled from the logits, where the caller knows. Most models ignore it."""
 
     @classmethod
     def chain(
         cls, tokens: Int[Array, "B T"], committed: Int[Array, " B"], count: Int[Array, " B"]
     ) -> "Nodes":
-        """Text that directly follows the `committed` tokens in the cache."""
+        """Nodes for a run of text that directly follows the committed tokens.
+
+        Args:
+            tokens: `[B, T]` ids, which go into the slots from 0 on.
+            committed: `[B]` how many tokens the cache has committed.
+            count: `[B]` how many of `tokens` are live.
+        """
         steps = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         start = jnp.zeros_like(count)
         return cls(tokens, committed[:, None] + steps, steps - 1, start, count, is_chain=True)
@@ -102,81 +123,149 @@ class Nodes:
 
 @pytree
 class Scores:
-    """A model's answer to `Nodes`. Entries of dead tokens mean nothing."""
+    """The output of a forward pass, in the order of `Nodes.tokens`. Dead entries mean nothing."""
 
     logits: Float[Array, "B T V"]
+    """The raw logits of the token that follows each node, before any logits processor."""
     taps: tuple[Float[Array, "B T H"], ...] = ()
+    """The hidden states that `extend` was asked for, in the order of its `taps`."""
 
 
 @pytree
 class HeadStart:
-    """What a drafter has already done of the target's pass over the root and the proposal."""
+    """The part of the verification pass that a self-drafting method has already computed."""
 
     cache: Cache
-    """The target's, with the same committed text. Its slots are right for the first `layers`."""
+    """The target's KV cache, with the same committed text. In the first `layers` layers, its
+    tentative slots already hold the root and the proposal."""
     hidden: Float[Array, "B N+1 H"]
-    """The states after those layers."""
+    """The hidden states of the root and the draft tokens after those layers."""
     layers: int = static()
+    """How many leading layers have run."""
 
 
 class Model(abc.ABC):
-    """A next-token predictor with a cache. Subclasses are `@pytree` classes with weights as leaves.
+    """A next-token predictor with a KV cache, usable as a target or as a draft model.
 
-    A cache holds committed text and, after it, a tree of tentative slots.
+    Subclasses are `@pytree` classes with their weights as leaves. A cache holds each row's
+    *committed* text and, after it, a tree of *tentative* slots. `extend` fills slots, and `commit`
+    keeps one path of them, which is how rejected draft tokens are rolled back.
+
+    All methods are traced under `jit`, and must return caches of unchanged structure, shapes and
+    dtypes. A token's logits must depend only on the text before it: not on other rows, siblings or
+    dead tokens, nor on how the text was divided into passes. The loop cannot detect a breach, and
+    speculation then changes the output, so test a model with `specdec.testing.check_model`.
     """
 
     info: ModelInfo = ModelInfo()
+    """The name, tokenizer and EOS ids. Only code on the host may read it."""
 
     @property
     @abc.abstractmethod
     def vocab_size(self) -> int:
-        """The width of the logits."""
+        """The width `V` of the logits. It must be static."""
 
     @property
     def max_context(self) -> int:
-        """The longest text, prompt and answer together."""
+        """The most tokens of prompt and answer together. A row ends when it gets there."""
         return 2**30
 
     @property
     def exact(self) -> bool:
-        """False if the logits only approximate those of the loaded weights."""
+        """False if the logits only approximate those of the loaded weights.
+
+        A target that is not exact gives results with `exact=False`. A draft model's is ignored.
+        """
         return True
 
     @property
     def skips_dead_tokens(self) -> bool:
-        """Whether a pass costs what its live tokens cost, and not what its shape does."""
+        """Whether the cost of a pass depends on its live tokens alone, and not on its shape.
+
+        It only affects how costs are measured and how large a tree `drafters.auto` chooses.
+        """
         return False
 
     @abc.abstractmethod
     def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
-        """An empty cache for `capacity` committed tokens and `slots` tentative ones a row."""
+        """Allocates an empty cache, once for each batch, before prefill.
+
+        Args:
+            batch: The number of rows `B`. All three arguments are Python integers.
+            capacity: The most tokens that a row will commit.
+            slots: The most tentative tokens that a row will hold in addition to those.
+
+        Returns:
+            A pytree of arrays at their full size, since nothing can grow inside the loop.
+        """
 
     @abc.abstractmethod
     def extend(
         self, cache: Cache, nodes: Nodes, taps: tuple[int, ...] = ()
     ) -> tuple[Scores, Cache]:
-        """Scores `nodes` tentatively. Each sees the committed text, its ancestors and itself.
+        """Runs one forward pass, and stores its tokens in the cache's tentative slots.
 
-        Tap `i` is the hidden state after `i` layers, before any final norm.
+        A target is called for each chunk of the prompt and then once a round. A draft model is
+        called several times between commits. Each live token attends to the committed text, its
+        ancestors and itself. The committed text and the slots before `nodes.start` must not change.
+
+        Args:
+            cache: From `init_cache`, `extend` or `commit`.
+            nodes: `[B, T]` tokens, with their positions and parents. `T` differs between callers.
+            taps: Static indices of hidden states to return. Tap `i` is the state after `i` layers,
+                before any final norm. Only drafters that read hidden states ask for them.
+
+        Returns:
+            `Scores` with logits of shape `[B, T, V]` and one `[B, T, H]` array a tap, and the new
+            cache.
         """
 
     @abc.abstractmethod
     def commit(
         self, cache: Cache, count: Int[Array, " B"], path: Int[Array, "B D"] | None = None
     ) -> Cache:
-        """Appends the slots `path[:count]` to the committed text; by default, the first `count`.
+        """Appends a path of tentative slots to the committed text, and frees all the row's slots.
 
-        That frees all tentative slots of the row. A row with `count == 0` keeps them as they are.
+        It is called after each chunk of prefill and after each verification.
+
+        Args:
+            cache: A cache whose slots `extend` has filled.
+            count: `[B]` how many slots to keep. A row with 0 must keep its tentative slots as they
+                are, because a draft model may still be using them.
+            path: `[B, D]` the slots to keep, each the child of the one before, starting from a
+                child of `ROOT`. Entries from `count` on mean nothing, and may be out of range. None
+                means the slots 0, 1, 2 and so on.
+
+        Returns:
+            A cache that behaves as if only the kept tokens had ever been scored.
         """
 
     def resume(
         self, begun: HeadStart, nodes: Nodes, taps: tuple[int, ...] = ()
     ) -> tuple[Scores, Cache]:
-        """`extend`, which may leave out the work that is already done."""
+        """Verifies a proposal that carries a `HeadStart`, in place of `extend`.
+
+        Overriding it only saves time: the default repeats the whole forward pass.
+
+        Args:
+            begun: The cache to use, and the hidden states that the drafter has already computed.
+            nodes: The root and the draft tokens, as for `extend`.
+            taps: As for `extend`.
+
+        Returns:
+            What `extend` would return.
+        """
         return self.extend(begun.cache, nodes, taps)
 
     def report(self, cache: Cache) -> dict[str, Array]:
-        """Arrays with a leading batch axis. A target's join its drafter's in the statistics."""
+        """Gives figures that join the drafter's in `result.stats.drafter`, if this is the target.
+
+        Args:
+            cache: The cache after the last round or slice of rounds.
+
+        Returns:
+            Arrays by name, each with a leading batch axis.
+        """
         return {}
 
 

@@ -11,43 +11,57 @@ from specdec.pytrees import pytree, static
 
 @pytree
 class Noise:
-    """One threefry key a row.
+    """The source of all randomness in a decode: one threefry key for each row.
 
-    Shared noise depends on the seed and the position alone, so drafter and target see the same
-    numbers. Otherwise every `fork` is independent, as the rejection rules need.
+    Tokens are sampled by the Gumbel-max trick. *Shared* noise depends only on the seed and the
+    position in the text, so drafter and target see the same numbers, and a seed gives the same
+    output with any drafter. Rejection sampling needs independent draws instead, which `fork` gives
+    when the noise is not shared. Methods are pure: the same call returns the same numbers.
     """
 
     keys: UInt32[Array, "B 2"]
+    """The raw data of each row's key."""
     shared: bool = static(default=True)
+    """Whether `fork` leaves the keys unchanged. It comes from `Verifier.shares_noise`."""
 
     @classmethod
     def from_seeds(cls, seeds: Array, shared: bool = True) -> "Noise":
-        """`seeds` is `[B]`, or `[B, 2]` with the high and low halves of 64-bit seeds."""
+        """Noise from `[B]` seeds, or from `[B, 2]` high and low halves of 64-bit seeds."""
         words = seeds.astype(jnp.uint32)
         return cls(
             words if words.ndim == 2 else jnp.stack([jnp.zeros_like(words), words], -1), shared
         )
 
     def fork(self, label: int | Array) -> "Noise":
-        """Noise for another round, purpose or branch. Shared noise stays as it is."""
+        """Independent noise for another round, purpose or branch. Shared noise stays as it is.
+
+        Args:
+            label: An integer, or `[B]` of them. Equal labels give equal noise.
+        """
         if self.shared:
             return self
         labels = jnp.broadcast_to(label, self.keys.shape[:1])
         return dataclasses.replace(self, keys=jax.random.key_data(self._fold(labels)))
 
     def pinned(self) -> "Noise":
-        """This noise, shared among all who use it from here on."""
+        """The same keys as shared noise, so that all later forks agree with each other."""
         return dataclasses.replace(self, shared=True)
 
     def gumbel(self, position: Int[Array, " B"], size: int) -> Float[Array, "B size"]:
-        """The noise of the token at `position`. An entry does not depend on `size`."""
+        """Standard Gumbel noise for sampling one token in each row.
+
+        Args:
+            position: `[B]` the position in the text of the token to be sampled.
+            size: The static width of the logits. An entry does not depend on it, so models whose
+                vocabularies are padded differently still share their noise.
+        """
         with jax.threefry_partitionable(True):
             return jax.vmap(lambda key: jax.random.gumbel(key, (size,), jnp.float32))(
                 self._fold(position)
             )
 
     def uniform(self, size: int) -> Float[Array, "B size"]:
-        """Draws from `[0, 1)`."""
+        """`size` uniform draws from `[0, 1)` for each row. They depend on the keys alone."""
         with jax.threefry_partitionable(True):
             return jax.vmap(lambda key: jax.random.uniform(key, (size,), jnp.float32))(
                 self._typed()

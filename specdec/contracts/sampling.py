@@ -18,10 +18,11 @@ _WHOLE_MASS = 2**30
 
 @pytree
 class Sampling:
-    """How tokens are chosen. The default is greedy. Changing a value compiles nothing.
+    """The settings of the logits processors. The default is greedy.
 
-    The steps run in the order penalty, temperature, top-k, top-p, min-p, as in transformers. Ties
-    at a filter's edge are all kept, and greedy ties go to the lowest id.
+    They run in the order penalty, temperature, top-k, top-p, min-p, as in transformers. Ties
+    at a filter's edge are all kept, and greedy ties go to the lowest id. The values are traced,
+    so changing one compiles nothing. One that is out of range raises `SpecdecError`.
 
     Attributes:
         temperature: 0 is greedy.
@@ -48,7 +49,16 @@ class Sampling:
     def penalized(
         self, logits: Float[Array, "B V"], history: History, path: Int[Array, "B N"]
     ) -> Float[Array, "B V"]:
-        """Finite logits after the penalty. `path` holds tokens beyond the history, or -1."""
+        """Applies the repetition penalty, and makes every logit finite. NaN becomes the lowest.
+
+        Args:
+            logits: `[B, V]` raw logits.
+            history: The text, all of whose tokens are penalized.
+            path: `[B, N]` draft tokens after the history that are penalized too, padded with -1.
+
+        Returns:
+            `[B, V]` logits for `log_probs` or `perturbed`.
+        """
         size = logits.shape[-1]
 
         def penalize(logits: Array) -> Array:
@@ -66,7 +76,15 @@ class Sampling:
         return jnp.where(jnp.isnan(logits), -_LARGEST, jnp.clip(logits, -_LARGEST, _LARGEST))
 
     def log_probs(self, penalized: Float[Array, "B V"]) -> Float[Array, "B V"]:
-        """The distribution that tokens are drawn from. Greedy is one-hot."""
+        """Applies the temperature and the filters, and normalizes.
+
+        Args:
+            penalized: `[B, V]` from `penalized`.
+
+        Returns:
+            `[B, V]` log-probabilities, with `-inf` for tokens that were filtered out. The greedy
+            distribution is one-hot.
+        """
 
         def sampled(logits: Array) -> Array:
             kept = self.filtered(logits)
@@ -81,7 +99,17 @@ class Sampling:
     def perturbed(
         self, penalized: Float[Array, "B V"], noise: Noise, position: Int[Array, " B"]
     ) -> Float[Array, "B V"]:
-        """`log p + G`, up to a constant a row: its argmax is the token at `position`."""
+        """Applies the temperature and the filters, and adds Gumbel noise.
+
+        Args:
+            penalized: `[B, V]` from `penalized`.
+            noise: With the target's shared noise, a drafter draws as the target will.
+            position: `[B]` the position in the text of the token to be sampled.
+
+        Returns:
+            `[B, V]` scores, `log p + G` up to a constant in each row, whose argmax is a sample.
+            When greedy, they are the input.
+        """
 
         def sampled(logits: Array) -> Array:
             return self.filtered(logits) + noise.gumbel(position, logits.shape[-1])
@@ -95,11 +123,16 @@ class Sampling:
 
     @property
     def is_greedy(self) -> Array:
+        """Whether the temperature is 0. It is a traced scalar, so branch on it with `lax.cond`."""
         # Below this, float32 flushes a temperature or its inverse.
         return jnp.asarray(self.temperature) < 1e-30
 
     def filtered(self, logits: Array) -> Array:
-        """`log p` up to a constant a row, for a temperature above 0."""
+        """Applies temperature, top-k, top-p and min-p to finite `[B, V]` logits.
+
+        The temperature must be above 0. The result is `log p` up to a constant in each row: 0 for
+        the top token, and `-inf` for tokens that were filtered out.
+        """
 
         def cut(gaps: Array, widest: Array) -> Array:
             return jnp.where(gaps <= widest[..., None], gaps, jnp.inf)
@@ -110,10 +143,12 @@ class Sampling:
 
         def top_p(gaps: Array) -> Array:
             odds = jnp.exp(-gaps)
+            # Integer masses add up to the same total in any order, so the batch cannot matter.
             mass = jnp.rint(odds * (_WHOLE_MASS / ordered_sum(odds))[:, None]).astype(jnp.int32)
             needed = jnp.ceil(self.top_p * mass.sum(-1).astype(jnp.float32)).astype(jnp.int32)
             return cut(gaps, smallest_cover(gaps, mass, needed))
 
+        # A gap is the distance below the top logit. Each filter sets the gaps it drops to infinity.
         gaps = (logits.max(-1, keepdims=True) - logits) / self.temperature
         gaps = lax.cond(self.top_k > 0, top_k, lambda same: same, gaps)
         gaps = lax.cond(self.top_p < 1, top_p, lambda same: same, gaps)

@@ -11,7 +11,8 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 ROOT = -1
-"""The parent of a node that follows the text directly."""
+"""The parent of a node that directly follows the text. As -1, it makes `node + 1` the index into an
+array that has the root's entry first."""
 
 MOST_SLOTS = 1024
 """The largest proposal. Tree arithmetic grows with its square."""
@@ -19,20 +20,31 @@ MOST_SLOTS = 1024
 
 @pytree
 class Proposal:
-    """A tree of guesses. The first `count` slots of a row are live; parents precede children."""
+    """A draft tree for each row, in a static number of slots `N`.
+
+    Build a single run of draft tokens with `Proposal.chain`. Siblings may hold the same token.
+    """
 
     tokens: Int[Array, "B N"]
+    """The draft token in each slot."""
     parents: Int[Array, "B N"]
+    """Each slot's parent: a lower slot, or `ROOT`. Other values are clipped into that range."""
     count: Int[Array, " B"]
+    """How many leading slots of each row are live. The target ignores the others."""
     log_probs: Float[Array, "B N V"] | None = None
-    """What each token was really drawn from, given its earlier siblings. None means one-hot."""
+    """The draft distribution `q` that each token was sampled from, given its earlier siblings. Only
+    rejection sampling reads it, so it is needed only if `context.noise.shared` is False. None means
+    one-hot, which is exact for any drafter but accepts fewer sampled tokens. Any other distribution
+    than the true one silently biases the output."""
     chances: Float[Array, "B N"] | None = None
-    """An estimate that each node is accepted, its ancestors included. Affects only speed."""
+    """The estimated probability that each node is accepted along with all its ancestors. `Merge`
+    and the length rules use it to spend their budget, so it affects only speed."""
     score_only: Bool[Array, "B N"] | None = None
-    """Nodes that the target scores for the drafter's benefit, and that are never accepted."""
+    """Marks nodes that the target scores for the drafter's benefit, but never accepts."""
     is_chain: bool = static(default=False)
+    """A promise that each slot's parent is the slot before it. `parents` is then ignored."""
     head_start: HeadStart | None = None
-    """From a drafter that works in the target's cache. It holds for these very tokens only."""
+    """Work that a drafter has done in the target's KV cache. It is valid only for these tokens."""
 
     @classmethod
     def chain(
@@ -43,7 +55,14 @@ class Proposal:
         log_probs: Float[Array, "B N V"] | None = None,
         chances: Float[Array, "B N"] | None = None,
     ) -> "Proposal":
-        """One run of tokens a row, all live unless `count` says otherwise."""
+        """A proposal without branches: one run of draft tokens for each row.
+
+        Args:
+            tokens: `[B, N]` the draft tokens, in the order of the text.
+            count: `[B]` how many of them are live. By default, all.
+            log_probs: `[B, N, V]` the distributions that they were sampled from.
+            chances: `[B, N]` the estimated probability that each prefix is accepted.
+        """
         batch, slots = tokens.shape
         parents = jnp.broadcast_to(jnp.arange(slots) - 1, tokens.shape)
         count = jnp.full(batch, slots) if count is None else count
@@ -51,6 +70,7 @@ class Proposal:
 
     @property
     def live(self) -> Bool[Array, "B N"]:
+        """The slots below each row's `count`."""
         return jnp.arange(self.tokens.shape[1]) < self.count[:, None]
 
     @property
@@ -66,6 +86,8 @@ def fold_paths(
     if parents.shape[1] < 2:
         return values
 
+    # After `k` jumps, a node has folded up to `2**k` nodes of its path, and `above` is the nearest
+    # ancestor that it has not folded yet.
     def jump(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         folded, above = carry
         has_more = (above != ROOT).reshape(above.shape + (1,) * (folded.ndim - 2))
@@ -83,13 +105,14 @@ def with_root(values: Array, root: Array | int | float | bool) -> Array:
 
 @pytree
 class Shape:
-    """The structure of a proposal, with the root at index 0."""
+    """The ancestors of each node of a proposal. The root is at index 0, and slot `i` at `i + 1`."""
 
     lineage: Bool[Array, "B N+1 N"]
-    """Which slots lie on the path to each node, the node included."""
+    """Which slots lie on the path to each node, the node included. The root's path is empty."""
 
     @classmethod
     def of(cls, proposal: Proposal) -> "Shape":
+        """The shape of a proposal in which parents precede their children."""
         batch, slots = proposal.tokens.shape
         if proposal.is_chain:
             chain = jnp.tri(slots + 1, slots, -1, dtype=bool)
@@ -100,10 +123,12 @@ class Shape:
 
     @property
     def depths(self) -> Int[Array, "B N+1"]:
+        """Each node's depth: 0 for the root, and 1 for its children."""
         return self.lineage.sum(-1, dtype=jnp.int32)
 
     def path(self, node: Int[Array, " B"], size: int) -> Int[Array, "B size"]:
-        """The slots from the root's child down to `node`."""
-        # The slot at depth `d + 1` is preceded by all the slots whose rank is at most `d`.
+        """The slots from the root's child down to `node`, padded with `N` to the static `size`."""
+        # Parents precede children, so a path's slots are in rising order. Its entry `d` is the
+        # number of slots up to which at most `d` of the path have occurred.
         rank = jnp.cumsum(pick(self.lineage, node + 1), 1)
         return (rank[:, None, :] <= jnp.arange(size)[None, :, None]).sum(-1, dtype=jnp.int32)

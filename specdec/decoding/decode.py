@@ -84,7 +84,7 @@ def decode(
         lengths: `[B]` real lengths. By default, `P`.
         max_new_tokens: One budget, or one a row.
         seeds: `[B]` seeds below 2**32, as in `generate`. By default 0, 1, 2, ...
-        drafter: None decodes plainly.
+        drafter: None decodes without speculation.
         verifier: By default, `verifiers.Match()`.
         sampling: By default, greedy.
         eos_ids: Ids that end a row. There are none by default.

@@ -37,7 +37,7 @@ from specdec.pytrees import pytree
 
 @pytree
 class Request:
-    """Prompts in buffers with room for their answers."""
+    """A batch of prompts, in buffers with room for their answers, and each one's limit and seed."""
 
     prompts: History
     budgets: Int[Array, " B"]
@@ -51,19 +51,27 @@ class Decoded:
     tokens: Int[Array, "B C"]
     lengths: Int[Array, " B"]
     logprobs: Float[Array, "B C"]
-    """The target's, before penalty, temperature and filters."""
+    """The target's log-probability of each token, before any logits processor."""
     finish: Int[Array, " B"]
     """1 for EOS, 3 for the token limit, 4 for a full context, 5 for NaN from the target."""
     rounds: Int[Array, " B"]
+    """How many forward passes of the target each row took after prefill."""
     log: Int[Array, "B C 4"]
-    """For each token: its depth in its round, from 0; whether the drafter had a guess for it;
-    whether that was accepted; and, on a round's first token, how many nodes were drafted."""
+    """Four columns for each token: its depth in its round, from 0; whether a draft token was
+    offered for its position; whether that was accepted; and, on a round's first token, how many
+    tokens were drafted."""
     drafter: dict[str, Array]
+    """What the target and the drafter report."""
 
 
 @pytree
 class LoopState:
-    """The loop's carry. The last token of the history is the root: not yet in the cache."""
+    """The loop's carry.
+
+    Between rounds, the KV cache holds the whole history but for its last token. That token is the
+    root of the next draft tree: it has been sampled, but the target has not read it yet. `history`
+    is indexed from the prompt's start, and `logprobs` and `log` from the answer's.
+    """
 
     history: History
     prompt_length: Int[Array, " B"]
@@ -88,10 +96,11 @@ class Decoder:
     eos_ids: Int[Array, " E"]
 
     def start(self, request: Request) -> LoopState:
-        """Reads the prompts and sets the drafter up."""
+        """Prefills the prompts and initializes the drafter."""
         history = request.prompts
         batch, capacity = history.tokens.shape
         zeros = jnp.zeros(batch, jnp.int32)
+        # The tentative slots hold either a chunk of the prompt, or the root and a proposal.
         slots = max(chunk_size(capacity), self.drafter.slots + 1)
         state = LoopState(
             history=history,
@@ -106,11 +115,13 @@ class Decoder:
             log=jnp.zeros((batch, capacity, 4), jnp.int32),
         )
         state = self._finish_full_rows(state)
+        # Prefill leaves out the prompt's last token, which is the first round's root.
         stop = jnp.where(state.finish == Finish.RUNNING, history.length - 1, 0)
         cache, taps = prefill(self.target, state.cache, history, zeros, stop, self.drafter.taps)
         state = dataclasses.replace(state, cache=cache)
         context = dataclasses.replace(self._context(state), taps=taps)
-        # A weakly typed leaf would firm up in the first slice, and the second would compile again.
+        # A weakly typed leaf would lose that type in the first slice, and the second slice would
+        # compile again.
         drafter_state = jax.tree.map(_firmly_typed, self.drafter.init(context))
         return dataclasses.replace(state, drafter=drafter_state)
 
@@ -120,6 +131,8 @@ class Decoder:
         running = context.room > 0
 
         def score(proposal: Proposal, shape: Shape, drawing: Drawing) -> tuple[Scores, Cache]:
+            # The root takes the cache's slot 0, so every draft token moves up by one, and a parent
+            # of `ROOT` (-1) becomes slot 0. The root is at position `length - 1`.
             nodes = Nodes(
                 tokens=with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0)),
                 positions=state.history.length[:, None] - 1 + shape.depths,
@@ -137,9 +150,12 @@ class Decoder:
             self.drafter, state.drafter, context, self.verifier, self.sampling, score
         )
         review = result.review
+        # A round yields the accepted draft tokens and one bonus token.
         count = jnp.minimum(review.accepted + 1, context.room)
         logprobs = _logprobs(result, count)
         count, reason = cut(result.tokens, logprobs, count, self.eos_ids)
+        # The history gains `count` tokens, and the cache gains the `count` nodes that they follow:
+        # the root and all of them but the last, which is the next round's root.
         path = None if review.proposal.is_chain else result.sources + 1
         written = state.history.length - state.prompt_length
         after = dataclasses.replace(
@@ -152,13 +168,13 @@ class Decoder:
             log=write_rows(state.log, written, log_entries(result), count),
         )
         after = self._finish_full_rows(after)
-        # A row that has just finished still had this round, so it keeps its earlier room.
+        # A row that has just finished took part in this round, so the drafter sees its old room.
         seen = dataclasses.replace(self._context(after), room=context.room, noise=context.noise)
         drafter_state = self.drafter.observe(drafter_state, seen, review)
         return dataclasses.replace(after, drafter=drafter_state), result
 
     def advance(self, state: LoopState, rounds: int | Array) -> LoopState:
-        """Plays up to `rounds` rounds."""
+        """Runs up to `rounds` rounds, and stops early when every row has finished."""
 
         def unfinished(carry: tuple[Array, LoopState]) -> Array:
             return (carry[0] < rounds) & (carry[1].finish == Finish.RUNNING).any()
@@ -181,7 +197,7 @@ class Decoder:
         )
 
     def _room(self, state: LoopState) -> tuple[Array, Array]:
-        """Tokens left in the budget, and in the context."""
+        """How many tokens are left in each row's budget, and in its context."""
         length, capacity = state.history.length, state.history.tokens.shape[1]
         in_context = (min(self.target.max_context, capacity) - length) * (length > 0)
         return state.budgets - (length - state.prompt_length), in_context
@@ -211,6 +227,8 @@ def _firmly_typed(leaf: Array) -> Array:
 
 
 def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
+    """The target's raw log-probability of each of a round's first `count` tokens."""
+
     def fill(index: Array, found: Array) -> Array:
         logits = pick(result.review.logits, result.sources[:, index] + 1)
         chosen = at_token(logits, result.tokens[:, index])
@@ -234,6 +252,6 @@ def start(decoder: Decoder, request: Request) -> LoopState:
 
 @functools.partial(jax.jit, donate_argnames="state")
 def advance(decoder: Decoder, state: LoopState, rounds: int) -> tuple[LoopState, Decoded]:
-    """A slice of `run`'s loop. It uses up `state`, so that the caches are updated in place."""
+    """A slice of `run`'s loop. It donates `state`, so that the KV caches are updated in place."""
     state = decoder.advance(state, rounds)
     return state, decoder.answers(state)

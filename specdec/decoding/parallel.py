@@ -59,7 +59,7 @@ def spread(decoder: Decoder, mesh: Mesh) -> Decoder:
 
 @jax.jit
 def run(decoder: Decoder, request: Request) -> Decoded:
-    """The whole decode as one program. Rows that do not fill the shards get idle neighbours."""
+    """The whole decode as one program. The batch is padded with idle rows to fill the shards."""
     mesh, batch = _mesh(decoder), len(request.budgets)
     idle = -batch % mesh.shape[DATA]
     request = jax.tree.map(lambda x: jnp.pad(x, [(0, idle)] + [(0, 0)] * (x.ndim - 1)), request)
@@ -112,7 +112,7 @@ def _in_step(mesh: Any) -> bool:
 
 
 def _by_rows(tree: Any, batch: int, mesh: Any) -> Any:
-    """Deals out the arrays that seem to have rows. A wrong guess only costs time."""
+    """Shards the arrays that seem to have a batch axis. A mistake only costs time."""
 
     def deal(x: jax.Array) -> jax.Array:
         if x.shape[:1] != (batch,):

@@ -1,4 +1,4 @@
-"""Reading text into a cache."""
+"""Prefill: reading given text into a KV cache, chunk by chunk."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ from specdec.contracts import Cache, History, Model, Nodes
 from specdec.ops.rows import write_rows
 
 CHUNK = 128
-"""Tokens a pass: enough to hide reading the weights, few enough to keep memory linear."""
+"""Tokens in one pass: enough to hide reading the weights, and few enough to keep memory linear."""
 
 
 def chunk_size(capacity: int) -> int:

@@ -1,4 +1,4 @@
-"""One round: propose, score, verify. The loop and nested draft models both play it."""
+"""One round: propose, score, verify. The loop and nested draft models both run it."""
 
 import dataclasses
 from collections.abc import Callable
@@ -49,8 +49,9 @@ class RoundResult:
 
     review: Review
     tokens: Int[Array, "B D+1"]
+    """The accepted draft tokens, and then the bonus token."""
     sources: Int[Array, "B D+1"]
-    """The node that each token follows."""
+    """The node whose logits predicted each token: `ROOT`, and then the accepted slots."""
 
 
 def run_round(
@@ -61,7 +62,7 @@ def run_round(
     sampling: Sampling,
     score: Callable[[Proposal, Shape, Drawing], tuple[Scores, _Carry]],
 ) -> tuple[RoundResult, State, _Carry]:
-    """Plays a round. `score` runs the model on the root and the proposal, in that order."""
+    """Runs a round. `score` runs the model on the root and the proposal, in that order."""
     drafting = dataclasses.replace(context, noise=context.noise.fork(_DRAFTING))
     proposal, state = drafter.propose(state, drafting)
     proposal, shape = admit(drafter, proposal, context)
@@ -74,6 +75,8 @@ def run_round(
 
     path = shape.path(outcome.node, drafter.depth)
     accepted = pick(shape.depths, outcome.node + 1)
+    # The path gets one more column, for a bonus token after `depth` accepted tokens. With the root
+    # in front, there is an entry to pick even if the proposal has no slots.
     drafted = pick(with_root(proposal.tokens, 0), jnp.pad(path, ((0, 0), (0, 1))) + 1)
     is_draft = jnp.arange(drafter.depth + 1) < accepted[:, None]
     tokens = jnp.where(is_draft, drafted, outcome.token[:, None])
@@ -83,8 +86,9 @@ def run_round(
 
 
 def admit(drafter: Drafter, proposal: Proposal, context: Context) -> tuple[Proposal, Shape]:
-    """Checks a proposal's shapes and brings its values into range, so that none can do harm."""
+    """Checks a proposal's shapes and clips its values, so that no drafter can corrupt a cache."""
     check_shapes(drafter, proposal, context)
+    # The highest parent that each slot may have is the slot before it.
     before = jnp.arange(drafter.slots) - 1
     parents = before if proposal.is_chain else jnp.clip(proposal.parents, ROOT, before)
     proposal = dataclasses.replace(
@@ -94,6 +98,7 @@ def admit(drafter: Drafter, proposal: Proposal, context: Context) -> tuple[Propo
         count=jnp.clip(proposal.count, 0, drafter.slots * (context.room > 0)).astype(jnp.int32),
     )
     shape = Shape.of(proposal)
+    # A round's arrays have room for a path of `depth` tokens, so deeper nodes are only scored.
     if drafter.depth < drafter.slots:
         barred = ~proposal.candidates | (shape.depths[:, 1:] > drafter.depth)
         proposal = dataclasses.replace(proposal, score_only=barred)

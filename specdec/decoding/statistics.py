@@ -13,9 +13,10 @@ from specdec.decoding.rounds import RoundResult
 
 
 def log_entries(result: RoundResult) -> Int[Array, "B D+1 4"]:
-    """For each token: its depth, whether it was guessed at all and rightly, and nodes drafted."""
+    """The rows of `Decoded.log` for a round's tokens. `Stats.from_log` reads the same columns."""
     proposal = result.review.proposal
     depth = jnp.broadcast_to(jnp.arange(result.tokens.shape[1]), result.tokens.shape)
+    # A draft token was offered for a position if the node before it has a candidate child.
     follows = proposal.parents[:, None, :] == result.sources[:, :, None]
     offered = (follows & proposal.candidates[:, None, :]).any(-1)
     accepted = depth < result.review.accepted[:, None]
@@ -28,11 +29,12 @@ class Stats:
     """Counts for one answer. Tokens cut off by an EOS, a stop string or the limit do not count.
 
     Attributes:
-        rounds: Passes of the target after the prompt.
-        drafted: Guesses put to the target, in all branches. Padding and score-only nodes are not.
-        from_drafter: For each token, whether it was an accepted guess.
-        offered_by_depth: How often depth 1, 2, ... was reached and had a guess.
-        accepted_by_depth: How often that guess was accepted.
+        rounds: Forward passes of the target after prefill.
+        drafted: Draft tokens that were verified, in all branches, without padding and score-only
+            nodes.
+        from_drafter: For each token, whether it was an accepted draft token or else a bonus token.
+        offered_by_depth: How often depth 1, 2, ... was reached and had a draft token.
+        accepted_by_depth: How often a draft token was accepted at that depth.
         drafter: Whatever else the drafter reports.
     """
 
@@ -74,11 +76,12 @@ class Stats:
 
     @property
     def accepted(self) -> int:
+        """How many of the answer's tokens were draft tokens."""
         return sum(self.from_drafter)
 
     @property
     def tokens_per_round(self) -> float | None:
-        """Tokens per pass of the target, its own token included. None before the first round."""
+        """Tokens per pass of the target, the bonus token included. None before the first round."""
         return len(self.from_drafter) / self.rounds if self.rounds else None
 
     @property
@@ -88,15 +91,16 @@ class Stats:
 
     @property
     def acceptance_rate(self) -> float | None:
-        """The chance that a position with a guess is accepted: the papers' alpha. None if none was.
+        """The share of positions with a draft token that accepted one, which papers call alpha.
 
-        This is not `accepted / drafted`, which also counts the guesses behind a rejected one.
+        It is None if nothing was drafted. It is not `accepted / drafted`, which also counts the
+        draft tokens behind a rejected one.
         """
         return self.accepted / sum(self.offered_by_depth) if self.offered_by_depth else None
 
     @property
     def acceptance_by_depth(self) -> list[float]:
-        """That chance at depth 1, 2, ..., given that the depth was reached."""
+        """The acceptance rate at depth 1, 2, ..., given that the depth was reached."""
         pairs = zip(self.accepted_by_depth, self.offered_by_depth, strict=True)
         return [accepted / offered for accepted, offered in pairs]
 

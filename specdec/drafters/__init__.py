@@ -1,4 +1,4 @@
-"""Ways of guessing. None of them changes the output."""
+"""Methods of drafting tokens. With an exact verifier, none of them changes the output."""
 
 import sys
 

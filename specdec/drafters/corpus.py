@@ -1,4 +1,4 @@
-"""Guessing from a corpus, after Infini-gram (Liu et al.)."""
+"""Drafting from a corpus, after Infini-gram (Liu et al.)."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from specdec.pytrees import pytree, static
 
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 _SMOOTHING = 8.0
-"""Over the match's length: how many unseen occurrences are assumed to continue differently."""
+"""Divided by the match's length, the unseen occurrences assumed to continue differently."""
 
 _Range = Int[Array, " 2"]
 """The start and end of a stretch of the suffix array."""
@@ -22,8 +22,8 @@ _Range = Int[Array, " 2"]
 class Corpus(Drafter):
     """Proposes the token that most often follows the longest match of the text's end in a corpus.
 
-    Ties go to the lowest id. Each guess lengthens the match, and the occurrences that agree with it
-    vote on the next one, until their documents end.
+    Ties go to the lowest id. Each draft token lengthens the match, and the occurrences that agree
+    with it vote on the next one, until their documents end.
 
     Attributes:
         index: The corpus.
@@ -73,7 +73,7 @@ class Corpus(Drafter):
         return Proposal.chain(jnp.maximum(tokens, 0), count, chances=probs), state
 
     def _continue(self, ending: Int[Array, " M"]) -> tuple[Array, Array]:
-        """One row's guesses, -1 once there is no occurrence, and their chances."""
+        """One row's draft tokens, -1 once no occurrence is left, and acceptance probabilities."""
 
         def draft_one(places: _Range, matched: Array) -> tuple[_Range, tuple[Array, Array]]:
             size = places[1] - places[0]
@@ -95,6 +95,8 @@ def _longest_match(index: CorpusIndex, ending: Int[Array, " M"]) -> tuple[Array,
     lengths = jnp.arange(width + 1)
     # Padding must not match the separator.
     ending = jnp.where(ending < 0, _HIGHEST, ending)
+    # The suffixes that start with a match and have a token after it lie between the match followed
+    # by 0, which sorts above the separator, and the match followed by the highest id.
     patterns = jnp.stack([jnp.append(ending, after) for after in (0, _HIGHEST)])
     patterns = jnp.pad(patterns, ((0, 0), (0, width)), constant_values=_LOWEST)
     patterns = patterns[:, width - lengths[:, None] + lengths]

@@ -39,7 +39,9 @@ class _Chain:
     history: History
     length: Int[Array, " B"]
     chance: Float[Array, " B"]
+    """The estimated probability that the whole draft so far is accepted."""
     going: Bool[Array, " B"]
+    """The rows that want more draft tokens."""
     chances: Float[Array, "B N"]
     log_probs: Float[Array, "B N V"] | None
 
@@ -49,9 +51,9 @@ class DraftModel(ModelBased):
     """Speculative sampling with a draft model (Leviathan et al., arXiv 2211.17192).
 
     Attributes:
-        model: A cheaper model with the target's tokenizer. Its vocabulary may be padded otherwise.
+        model: A smaller model with the target's tokenizer. Its vocabulary's padding may differ.
             Where the text outgrows its context, drafting stops and decoding goes on plainly.
-        length: Tokens a round, or the most that `rule` may ask for.
+        length: The draft length, or the most that `rule` may ask for.
         drafter: A drafter for the draft model itself, which makes a chain of models. It changes
             how fast the draft is written, never what it says.
         sampling: The draft's own settings. By default, the target's.
@@ -99,6 +101,8 @@ class DraftModel(ModelBased):
             state, draft_cache=state.draft_cache.catch_up(model, context, active)
         )
 
+        # The draft model decodes as a target of its own. Without an inner drafter, each of its
+        # rounds has an empty proposal and is one plain step.
         def inner_round(carry: tuple[DraftState, _Chain]) -> tuple[DraftState, _Chain]:
             state, chain = carry
 
@@ -123,7 +127,7 @@ class DraftModel(ModelBased):
             return DraftState(draft_cache, state.rule, drafter_state), written
 
         chances = jnp.zeros((limit.shape[0], self.length), jnp.float32)
-        # Only the rejection rules read the draft's distributions.
+        # Only rejection sampling reads the draft's distributions.
         log_probs = None if context.noise.shared else jnp.zeros((*chances.shape, model.vocab_size))
         length, certain = jnp.zeros_like(limit), jnp.ones_like(chances[:, 0])
         chain = _Chain(context.history, length, certain, active, chances, log_probs)
@@ -157,6 +161,8 @@ class DraftModel(ModelBased):
         model, accepted = result.review.distributions, result.review.accepted
 
         def add(index: Array | int, chain: _Chain) -> _Chain:
+            # Token `index` of the inner round was sampled after this node. The same noise gives it
+            # again here, along with the scores that estimate its acceptance probability.
             node = result.sources[:, index]
             perturbed = model.perturbed(node, noise)
             token = first_argmax(perturbed)

@@ -34,15 +34,15 @@ _Carry = tuple[Scout, Int[Array, "B W"], Int[Array, "B W D"]]
 class DraftTree(ModelBased, TreeDrafter):
     """The draft's later choices as branches, grown by path probability (as in EAGLE-2).
 
-    Under the rejection rules, children are drawn without replacement, as in Sequoia.
+    Under rejection sampling, children are drawn without replacement, as in Sequoia.
 
     Attributes:
-        model: A cheaper model with the target's tokenizer.
-        nodes: The most guesses a round.
+        model: A smaller model with the target's tokenizer.
+        nodes: The most draft tokens a round.
         length: The greatest depth, which is the most passes of the draft.
         branching: Children a node.
         beam: Nodes that each pass expands.
-        floor: Nodes with no more than this chance are not expanded.
+        floor: Nodes with no more than this acceptance probability are not expanded.
         copies: Tokens that each pass also scores, copied from the text as by `Lookup`. Where the
             draft picks them, the native kernels need no further pass. The tree stays the same.
         sampling: The draft's own settings. By default, the target's.
@@ -91,8 +91,8 @@ class DraftTree(ModelBased, TreeDrafter):
             return self._children(logits, paths, frontier.depth, context), (scout, slots, paths)
 
         def go_on(frontier: Frontier) -> Array:
-            # Only the best node counts. A sum would let a node's own descendants decide its
-            # place in the tree, which would bias the rejection rules.
+            # Only the best node counts. A sum would let a node's own descendants decide its place
+            # in the tree, which would bias rejection sampling.
             best = frontier.steps[:, 0], frontier.probs[:, 0]
             progress = Progress(jnp.full_like(limit, frontier.depth), *best, frontier.ahead)
             return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
@@ -102,6 +102,7 @@ class DraftTree(ModelBased, TreeDrafter):
             self, first, expand, go_on, (scout, roots, paths), self.beam, self.floor
         )
         if notes is not None:
+            # The notes hold each node's `q` over its shortlist, and verification needs it by id.
             blank = jnp.full(model.vocab_size, -jnp.inf)
             spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
             proposal = dataclasses.replace(proposal, log_probs=spread(*notes))
@@ -136,6 +137,7 @@ class DraftTree(ModelBased, TreeDrafter):
         # A draw's place in the tree must not depend on the draw, so its estimate goes by its rank.
         probs = acceptance_probs(scores, sampling)[:, : self.branching]
         drawn = order[:, :, None] == jnp.arange(ids.shape[1])
+        # Child `k` was drawn from the shortlist without children 0 to `k - 1`, so that is its `q`.
         left = jnp.where(sampling.is_greedy, drawn, jnp.cumsum(drawn, 1) - drawn == 0)
         remaining = jnp.where(left, scores[:, None, :], -jnp.inf)
         log_probs = remaining - log_normalizer(remaining)[..., None]

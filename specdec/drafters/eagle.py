@@ -1,4 +1,9 @@
-"""A tree from an EAGLE head."""
+"""A draft tree from an EAGLE head.
+
+The head's input is shifted by one: at position `i`, it reads token `i` together with the hidden
+state of position `i - 1`, and predicts the hidden state of position `i`. So it can read the root,
+which the target has not read yet. Below the root, its own predictions stand in for the target's.
+"""
 
 import dataclasses
 from typing import Any
@@ -21,7 +26,7 @@ _Carry = tuple[Cache, Int[Array, "B S"], Int[Array, "B W"], _Hidden]
 
 @pytree
 class _HeadState:
-    """The head's cache holds only what it read from the target's true hidden states."""
+    """The head's KV cache commits only what it computed from the target's true hidden states."""
 
     cache: Cache
     read: Int[Array, " B"]
@@ -36,7 +41,7 @@ class Eagle(HeadBased):
 
     Attributes:
         heads: What `training.Eagle` trained for the target, from `specdec.load`.
-        nodes: The most guesses a round.
+        nodes: The most draft tokens a round.
         length: The greatest depth, which is the most passes of the head.
         branching: Children a node.
         beam: Nodes that each pass expands.
@@ -48,12 +53,14 @@ class Eagle(HeadBased):
         batch, capacity = context.history.tokens.shape
         slots = max(chunk_size(capacity), self.depth + 1, self.depth * self.beam)
         cache = self._layer(context).init_cache(batch, capacity, slots)
+        # The shift by one. The first token has no state before it, and gets zeros.
         before = jnp.pad(context.taps[0][:, :-1], ((0, 0), (1, 0), (0, 0)))
         state = _HeadState(cache, jnp.zeros(batch, jnp.int32), before)
         return self._read(state, context, context.history.length - 1, chunk_size(capacity))[0]
 
     def propose(self, state: _HeadState, context: Context) -> tuple[Proposal, _HeadState]:
         length = context.history.length
+        # A round adds at most `depth + 1` tokens, so one pass usually reads them all.
         state, root = self._read(state, context, length, self.depth + 1)
 
         def children(hidden: _Hidden, depth: Array | int, count: Array | None) -> Children:
@@ -61,6 +68,8 @@ class Eagle(HeadBased):
             return self._children(logits, length + depth, context)
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
+            # `slots` and `hidden` belong to the previous frontier. The root is committed, so the
+            # nodes at depth `d` take the `beam` tentative slots from `(d - 1) * beam` on.
             cache, tree, slots, hidden = carry
             start, count = jnp.full_like(length, (frontier.depth - 1) * self.beam), frontier.count
             tree = write_rows(tree, start, pick(slots, frontier.origins), count)
@@ -81,6 +90,8 @@ class Eagle(HeadBased):
 
     def observe(self, state: _HeadState, context: Context, review: Review) -> _HeadState:
         start = review.distributions.history.length
+        # The new tokens follow the root (tap 0) and the accepted slots (tap `slot + 1`), so those
+        # states are already shifted by one.
         hidden = pick(review.taps[0], with_root(review.path + 1, 0))
         before = write_rows(state.before, start, hidden, context.history.length - start)
         return dataclasses.replace(state, before=before)

@@ -1,4 +1,4 @@
-"""Parallel fixed-point decoding."""
+"""Jacobi decoding: parallel fixed-point iteration on the target itself."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ _ACCEPTANCE = 0.15
 
 
 def tokens_from_prompt(context: Context, size: int) -> Int[Array, "B size"]:
-    """First guesses, drawn from the prompt. An entry does not depend on `size`."""
+    """Random tokens of the prompt, to start the iteration. An entry does not depend on `size`."""
     history = context.history
     places = context.noise.uniform(size) * history.length[:, None]
     return pick(history.tokens, places.astype(jnp.int32))
@@ -23,11 +23,11 @@ def tokens_from_prompt(context: Context, size: int) -> Int[Array, "B size"]:
 
 @pytree
 class _Iterate:
-    """The latest guess for every position of the text."""
+    """The latest prediction for every position. It is indexed as the history is."""
 
     predicted: Int[Array, "B C"]
     held: Bool[Array, "B C"]
-    """Guesses that the last pass predicted again."""
+    """Marks the predictions that the last pass left unchanged."""
     prompt_length: Int[Array, " B"]
     rounds: Int[Array, " B"]
     counts: dict[str, Array]
@@ -41,8 +41,8 @@ class Jacobi(Drafter):
     With shared noise a sampled text is a fixed point too, so this samples exactly. A model that
     was not trained for it gains little.
 
-    `result.stats.drafter` holds `fast_forwarded`, the guesses accepted, and `stationary`, those of
-    them that had already been right, behind a wrong token, a pass earlier.
+    `result.stats.drafter` holds `fast_forwarded`, the accepted draft tokens, and `stationary`,
+    those of them that had already been right, behind a wrong token, a pass earlier.
 
     Attributes:
         block: Positions predicted in one pass.
@@ -79,6 +79,7 @@ class Jacobi(Drafter):
 
     def propose(self, state: _Iterate, context: Context) -> tuple[Proposal, _Iterate]:
         history, active = context.history, (context.room > 0).astype(jnp.int32)
+        # How much of the current block is already text. A sliding block starts at the text's end.
         done = (history.length - state.prompt_length) % (1 if self.sliding else self.block)
         if self.record:
             start = history.length - done
@@ -100,7 +101,7 @@ class Jacobi(Drafter):
     def observe(self, state: _Iterate, context: Context, review: Review) -> _Iterate:
         if self.slots == 0:
             return state
-        # Fresh noise says nothing about the next round, so the likeliest token is the best guess.
+        # Fresh noise says nothing about the next round, so the greedy token is the best prediction.
         sampling = context.sampling if context.noise.shared else Sampling()
         target = dataclasses.replace(review.distributions, sampling=sampling)
         before, steps = target.history.length, jnp.arange(self.slots)
@@ -109,13 +110,15 @@ class Jacobi(Drafter):
         def predict(index: Array, predictions: Array) -> Array:
             return predictions.at[:, index].set(target.draw(review.slots[:, index], context.noise))
 
-        # What the round has settled needs no prediction.
+        # Slot `i` stood at position `before + i`, so its logits predict `before + i + 1`. Positions
+        # that the round has turned into text need no prediction, and are copied from the history.
         settled = jnp.maximum(context.history.window(before + 1, self.slots), 0)
         first = jnp.where(scored > 0, context.history.length - before - 1, self.slots).min()
         predictions = lax.fori_loop(jnp.maximum(first, 0), scored.max(), predict, settled)
         places = before[:, None] + steps
         emitted = context.history.window(before, self.slots)
         right = (pick(state.predicted, places) == emitted) & (steps < scored[:, None])
+        # A draft token counts as accepted only if all those before it were right too.
         right = jnp.cumprod(right, 1)
         news = {"fast_forwarded": right, "stationary": right * pick(state.held, places)}
         repeated = predictions == pick(state.predicted, places + 1)

@@ -19,7 +19,7 @@ _ACCEPTANCE = 0.25
 @pytree
 class _Window:
     levels: Int[Array, "B levels W"]
-    """The last iterates, oldest first. A column is an n-gram in the making."""
+    """The last Jacobi iterates, oldest first. Each column grows into an n-gram."""
     pool: Int[Array, "B pool n"]
     stamps: Int[Array, "B pool"]
     """When each n-gram was last seen; 0 marks an empty place."""
@@ -29,12 +29,12 @@ class _Window:
 class Lookahead(Drafter):
     """A Jacobi window that feeds a pool of n-grams (Fu et al., arXiv 2402.02057).
 
-    Each pass scores `(window + guesses) * (ngram - 1)` tokens, so it needs spare arithmetic.
+    Each pass scores `(window + guesses) * (ngram - 1)` tokens, so it needs spare compute.
 
     Attributes:
         window: Positions that the Jacobi iteration looks ahead.
         ngram: The length of the n-grams.
-        guesses: The most pooled n-grams to check a round.
+        guesses: The most pooled n-grams to verify in a round.
     """
 
     window: int = static(default=4)
@@ -64,12 +64,16 @@ class Lookahead(Drafter):
 
     def propose(self, state: _Window, context: Context) -> tuple[Proposal, _Window]:
         batch = state.levels.shape[0]
+        # Of the n-grams that start with the root, take the latest. Their other tokens are the
+        # draft.
         fitting = jnp.where(state.pool[:, :, 0] == context.history.last(1), state.stamps, 0)
         stamps, latest = lax.top_k(jnp.float32(fitting), self.guesses)
         ngrams = pick(state.pool, latest)[:, :, 1:]
         tokens = jnp.concatenate([state.levels.reshape(batch, -1), ngrams.reshape(batch, -1)], 1)
 
-        # The oldest level is a chain, and each column hangs below its token.
+        # The first slots hold the window, level by level, and are only scored. Its oldest level is
+        # a chain from the root, and each later token is a child of the one a level earlier,
+        # `window` slots back. Then come the n-grams, each a chain of `depth` slots from the root.
         slot = np.arange(self.slots)
         in_window, step = slot < self._window_slots, (slot - self._window_slots) % self.depth
         parents = np.where(in_window & (slot >= self.window), slot - self.window, slot - 1)
@@ -85,6 +89,8 @@ class Lookahead(Drafter):
         return proposal, state
 
     def observe(self, state: _Window, context: Context, review: Review) -> _Window:
+        # The predictions after the newest level complete an n-gram in each column. The window then
+        # drops its oldest level, except in columns that a combinator left unscored.
         tips = review.slots[:, self._window_slots - self.window : self._window_slots]
         newest = first_argmax(pick(review.logits, tips + 1))
         columns = jnp.concatenate([state.levels, newest[:, None]], 1)

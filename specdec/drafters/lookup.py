@@ -1,4 +1,4 @@
-"""Copying from the prompt and the output so far."""
+"""Prompt lookup: drafting by copying from the prompt and the output so far."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -24,7 +24,7 @@ def match_lengths(history: History) -> Int[Array, "B C"]:
 
 
 def _copy_acceptance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
-    """The chance that a match this long goes on for one more token."""
+    """The estimated probability that a match this long goes on for one more token."""
     return jnp.maximum(matched - 0.4, 0) / (matched + 0.6)
 
 
@@ -71,6 +71,7 @@ class Lookup(Drafter):
         all_votes = jnp.maximum(votes.sum(1), 1)
         copies, probs, count = [], [], jnp.zeros_like(history.length)
         for _ in range(self.matches):
+            # The longest match wins, and then the latest. `start` is the position just after it.
             start = (lengths * capacity + jnp.arange(capacity)).argmax(1)
             matched = pick(lengths, start)
             period = jnp.maximum(history.length - start, 1)
@@ -81,6 +82,7 @@ class Lookup(Drafter):
                 share[:, None] * jnp.cumprod(_copy_acceptance(matched[:, None] + steps), 1)
             )
             count += self.length * (matched > 0)
+            # The next copy must start with another token.
             lengths = jnp.where(agrees, 0, lengths)
         tokens, chances = jnp.concatenate(copies, 1), jnp.concatenate(probs, 1)
         if not self.branches:

@@ -1,4 +1,4 @@
-"""A tree from Medusa heads."""
+"""A draft tree from Medusa heads."""
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,13 @@ _Hidden = Float[Array, "B H"]
 
 @pytree
 class Medusa(HeadBased):
-    """Each head guesses one position, whatever comes before it (Cai et al., arXiv 2401.10774).
+    """Each head drafts one position, whatever comes before it (Cai et al., arXiv 2401.10774).
 
     The tree is the likeliest one of each round, instead of the paper's fixed one.
 
     Attributes:
         heads: What `training.Medusa` trained for the target, from `specdec.load`.
-        nodes: The most guesses a round.
+        nodes: The most draft tokens a round.
         length: The greatest depth, up to the number of heads.
         branching: Children a node.
         beam: Nodes of each level that get children.
@@ -42,6 +42,8 @@ class Medusa(HeadBased):
         logits = self.heads.logits(context.target, state[:, None])[:, 0]
 
         def level(depth: Array, width: int) -> Children:
+            # The state predicted the root, so head `d` drafts position `length + d`, for any
+            # parent.
             children = self._children(
                 logits[:, depth, None], context.history.length + depth, context
             )
@@ -56,4 +58,5 @@ class Medusa(HeadBased):
         return grow(self, level(jnp.int32(0), 1), expand, go_on, None, self.beam)[0], state
 
     def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
+        # The last accepted node, or else the root, is the one that predicted the bonus token.
         return pick(review.taps[0], pick(with_root(review.path + 1, 0), review.accepted))

@@ -21,6 +21,7 @@ from specdec.pytrees import pytree, static
 
 _MAX_PROB = 0.98
 _SCORE_ONLY_PROB = 1e-30
+"""Ranks score-only nodes below every candidate, but above the 0 of an empty slot."""
 
 
 @pytree
@@ -29,21 +30,22 @@ class _Merging:
     estimates: tuple[AcceptanceEstimate, ...]
     throughput: Throughput
     slots: Int[Array, "B M"]
-    """Where each member's nodes went."""
+    """For each of the members' `M` nodes, in the members' order, its merged slot or -1."""
     gauge: Gauge | None
 
 
 @pytree
 class Merge(Drafter):
-    """Merges proposals into one tree and keeps the nodes likeliest to be accepted.
+    """Merges proposals into one draft tree, and keeps the nodes likeliest to be accepted.
 
-    Equal paths become one, with a higher chance. Each member's estimates are corrected by how its
-    guesses have fared in that row. The rejection rules treat all merged guesses as one-hot.
+    Equal paths become one, with a higher acceptance probability. Each member's estimates are
+    corrected by its recent acceptance in that row. Rejection sampling treats all merged draft
+    tokens as one-hot.
 
     Attributes:
         drafters: The members.
-        nodes: The most guesses a round. By default, all that the members make.
-        costs: If given, a round gets only as many guesses as are worth their time.
+        nodes: The most draft tokens a round. By default, all that the members propose.
+        costs: If given, a round verifies only as many draft tokens as are worth their time.
     """
 
     drafters: Sequence[Drafter]
@@ -119,6 +121,7 @@ class Merge(Drafter):
             estimate = state.estimates[index]
             steps = _corrected(conditional_acceptance(proposal), estimate.factor)
             expected += fold_paths(jnp.multiply, steps, proposal.parents).sum(1)
+            # The members' slots are laid end to end, so parents move by the member's offset.
             parents = jnp.where(
                 proposal.parents == ROOT, ROOT, proposal.parents + self._bounds[index]
             )
@@ -130,7 +133,8 @@ class Merge(Drafter):
         tokens, parents, depths, live, odds = (jnp.concatenate(column, 1) for column in columns)
 
         twin, parents, probs = _united(tokens, parents, depths, live, odds)
-        # The target adds a token of its own, so the last place needs no guess.
+        # The last token that a row has room for will be the bonus token. Score-only nodes, whose
+        # odds are 0, are useful at any depth.
         probs = jnp.where((depths < context.room[:, None]) | (odds == 0), probs, 0)
         proposal, order = best_nodes(tokens, parents, probs, self.slots)
         proposal = dataclasses.replace(
@@ -138,6 +142,7 @@ class Merge(Drafter):
             count=self._worthwhile(proposal, state.throughput),
             score_only=pick(probs, order) <= _SCORE_ONLY_PROB,
         )
+        # A member's node went to the slot that its twin was sorted into, if that slot was kept.
         both_live = live[:, :, None] & proposal.live[:, None, :]
         kept = both_live & (twin[:, :, None] == order[:, None, :])
         slots = jnp.where(kept.any(-1), kept.argmax(-1), -1)
@@ -146,6 +151,8 @@ class Merge(Drafter):
         )
 
     def _observed(self, state: _Merging, context: Context, review: Review) -> _Merging:
+        # Member's slot -> merged slot -> scored slot, as this may itself be inside a combinator.
+        # The entry in front keeps -1 as -1.
         slots = pick(with_root(review.slots, -1), state.slots + 1)
         states = []
         for index, member in enumerate(self.drafters):
@@ -165,6 +172,7 @@ class Merge(Drafter):
 
     @property
     def _bounds(self) -> list[int]:
+        """Member `i` owns the slots from `_bounds[i]` to `_bounds[i + 1]` before merging."""
         return [0, *itertools.accumulate(member.slots for member in self.drafters)]
 
     def _taps_of(self, member: Drafter, taps: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -177,6 +185,8 @@ class Merge(Drafter):
         """The count whose expected tokens most exceed what its time would yield otherwise."""
         if self.costs is None or proposal.chances is None:
             return proposal.count
+        # Nodes are sorted, so every prefix is a tree, and its probabilities add up to its expected
+        # number of accepted tokens.
         gains = with_root(jnp.cumsum(proposal.chances, 1), 0)
         losses = throughput.rate[:, None] * self.costs.of_pass(
             jnp.arange(self.slots + 1), len(gains)
@@ -203,13 +213,13 @@ class Fallback(Merge):
 
 
 def _corrected(steps: Float[Array, "B N"], factor: Float[Array, " B"]) -> Float[Array, "B N"]:
-    """Scales the chances by `factor`; upwards it scales their odds, so that they stay below 1."""
+    """Scales probabilities by `factor`. Above 1 it scales their odds, so that they stay below 1."""
     factor = factor[:, None]
     return factor * steps / (1 + jnp.maximum(factor - 1, 0) * steps)
 
 
 def _odds(steps: Float[Array, "B N"], parents: Int[Array, "B N"]) -> Float[Array, "B N"]:
-    """Each node's chance against the chance that none of its siblings is right either."""
+    """Each node's probability, over the probability that neither it nor a sibling is accepted."""
     siblings = parents[:, :, None] == parents[:, None, :]
     return steps / (1 - jnp.minimum((siblings * steps[:, None, :]).sum(-1), _MAX_PROB))
 
@@ -217,15 +227,16 @@ def _odds(steps: Float[Array, "B N"], parents: Int[Array, "B N"]) -> Float[Array
 def _united(
     tokens: Array, parents: Array, depths: Array, live: Array, odds: Array
 ) -> tuple[Int[Array, "B M"], Int[Array, "B M"], Float[Array, "B M"]]:
-    """Folds equal paths into their first node. Returns that node, new parents and path chances."""
-    # A collision of these hashes could only lose a guess.
+    """Folds equal paths into their first node. Returns that twin, parents and probabilities."""
+    # A path's hash is the sum over its (token, depth) pairs. A collision only loses a draft token.
     mixed = (jnp.uint32(tokens) * 1024 + jnp.uint32(depths)) * jnp.uint32(0x9E3779B1)
     hashes = fold_paths(jnp.add, (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B), parents)
     same = (hashes[:, :, None] == hashes[:, None, :]) & live[:, None, :]
     twin = same.argmax(-1)
     first = live & (twin == jnp.arange(twin.shape[1]))
     parents = jnp.where(first, pick(with_root(twin, ROOT), parents + 1), ROOT)
-    # Members count as independent witnesses, and siblings share what chance there is.
+    # Members count as independent evidence, so their `1 + odds` multiply. Siblings exclude each
+    # other, so their probabilities are normalized together.
     weights = first * jnp.expm1((same * jnp.log1p(odds)[:, None, :]).sum(-1))
     siblings = parents[:, :, None] == parents[:, None, :]
     steps = jnp.minimum(weights / (1 + (siblings * weights[:, None, :]).sum(-1)), _MAX_PROB)

@@ -21,7 +21,7 @@ from specdec.pytrees import pytree, static
 
 _KEPT = 8
 _BEAM = 4
-# A successor's chance in a new context, by its rank in the old one.
+# A successor's acceptance probability in a new context, by its rank in the old one.
 _ACCEPTANCE_BY_RANK = (0.3, 0.1, 0.055, 0.035, 0.025, 0.02, 0.015, 0.012)
 
 _Table = Int[Array, "B V kept"]
@@ -31,10 +31,10 @@ _Table = Int[Array, "B V kept"]
 class Recycling(TreeDrafter):
     """Remembers the target's top successors of each token it scores (Luo et al., 2024).
 
-    Rejected nodes teach it too. The tree is the likeliest one that the table can fill.
+    It learns from rejected draft tokens too. The tree is the likeliest one that the table can fill.
 
     Attributes:
-        nodes: The most guesses a round.
+        nodes: The most draft tokens a round.
         length: The greatest depth.
         table: `result.stats.drafter["table"]` from an earlier call, to start warm. Every row of a
             batch starts from it and then learns alone.

@@ -61,7 +61,7 @@ def calibrate(
         model: Its policy must have a `threshold`, whose value does not matter.
         prompts: Independent samples of the real ones. A tolerance and a risk of 0.05 take 59.
         tolerance: The largest expected distance.
-        risk: The chance that an unlucky sample breaks the promise.
+        risk: The probability that an unlucky sample breaks the promise.
         distance: From 0 to 1, between an answer and the full model's for the same seed.
         thresholds: Those to try. The highest goes first.
         options: Those of `generate`, as they will be in use.

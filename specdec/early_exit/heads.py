@@ -1,4 +1,4 @@
-"""What reads a hidden state on its way up: tuned lenses, and small judges."""
+"""Heads that read intermediate hidden states: tuned lenses and small classifiers."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -56,7 +56,7 @@ class ExitHeads(Heads):
         }
 
     def translate(self, layer: int, hidden: Hidden, count: Array | None = None) -> Hidden:
-        """The lens's guess at the last hidden state (Belrose et al., arXiv 2303.08112)."""
+        """The lens's estimate of the last hidden state (Belrose et al., arXiv 2303.08112)."""
         return self._apply("lens", layer, hidden, count=count, norm=_unit(hidden))
 
     def judge(self, part: str, layer: int, hidden: Hidden) -> Float[Array, "B T"]:

@@ -31,6 +31,8 @@ _LAST_LABEL = 2**32 - 1  # Sampling labels its noise by position, from the other
 
 @pytree
 class ExitCache:
+    """The KV cache, the queue of tokens with skipped layers, and the draft model's cache."""
+
     kv: KVCache
     queue: skipped_kv.Queue | None
     draft: Cache
@@ -42,13 +44,14 @@ class ExitCache:
 
 @pytree
 class _Pass:
-    """A pass between two stages."""
+    """A forward pass between two stages. A stage is the layers from one exit to the next."""
 
     kv: KVCache
     queue: skipped_kv.Queue | None
     hidden: Hidden
-    """Of a token that has left, its exit state."""
+    """Each token's hidden state. A token that has exited keeps the one that it exited with."""
     going: Bool[Array, "B T"]
+    """The live tokens that have not exited."""
     exits: Int[Array, "B T"]
     outputs: Float[Array, "B T V"] | Hidden
     """The latest exit's logits, or else what the head is to read."""
@@ -59,7 +62,7 @@ class EarlyExit(Derived):
     """Stops after some layers when its policy says so. Lossy as a target, and exact as a draft.
 
     Prompts run through all layers. A token's logits depend neither on its batch nor on the block
-    that it is checked in, but a stage is saved only if no token of the pass needs it.
+    that it is verified in, but a stage is saved only if no token of the pass needs it.
 
     Attributes:
         policy: `Confirm`, `Calm`, `Converged`, `Ponder` or your own.
@@ -132,6 +135,7 @@ class EarlyExit(Derived):
     ) -> tuple[Scores, ExitCache]:
         for tap in taps:
             check_integer("A tap below the first exit", tap, 0, self.shared_layers)
+        # Entries are numbered as in the KV cache: the committed text, and then the slots.
         model, first = self.model, cache.kv.length + nodes.start
         drafted, draft = self._propose(cache.draft, nodes)
         states, kv = model.run_layers(model.embed(nodes), cache.kv, nodes, range(self.layers[0]))
@@ -234,6 +238,8 @@ class EarlyExit(Derived):
         model, wanted = self.model, reach(now.going)
         layers = range(*(*self.layers, model.config.layers)[stage : stage + 2])
         if now.queue is not None:
+            # A row whose queue would overflow takes all its tokens through the stage, exited or
+            # not.
             is_full = now.queue.overflows(now.kv.length + nodes.start, nodes.count)
             wanted = jnp.where(is_full, nodes.count, wanted)
 

@@ -21,23 +21,28 @@ NEVER = 2.0
 
 @pytree
 class Exit:
-    """What a policy sees after `layer` layers. Entries of tokens that have left mean nothing."""
+    """What a policy sees after `layer` layers. Entries of dead or exited tokens mean nothing."""
 
     model: Transformer
+    """The whole transformer."""
     heads: ExitHeads | None
+    """The exit heads, if the model has any."""
     layer: int = static()
+    """How many layers have run. It is a Python integer."""
     hidden: Hidden
+    """`[B, T, H]` each token's hidden state, before any final norm."""
     previous: Hidden
     """The state one layer earlier."""
     position: Int[Array, "B T"]
+    """Each token's position in the text."""
     step: Int[Array, "B T"]
     """The place in the answer of the token that is being predicted, from 0."""
     keys: Key[Array, "B T"]
     """From the prompt's seed, the position and the layer. Independent of the sampling noise."""
     logits: Float[Array, "B T V"] | None
-    """Through the lens, for a policy that `reads_logits`."""
+    """This exit's logits, through the tuned lens if there is one. None unless `reads_logits`."""
     earlier_logits: Float[Array, "B T V"] | None
-    """Those of the exit before this one, if there is one."""
+    """The logits of the exit before this one. None at the first, and unless `reads_logits`."""
     proposed: Int[Array, "B T"] | None
     """The draft's next token, if the model has a draft."""
     confidence: Float[Array, "B T"] | None
@@ -45,25 +50,41 @@ class Exit:
 
 
 class Policy(abc.ABC):
-    """Subclasses are `@pytree` classes. A token's verdict must not depend on other tokens."""
+    """Decides at each exit which tokens skip the remaining layers.
+
+    Subclasses are `@pytree` classes. The three properties are read while tracing, so they may
+    depend only on static fields.
+    """
 
     @property
     def reads_logits(self) -> bool:
-        """That costs a product with the vocabulary at every exit."""
+        """Whether `leaves` needs `Exit.logits`, which costs an output projection at every exit."""
         return False
 
     @property
     def needs_draft(self) -> bool:
+        """Whether `leaves` needs `Exit.proposed`. `EarlyExit` takes a draft only if it does."""
         return False
 
     @property
     def part(self) -> str | None:
-        """The part of the exit heads that it reads."""
+        """The part of the exit heads that `leaves` reads, such as "classifier", or None."""
         return None
 
     @abc.abstractmethod
     def leaves(self, at: Exit) -> Bool[Array, "B T"]:
-        """Which tokens skip the remaining layers."""
+        """Decides which tokens exit. It is traced under `jit` for each exit, except in prefill.
+
+        A token's decision must not depend on the other tokens of the pass. Otherwise the output
+        would change with the batch and with the drafter.
+
+        Args:
+            at: The tokens' states at this exit.
+
+        Returns:
+            `[B, T]` True for the tokens that exit here. Entries of dead or exited tokens are
+            ignored.
+        """
 
 
 @pytree
@@ -106,7 +127,7 @@ class Confirm(Policy):
 
 @pytree
 class Calm(Policy):
-    """Leaves once a confidence reaches the threshold (Schuster et al., arXiv 2207.07061).
+    """Exits once a confidence reaches the threshold (Schuster et al., arXiv 2207.07061).
 
     Attributes:
         measure: "margin" is the top probability less the second, "top" the top one, "cosine" that
@@ -155,7 +176,7 @@ class Calm(Policy):
 
 @pytree
 class Converged(Policy):
-    """Leaves once two exits running share `threshold` of their probability."""
+    """Exits once two consecutive exits' distributions overlap by at least `threshold`."""
 
     threshold: float = 0.9
 

@@ -1,4 +1,4 @@
-"""The target drafts for itself, in its own cache."""
+"""Self-speculative decoding: the target drafts for itself, in its own KV cache."""
 
 import dataclasses
 from typing import Any
@@ -35,7 +35,10 @@ _REMEDY = "Use drafters.DraftModel, which keeps a cache of its own."
 
 @pytree
 class _SharedCache:
-    """Takes a `DraftCache`'s place. The target's cache is always up to date, but for the root."""
+    """Stands in for a `DraftCache`, with the target's KV cache, which lacks only the root.
+
+    The draft fills the slots as verification will: the root in slot 0, draft token `i` in `i + 1`.
+    """
 
     cache: Cache
     committed: Int[Array, " B"]
@@ -71,7 +74,7 @@ class _SharedCache:
 class SelfDraft(DraftModel):
     """Drafts with a cheaper form of the target (Elhoushi et al., arXiv 2404.16710). Exact.
 
-    The draft reads the target's cache, so it needs no prefill and no memory of its own. The check
+    The draft reads the target's KV cache, so it needs no prefill or memory of its own. Verification
     starts after the leading layers that the draft has run as the target would.
 
     Attributes:
@@ -108,7 +111,7 @@ class SelfDraft(DraftModel):
         if context.horizon:
             raise SpecdecError(f"SelfDraft drafts only for the outermost target. {_REMEDY}")
         rule = self.rule.init(context.room.shape[0], self.slots, self.length)
-        # Between rounds there is no follower, only the place where the answer begins.
+        # There is no draft cache between rounds, so its place holds the prompt's last position.
         prompt: Any = context.history.length - 1
         return DraftState(prompt, rule)
 
@@ -119,7 +122,7 @@ class SelfDraft(DraftModel):
         shared_layers, cache = 0, context.cache
         is_copy = len({jax.tree.structure(each) for each in (self._base, target)}) > 1
         if isinstance(model, View | EarlyExit) and not is_copy:
-            # On the target's very arrays, so that the work which the check reuses is its own.
+            # Draft with the target's own arrays, so that verification can reuse the work.
             model = replace_unchecked(model, model=target)
             shared_layers = model.shared_layers
         if isinstance(model, EarlyExit):
@@ -150,6 +153,7 @@ def _head_start(shared_cache: Any, proposal: Proposal, context: Context) -> Head
     kv: KVCache = (
         shared_cache.cache.kv if isinstance(shared_cache.cache, ExitCache) else shared_cache.cache
     )
+    # With the root in front, the last draft token is at index `count`, which is also its slot.
     tokens = jnp.concatenate([context.history.last(1), proposal.tokens], 1)
     nodes = shared_cache.node(
         pick(tokens, proposal.count[:, None]), proposal.count, context.room > 0

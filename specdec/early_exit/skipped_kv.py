@@ -20,7 +20,12 @@ from specdec.pytrees import pytree, static
 
 @pytree
 class Queue:
-    """Entries that wait below a stage. They ride along with the next token that enters it."""
+    """Tokens that exited early, and whose later layers are still missing from the KV cache.
+
+    They run each stage together with the next token that enters it. Entries pass a stage in order,
+    so one count for each stage says who waits: the entries from `done[stage]` on. No stage is ahead
+    of the one before it, so the last one has the longest queue.
+    """
 
     states: Float[Array, "B ring H"]
     """Entry `i`'s latest hidden state, at `i % ring`."""
@@ -38,10 +43,12 @@ class Queue:
 
     def enter(self, first: Int[Array, " B"], hidden: Hidden, count: Int[Array, " B"]) -> "Queue":
         """Takes new entries from `first` on, in place of any that were there."""
+        # A slot that is written again has passed no stage, whatever its last token had.
         done = jnp.where(count[:, None] > 0, jnp.minimum(self.done, first[:, None]), self.done)
         return Queue(write_ring(self.states, first, hidden, count), done, self.capacity)
 
     def overflows(self, first: Int[Array, " B"], count: Int[Array, " B"]) -> Bool[Array, " B"]:
+        """The rows in which more than `capacity` entries would wait if all the new ones exited."""
         return (count > 0) & (first + count - self.done[:, -1] > self.capacity)
 
     def run(
@@ -58,16 +65,21 @@ class Queue:
         Returns their last two states.
         """
         first, done = kv.length + nodes.start, self.done[:, stage]
+        # The pass covers the entries from the first that waits to the last that is wanted.
         count = jnp.where(wanted > 0, first + wanted - done, 0)
         steps = jnp.arange(nodes.tokens.shape[1])
         entries = done[:, None] + jnp.arange(self.capacity + len(steps))
 
-        # For these layers, committed entries that wait are a chain of slots before the others.
+        # This stage's layers hold only `length` committed entries. For them, the other `lag`
+        # committed entries are a chain of tentative slots, and the real slots follow, moved up by
+        # `lag`.
         length = jnp.minimum(done, kv.length)
         lag, slots = (kv.length - length)[:, None], self.capacity + nodes.parents.shape[1]
         parents = jnp.broadcast_to(jnp.arange(slots) - 1, (len(done), slots))
         positions = entries
         if not nodes.is_chain:
+            # `parents + 1` is the slot itself. A parent of `ROOT` becomes `lag - 1`, the chain's
+            # end.
             own = pick(nodes.parents, parents + 1 - lag) + lag
             parents = jnp.where(parents + 1 < lag, parents, jnp.minimum(own, parents))
             depths = fold_paths(jnp.add, jnp.ones_like(parents), parents) - 1
@@ -83,12 +95,15 @@ class Queue:
             self.done.at[:, stage].add(count),
             self.capacity,
         )
+        # The caller's own tokens come after those that waited.
         ours = (first - done)[:, None] + steps
         return [pick(x, ours) for x in states[-2:]], KVCache(after.layers, kv.length), queue
 
     def commit(self, length: Array, count: Array, path: Array | None) -> "Queue":
+        """Follows a commit of the KV cache, whose committed length was `length`."""
         states, done = self.states, jnp.minimum(self.done, (length + count)[:, None])
         if path is not None:
+            # The path's slots rise, so those that have passed a stage are a prefix of it.
             kept = jnp.arange(path.shape[1]) < count[:, None]
             passed = (length[:, None] + path)[:, None] < self.done[..., None]
             done = jnp.minimum(done, length[:, None] + (passed & kept[:, None]).sum(-1))

@@ -58,10 +58,11 @@ class Job:
         return self.results()
 
     def start(self) -> None:
-        """Reads the prompts, and returns when that is done."""
+        """Prefills the prompts, and returns when that is done."""
         self._state = jax.block_until_ready(self._programs.start(self.decoder, self.request))
 
     def advance(self, rounds: int) -> None:
+        """Runs up to `rounds` more rounds, and fetches their tokens."""
         assert self._state is not None, "call start first"
         self._state, decoded = self._programs.advance(self.decoder, self._state, rounds)
         self._receive(decoded)

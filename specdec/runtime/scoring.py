@@ -18,7 +18,7 @@ _BLOCK = 32
 
 
 class Predictions(NamedTuple):
-    """For each token of an answer: the top token, its probability, and the real token's log."""
+    """At each position of an answer: the top token, its probability, the real token's logprob."""
 
     top: np.ndarray
     confidence: np.ndarray
@@ -50,6 +50,7 @@ def summarize_logits(
     """
     capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
     cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
+    # The logits for position `p` come from the token at `p - 1`, so reading starts one earlier.
     cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (first < stop) * (first - one))
     steps = jnp.arange(_BLOCK)
 

@@ -24,10 +24,10 @@ class Round:
     """One round of one prompt. A notebook draws its tree. `str` stars the accepted path.
 
     Attributes:
-        guesses: The live nodes' tokens.
+        guesses: The draft tokens, one for each live node of the draft tree.
         parents: Each node's parent, or -1 for the root.
         path: The nodes that were accepted.
-        tokens: What the round added to the answer.
+        tokens: What the round added to the answer: the accepted tokens and the bonus token.
         state: The drafter's state afterwards.
     """
 

@@ -1,1 +1,1 @@
-"""Rules of acceptance, one file each. Users import them from `specdec.verifiers`."""
+"""Verification rules, one file each. Users import them from `specdec.verifiers`."""

@@ -17,7 +17,7 @@ _Carry = tuple[Array, Array, Array, Array]
 
 @pytree
 class Block(Verifier):
-    """Judges a chain as a whole (Sun et al., arXiv 2403.10444).
+    """Verifies a chain of draft tokens as a whole (Sun et al., arXiv 2403.10444).
 
     Exact in distribution, and on average never worse than `Rejection`, because a likely later
     token can make up for an unlikely earlier one.
@@ -28,7 +28,7 @@ class Block(Verifier):
     def check(self, drafter: Drafter) -> None:
         if drafter.branches:
             raise SpecdecError(
-                f"Block verification judges one chain, but {type(drafter).__name__} proposes "
+                f"Block verification takes one chain, but {type(drafter).__name__} proposes "
                 "trees. Use verifiers.Match() or verifiers.Rejection(), or a chain drafter."
             )
 
@@ -36,17 +36,21 @@ class Block(Verifier):
         batch, slots = proposal.tokens.shape
         if slots == 0:
             return reject(proposal, target, noise)
+        # The chain ends before its first slot that is dead or only scored.
         length = jnp.cumprod(proposal.candidates, 1).sum(1, dtype=jnp.int32)
         uniforms = noise.fork(0).uniform(slots + 1)
 
         def consider(kept: Array, carry: _Carry) -> _Carry:
-            """Decides whether to end with `kept` tokens. The last yes wins."""
+            """Decides whether to stop after `kept` draft tokens. The longest such prefix wins."""
+            # `weight` is the running product of `p / q` over the prefix, capped at 1 in each step.
+            # `p` and `q` below are the distributions of the token in slot `kept`, after slot `kept
+            # - 1`.
             weight, node, best_p, best_q = carry
             slot = jnp.full(batch, kept)
             p = jnp.exp(target.log_probs(slot - 1))
             q = jnp.where((kept < length)[:, None], draft_probs(proposal, slot, p.shape[-1]), 0)
             mass = ordered_sum(jnp.maximum(weight[:, None] * p - q, 0))
-            # With q = 0 past the chain's end, the mass is the weight, and so is this chance.
+            # Past the chain's end `q` is 0, so both `mass` and `stop_prob` equal the weight.
             total = mass + 1 - weight
             stop_prob = jnp.where(total > 0, mass / total, 1.0)
             ends = (kept <= length) & (

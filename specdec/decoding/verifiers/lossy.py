@@ -63,7 +63,7 @@ class Lenient(Verifier):
 
 @pytree
 class Threshold(Verifier):
-    """Lossy. Accepts a guess that the target gives at least `probability`, or would draw itself.
+    """Lossy. Accepts a draft token that the target gives at least `probability`, or draws itself.
 
     The probability is taken before temperature and filters.
     """

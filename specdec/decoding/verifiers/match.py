@@ -1,4 +1,4 @@
-"""Acceptance on equality."""
+"""Verification by equality with the token that the target samples."""
 
 import dataclasses
 from collections.abc import Callable
@@ -26,6 +26,8 @@ def descend(proposal: Proposal, choose: Choice) -> Outcome:
         return Outcome(root, choose(root, proposal.live))
 
     def step(carry: tuple[Outcome, Array]) -> tuple[Outcome, Array]:
+        # `reached` marks the nodes, with the root at 0, whose path equals the tokens chosen so far.
+        # Once a row has none, the token that found no match stays as its bonus token.
         outcome, reached = carry
         children = proposal.candidates & pick(reached, proposal.parents + 1)
         token = jnp.where(reached.any(1), choose(outcome.node, children), outcome.token)
@@ -39,10 +41,10 @@ def descend(proposal: Proposal, choose: Choice) -> Outcome:
 
 @pytree
 class Match(Verifier):
-    """Accepts a guess if it is the token that the target draws (Daliri et al., arXiv 2408.07978).
+    """Accepts a draft token if the target samples it too (Daliri et al., arXiv 2408.07978).
 
-    Drafter and target share each position's Gumbel noise. So for one seed the output is plain
-    sampling's, token for token, whatever the drafter.
+    Drafter and target share each position's Gumbel noise. So for one seed the output is that of
+    plain sampling, token for token, whatever the drafter.
     """
 
     exact = True
@@ -56,8 +58,8 @@ class Match(Verifier):
 class MatchGreedy(Match):
     """Samples from the target and matches a greedy draft.
 
-    The output is plain sampling's, as with `Match`. A guess is accepted only with the probability
-    that the target gives it, so it loses more as the temperature rises.
+    The output is that of plain sampling, as with `Match`. A draft token's acceptance probability is
+    only its probability under the target, so acceptance falls as the temperature rises.
     """
 
     def draft_sampling(self, sampling: Sampling) -> Sampling:

@@ -1,4 +1,4 @@
-"""The rejection rule of Leviathan et al. and Chen et al., over chains and trees."""
+"""Rejection sampling (Leviathan et al., Chen et al.), over chains and draft trees."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,7 +12,7 @@ from specdec.pytrees import pytree
 
 
 def draft_probs(proposal: Proposal, slot: Int[Array, " B"], size: int) -> Float[Array, "B V"]:
-    """What the token in `slot` was drawn from."""
+    """The draft distribution `q` that the token in `slot` was sampled from."""
     if proposal.log_probs is not None:
         return jnp.exp(pick(proposal.log_probs, slot))
     return (jnp.arange(size) == pick(proposal.tokens, slot)[:, None]).astype(jnp.float32)
@@ -33,7 +33,7 @@ def draw_from(probs: Float[Array, "B V"], noise: Noise) -> Int[Array, " B"]:
 def reject(
     proposal: Proposal, target: Distributions, noise: Noise, lenience: float = 1.0
 ) -> Outcome:
-    """Tries a node's children in slot order, each against what its elder siblings left over."""
+    """Tries a node's children in slot order, each against the residual of its earlier siblings."""
     batch, slots = proposal.tokens.shape
     root = jnp.full(batch, ROOT)
     p = jnp.exp(target.log_probs(root))
@@ -46,6 +46,9 @@ def reject(
         return proposal.candidates & later & (proposal.parents == node[:, None])
 
     def try_child(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # `node` is the deepest accepted slot, and `p` is the distribution of the token after it,
+        # given the rejections so far. Children have higher slots than their parents, so one rising
+        # index, `tried`, serves the whole tree.
         node, tried, p = carry
         children = untried(node, tried)
         trying, child = children.any(1), children.argmax(1)
@@ -57,12 +60,13 @@ def reject(
         return jnp.where(accept, child, node), jnp.where(trying, child, tried), p
 
     node, _, p = lax.while_loop(lambda c: untried(c[0], c[1]).any(), try_child, (root, root, p))
+    # The bonus token comes from the residual, or from the target's distribution after a leaf.
     return Outcome(node, draw_from(p, noise.fork(1)))
 
 
 @pytree
 class Rejection(Verifier):
-    """Accepts a guess with probability `min(1, p / q)`, or else draws from the residual.
+    """Accepts a draft token with probability `min(1, p / q)`, or else samples the residual.
 
     On a chain this is the rule of Leviathan et al. (arXiv 2211.17192) and Chen et al. (arXiv
     2302.01318). With several children it is that of SpecInfer and Sequoia. The output has the

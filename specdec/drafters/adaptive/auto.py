@@ -18,7 +18,8 @@ from specdec.errors import check_integer
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15)
 _MAX_DRAFT_COST = 0.5
-"""In plain steps, to draft and check one token. A dearer draft model hardly ever pays."""
+"""The most plain decoding steps that drafting and verifying one token may cost. A slower draft
+model hardly ever gives a speed-up."""
 
 
 def auto(
@@ -27,7 +28,7 @@ def auto(
     """The fastest exact combination for this device and batch size. `repr` shows the choice.
 
     It times a few passes, unless given `costs`. The result merges lookup with the draft's tree,
-    or else with recycling, and decides in every round how much of that is worth checking.
+    or else with recycling, and decides in every round how much of that is worth verifying.
     """
     check_plugin("target", target, Model, "specdec.load(name)")
     check_integer("batch_size", batch_size, 1)
@@ -39,10 +40,10 @@ def auto(
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
     widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1), batch_size))
     if target.skips_dead_tokens:
-        # Dead slots are nearly free, so leave room for the rounds that can use them.
+        # Unused slots are nearly free, so allow a large tree for the rounds that can fill it.
         limit = 3.5 if widths[1] < 1.6 else 0
     else:
-        # Every slot is paid for in every round, so take only those that a poor round can afford.
+        # Every slot costs time in every round, so take only those that barely slow a pass down.
         limit = 1.05 if draft is None else 1.2
     nodes = max((size for size in _SIZES if widths[size] <= limit), default=0)
     if nodes == 0:
@@ -52,7 +53,7 @@ def auto(
     lookup = Lookup(length=nodes, matches=2)
     if draft is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
         return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
-    # Below this chance, a node's children would not earn their share of the pass.
+    # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
     # A copy saves a pass only if every row can skip it.
     copies = 4 if draft.skips_dead_tokens and batch_size == 1 else 0

@@ -1,4 +1,4 @@
-"""What passes cost on this device, for drafters that weigh tokens against time."""
+"""What forward passes cost on this device, for drafters that weigh tokens against time."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -30,7 +30,7 @@ class Costs:
     """Times in units of one plain decoding step.
 
     Attributes:
-        widths: The target's pass over the root and 0, 1, 2, ... guesses a row. Wider passes are
+        widths: The target's pass over the root and 0, 1, 2, ... draft tokens a row. Wider ones are
             extrapolated in proportion.
         draft_step: One pass of the draft model.
         batch_size: The rows that they were measured with. For another batch they are rescaled, as
@@ -64,11 +64,11 @@ class Costs:
         check_integer("batch_size", batch_size, 1)
         check_integer("repeats", repeats, 1)
         plans = [(target, _WIDTHS)] + ([] if draft is None else [(draft, (1,))])
-        checks, *steps = pass_seconds(plans, batch_size, repeats, limit=3)
-        # XLA changes its way of multiplying with the width, so its times follow no simple law.
-        widths, roofline = rising_curve(checks, _WIDTHS[-1]), None
+        verifying, *steps = pass_seconds(plans, batch_size, repeats, limit=3)
+        # XLA picks its matrix kernel by the width, so its times do not follow a roofline.
+        widths, roofline = rising_curve(verifying, _WIDTHS[-1]), None
         if target.skips_dead_tokens:
-            fitted = fit_roofline({batch_size * width: time for width, time in checks.items()})
+            fitted = fit_roofline({batch_size * width: time for width, time in verifying.items()})
             widths = roofline_curve(fitted, batch_size * np.arange(1, _WIDTHS[-1] + 1))
             # Devices that share a pass must not each follow a clock of their own.
             if ops.native_available() and mesh_of(target) is None:
@@ -77,13 +77,14 @@ class Costs:
         return cls(widths / widths[0], step / widths[0], batch_size, roofline)
 
     def of_pass(self, guesses: Int[Array, "..."], batch: int) -> Float[Array, "..."]:
-        """The cost of checking that many guesses in each of `batch` rows."""
+        """The cost of verifying that many draft tokens in each of `batch` rows."""
         widths, scale = jnp.asarray(self.widths), batch / (self.batch_size or batch)
 
         def at(tokens: Array | float) -> Array:
             index = jnp.minimum(jnp.ceil(tokens).astype(jnp.int32), len(widths)) - 1
             return widths[index] * jnp.maximum(tokens / len(widths), 1)
 
+        # The root adds one token to the pass. The result is relative to a plain step at this batch.
         return at((guesses + 1) * scale) * widths[0] / at(scale)
 
 
@@ -98,7 +99,7 @@ def replace_costs(part: _Part, change: Callable[[Costs], Costs]) -> _Part:
 
 @pytree
 class Throughput:
-    """Recent tokens per unit of cost: what a row gives up by spending time on a guess."""
+    """A row's recent tokens per unit of cost, which is the price of time spent on drafting."""
 
     tokens: Float[Array, " B"]
     cost: Float[Array, " B"]

@@ -1,7 +1,7 @@
-"""Rules for how long a draft model keeps drafting. They run inside the loop, row by row.
+"""Rules for a draft model's draft length. They run inside the loop, for each row separately.
 
-A rule may end a draft after an unlikely token, but never drops that token: under the rejection
-rules that would bias the output.
+A rule may end a draft after an unlikely token, but never drops that token, because that would bias
+the output of rejection sampling.
 """
 
 import jax.numpy as jnp
@@ -18,38 +18,81 @@ _MAX_ACCEPTANCE = 0.85
 
 @pytree
 class Progress:
-    """A draft so far."""
+    """The draft of this round so far, as `go_on` sees it. In a tree, the likeliest open path."""
 
     length: Int[Array, " B"]
+    """How many tokens deep it is. 0 before the first step."""
     confidence: Float[Array, " B"]
-    """The estimated chance of its last step. 1 before the first."""
+    """The estimated acceptance probability of its last token. 1 before the first step."""
     chance: Float[Array, " B"]
-    """The estimated chance that all of it is accepted."""
+    """The estimated probability that all of it is accepted."""
     nodes: Int[Array, " B"]
-    """The guesses that rank above those of the next step. In a chain, all of them."""
+    """How many draft tokens rank above those of the next step. In a chain, all of them."""
 
 
 @pytree
 class Fixed:
-    """Always drafts the full length. Other rules subclass this."""
+    """Always drafts the full length. Other length rules subclass this, as `@pytree` classes.
+
+    All methods are traced under `jit`. A rule's state is any pytree whose structure, shapes and
+    dtypes stay the same. The drafter's `length` remains the upper limit, whatever the rule says.
+    """
 
     def init(self, batch: int, slots: int, longest: int) -> State:
+        """Builds the rule's state, once for each batch.
+
+        Args:
+            batch: The number of rows `B`. All three arguments are Python integers.
+            slots: The size `N` of the drafter's proposals.
+            longest: The greatest depth that the drafter can reach.
+
+        Returns:
+            The state, by default None.
+        """
         return None
 
     def go_on(self, state: State, progress: Progress) -> Bool[Array, " B"]:
-        """Whether to draft one more step."""
+        """Decides whether to draft one more step. It is asked before the first and after each.
+
+        Args:
+            state: The rule's state, which does not change while a draft is written.
+            progress: The draft so far.
+
+        Returns:
+            `[B]` True for the rows that continue. A row that stops stays stopped for this round.
+            The draft model keeps running for as long as any row continues.
+        """
         return progress.length >= 0
 
     def proposed(self, state: State, proposal: Proposal) -> State:
+        """Updates the state once a round, when the draft is complete.
+
+        Args:
+            state: The rule's state.
+            proposal: The drafter's own proposal, before any combinator changes it.
+
+        Returns:
+            The new state.
+        """
         return state
 
     def observe(self, state: State, context: Context, review: Review) -> State:
+        """Updates the state once a round, after verification.
+
+        Args:
+            state: What `proposed` returned.
+            context: As for `Drafter.observe`.
+            review: As for `Drafter.observe`.
+
+        Returns:
+            The state for the next round.
+        """
         return state
 
 
 @pytree
 class Heuristic(Fixed):
-    """The rule of transformers' assisted generation: 2 more after a clean round, else 1 fewer."""
+    """Drafts 2 more tokens after a fully accepted round, or else 1 fewer, as transformers does."""
 
     start: int = 5
 
@@ -57,6 +100,7 @@ class Heuristic(Fixed):
         set_integer(self, "start", 1)
 
     def init(self, batch: int, slots: int, longest: int) -> State:
+        """The state is the next draft length, the last draft's real length, and the upper limit."""
         most = jnp.full(batch, longest, jnp.int32)
         return jnp.minimum(most, self.start), jnp.zeros_like(most), most
 
@@ -76,7 +120,7 @@ class Heuristic(Fixed):
 
 @pytree
 class Confidence(Fixed):
-    """Stops after a token whose estimated chance of acceptance is below `threshold`."""
+    """Stops after a token whose estimated acceptance probability is below `threshold`."""
 
     threshold: float = 0.6
 
@@ -91,7 +135,7 @@ class Confidence(Fixed):
 class CostAware(Fixed):
     """Drafts while the next step's expected tokens are worth its measured time.
 
-    It learns each row's acceptance as it goes, stops drafting altogether when that is too low, and
+    It learns each row's acceptance rate, stops drafting altogether when that is too low, and
     tries again now and then.
     """
 
@@ -111,7 +155,7 @@ class CostAware(Fixed):
         wider = self.costs.of_pass(nodes + 1, batch) - self.costs.of_pass(nodes, batch)
         # The first step competes with plain decoding, later ones with starting a new round.
         rate = jnp.where(progress.length == 0, 1, throughput.rate)
-        # A tree's acceptance counts all siblings, but the next node is only one of them.
+        # A tree's acceptance rate counts all siblings, but the next node is only one of them.
         acceptance = jnp.minimum(estimate.acceptance, _MAX_ACCEPTANCE)
         return chance * acceptance > rate * (self.costs.draft_step + wider)
 

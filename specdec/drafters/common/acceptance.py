@@ -1,4 +1,4 @@
-"""Estimating which guesses will be accepted. Estimates change the speed, never the output."""
+"""Estimating acceptance probabilities. Estimates change the speed, never the output."""
 
 import dataclasses
 
@@ -20,14 +20,14 @@ _PRIOR_ACCEPTANCE = 0.75
 
 
 def acceptance_probs(perturbed: Float[Array, "B V"], sampling: Sampling) -> Float[Array, "B V"]:
-    """The chance that the target picks each token, from the draft's `log q + G`."""
+    """Each token's estimated acceptance probability, from the draft's `log q + G`."""
     gaps = perturbed.max(-1, keepdims=True) - perturbed
     odds = jnp.exp(-gaps * sampling.logit_scale * _SHARPNESS)
     return odds / ordered_sum(odds)[..., None]
 
 
 def conditional_acceptance(proposal: Proposal) -> Float[Array, "B N"]:
-    """Each node's chance once its parent is accepted; 0 for nodes that cannot be."""
+    """Each node's acceptance probability once its parent is accepted. 0 if it is no candidate."""
     if proposal.chances is None:
         return proposal.candidates * jnp.float32(_DEFAULT_ACCEPTANCE)
     above = pick(with_root(proposal.chances, 1), proposal.parents + 1)
@@ -36,21 +36,26 @@ def conditional_acceptance(proposal: Proposal) -> Float[Array, "B N"]:
 
 
 def depths_of(proposal: Proposal) -> Array:
+    """Each slot's depth, which is 1 for the root's children."""
     return fold_paths(jnp.add, jnp.ones_like(proposal.parents), proposal.parents)
 
 
 @pytree
 class AcceptanceEstimate:
-    """How a drafter's recent guesses fared against its own estimates, row by row.
+    """A drafter's recent acceptance, compared with its own estimates, for each row.
 
-    Old rounds fade, so a drafter that was dropped is tried again after a while.
+    The counts decay, so a drafter that was dropped is tried again after a while.
     """
 
     hits: Float[Array, " B"]
+    """Draft tokens that matched the text."""
     expected: Float[Array, " B"]
+    """How many the drafter's own estimates predicted."""
     trials: Float[Array, " B"]
+    """Positions at which a draft token was put to the test."""
     pending: Proposal
-    """The last proposal, with step chances. It is judged by the text, scored or not."""
+    """The last proposal, with conditional acceptance probabilities in `chances`. It is compared
+    with the text, so it counts even if the target never scored it."""
 
     @classmethod
     def start(cls, batch: int, slots: int) -> "AcceptanceEstimate":
@@ -60,12 +65,12 @@ class AcceptanceEstimate:
 
     @property
     def factor(self) -> Float[Array, " B"]:
-        """Hits over expected hits."""
+        """Hits over expected hits: the correction for the drafter's estimates."""
         return (self.hits + _PRIOR_WEIGHT) / (self.expected + _PRIOR_WEIGHT)
 
     @property
     def acceptance(self) -> Float[Array, " B"]:
-        """The chance that a position with guesses has the right one."""
+        """The probability that a position with draft tokens has the right one among them."""
         return (self.hits + _PRIOR_WEIGHT * _PRIOR_ACCEPTANCE) / (self.trials + _PRIOR_WEIGHT)
 
     def expect(self, proposal: Proposal) -> "AcceptanceEstimate":
@@ -77,10 +82,12 @@ class AcceptanceEstimate:
         pending, history = self.pending, context.history
         steps, depths = pending.chances, depths_of(pending)
         assert steps is not None
+        # A node at depth 1 stands for the first position after the history of before the round.
         positions = review.distributions.history.length[:, None] + depths - 1
         known = (steps > 0) & (positions < history.length[:, None])
         right = known & (pending.tokens == pick(history.tokens, positions))
         right = fold_paths(jnp.logical_and, right, pending.parents)
+        # A node was put to the test only if the whole path above it was right.
         tested = known & pick(with_root(right, True), pending.parents + 1)
         hits = _DECAY * self.hits + jnp.where(right, depths, 0).max(1)
         expected = _DECAY * self.expected + jnp.where(tested, steps, 0).sum(1)

@@ -1,7 +1,8 @@
-"""Keeps a draft model's cache in step with a history that others decide.
+"""Keeps a draft model's KV cache in step with the history.
 
-The follower compares tokens and never looks at a verdict. So it stays right when its proposal was
-merged, cut or skipped, and when its own target is a draft whose tokens are later taken back.
+It compares its tokens with the history's, and never looks at what verification accepted. So it
+stays right when its proposal was merged, cut or skipped, and when its own target is a draft model
+whose tokens are later rejected.
 """
 
 import dataclasses
@@ -27,7 +28,8 @@ from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree, static
 
 _LAG = 3
-"""Settled tokens that may ride along with the root. A longer backlog gets a pass of its own."""
+"""The most settled tokens that are read in the root's pass. A longer backlog is prefilled. Some lag
+is normal: after a fully accepted round, the draft model has not read its own last token."""
 
 
 def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
@@ -37,14 +39,21 @@ def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
 
 @pytree
 class DraftCache:
-    """A cache, and a record of the tree in its tentative slots."""
+    """A draft model's KV cache, and a record of the tree in its tentative slots.
+
+    The cache has committed `history[:committed]`, all of it settled. Each slot below `used` holds a
+    token at position `committed + depth`. The slots keep the last draft until `catch_up` commits
+    the part of it that became text, so accepted tokens need no second forward pass.
+    """
 
     cache: Cache
     committed: Int[Array, " B"]
     settled: Int[Array, " B"]
+    """`Context.settled` at the last commit, to tell whether the text has advanced since."""
     tokens: Int[Array, "B S"]
     parents: Int[Array, "B S"]
     depths: Int[Array, "B S"]
+    """Each slot's number of tentative ancestors, so 0 directly after the committed text."""
     used: Int[Array, " B"]
     lead: int = static()
     """The most tokens of history, the root included, that one pass may have to read."""
@@ -54,7 +63,7 @@ class DraftCache:
 
     @classmethod
     def start(cls, model: Model, context: Context, nodes: int, is_chain: bool) -> "DraftCache":
-        """Reads the prompt."""
+        """Allocates the cache, and prefills the prompt but for its last token, the root."""
         history = context.history
         batch, capacity = history.tokens.shape
         lead = _LAG + context.horizon + 1
@@ -73,16 +82,21 @@ class DraftCache:
 
     def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "DraftCache":
         """Commits what has been settled since the last proposal, and makes room for the next."""
+        # The last settled token may be the root. It stays out, since drafting needs its logits.
         goal = context.settled - 1
         moved = active & (context.settled != self.settled)
-        spelled = self._matching_slots(context.history, goal) & moved[:, None]
-        count = jnp.where(spelled, self.depths + 1, 0).max(1)
+        matching = self._matching_slots(context.history, goal) & moved[:, None]
+        count = jnp.where(matching, self.depths + 1, 0).max(1)
+        # The path to commit has, at each depth, the first slot that matches the history.
         levels = jnp.arange(self.depths.shape[1])[None, :, None]
-        path = (spelled[:, None, :] & (self.depths[:, None, :] == levels)).argmax(-1)
+        path = (matching[:, None, :] & (self.depths[:, None, :] == levels)).argmax(-1)
         cache = model.commit(self.cache, count, None if self.is_chain else path)
         committed = self.committed + count
+        # Text that was never drafted here is prefilled now if there is much, or else by `score`.
         stop = jnp.where(moved & (goal - committed > _LAG), goal, committed)
         cache, _ = prefill(model, cache, context.history, committed, stop)
+        # Committing frees all slots. So does running out of them, and `score` then reads the
+        # uncommitted history again.
         full = self.used + self.lead + self.nodes > self.tokens.shape[1]
         return dataclasses.replace(
             self,
@@ -103,12 +117,16 @@ class DraftCache:
         drawing: Drawing | None = None,
     ) -> tuple[Scores, "DraftCache"]:
         """Scores the root and a proposal, in one pass with any history that the cache lacks."""
-        spelled = self._matching_slots(history, history.length - 1)
-        reach = jnp.where(spelled, self.depths + 1, 0)
+        # After the committed text, `known` tokens of the history are already in slots, ending at
+        # `anchor`. The other `missing` ones end with the root, so there is at least one.
+        matching = self._matching_slots(history, history.length - 1)
+        reach = jnp.where(matching, self.depths + 1, 0)
         known = reach.max(1)
         anchor = jnp.where(known > 0, reach.argmax(1), ROOT)[:, None]
         missing = history.length - self.committed - known
 
+        # Each row's pass is its missing tokens as a chain below `anchor`, and then the proposal.
+        # Column `c` goes into slot `used + c`, so draft token `i` lands in `root_slot + i + 1`.
         size = proposal.tokens.shape[1]
         column = jnp.arange(self.lead + size)[None, :]
         node = column - (missing[:, None] - 1)  # 0 at the root, negative before it
@@ -128,6 +146,7 @@ class DraftCache:
             taps,
             drawing,
         )
+        # The caller expects the root at index 0, so drop the columns before it.
         wanted = missing[:, None] - 1 + jnp.arange(size + 1)
         return Scores(
             pick(scores.logits, wanted), tuple(pick(t, wanted) for t in scores.taps)

@@ -16,7 +16,7 @@ from specdec.pytrees import pytree, static
 
 @pytree
 class HeadBased(TreeDrafter):
-    """Grows a tree from the target's last hidden state."""
+    """Grows a draft tree from the target's last hidden state."""
 
     kind: ClassVar[str]
 
@@ -46,8 +46,9 @@ class HeadBased(TreeDrafter):
     def _children(
         self, logits: Float[Array, "B W V"], position: Int[Array, " B"], context: Context
     ) -> Children:
-        """The best guesses for the token at `position`, with the target's noise if it is shared."""
+        """The best draft tokens for `position`, chosen with the target's noise if it is shared."""
         scores, ids = shortlist(logits, context.sampling, context.noise, position)
         probs, order = lax.top_k(acceptance_probs(scores, context.sampling), self.branching)
+        # A row with room for only one token gets that as its bonus token, so it drafts nothing.
         probs = jnp.where(context.room[:, None, None] > 1, probs.reshape(*logits.shape[:2], -1), 0)
         return Children(pick(ids, order).reshape(probs.shape), probs)

@@ -48,7 +48,7 @@ class ModelBased(Drafter):
         self, state: DraftState, context: Context
     ) -> tuple[Int[Array, " B"], Bool[Array, " B"]]:
         """The depth that each row has room for, and whether it drafts at all this round."""
-        # The target adds a token of its own, so the last place needs no guess.
+        # The last token that a row has room for will be the bonus token.
         limit = jnp.minimum(self.depth, context.room - 1)
         zeros, ones = jnp.zeros_like(limit), jnp.ones(limit.shape, jnp.float32)
         wanted = self.rule.go_on(state.rule, Progress(zeros, ones, ones, zeros))

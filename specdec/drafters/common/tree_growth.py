@@ -1,4 +1,4 @@
-"""Growing a tree by path probability, level by level, and keeping its best nodes."""
+"""Growing a draft tree by path probability, level by level, and keeping its best nodes."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -41,11 +41,11 @@ class TreeDrafter(Drafter):
 
 @pytree
 class Children:
-    """The `K` best guesses after each of `W` nodes."""
+    """The `K` best draft tokens after each of `W` nodes."""
 
     tokens: Int[Array, "B W K"]
     probs: Float[Array, "B W K"]
-    """Given the parent, and not rising along `K`. 0 marks no guess."""
+    """Acceptance probabilities given the parent, not rising along `K`. 0 marks an empty place."""
     notes: Any = None
     """Arrays of shape `[B, W, K, ...]` that stay with the nodes."""
 
@@ -56,14 +56,17 @@ class Frontier:
 
     tokens: Int[Array, "B W"]
     probs: Float[Array, "B W"]
+    """The acceptance probability of the whole path to each node."""
     steps: Float[Array, "B W"]
-    """Their chances given the parent."""
+    """Their acceptance probabilities given the parent."""
     origins: Int[Array, "B W"]
     """Each parent's place in the previous frontier."""
     ahead: Int[Array, " B"]
     """How many nodes of the tree are at least as likely as the first of these."""
     count: Int[Array, " B"]
+    """How many of the `W` nodes are live. It is 0 once a row has stopped growing."""
     depth: Int[Array, ""]
+    """The depth of these nodes in all rows, which is 1 for the root's children."""
 
 
 def shortlist(
@@ -93,6 +96,7 @@ def best_nodes(
     No child is likelier than its parent and ties keep their order, so every prefix is a tree.
     """
     probs, order = lax.top_k(probs, slots)
+    # Parents are indices into the old order, so find where each of them has moved.
     moved = (pick(parents, order)[:, :, None] == order[:, None, :]).argmax(-1)
     parents = jnp.where(pick(parents, order) == ROOT, ROOT, moved)
     count = (probs > 0).sum(1, dtype=jnp.int32)
@@ -108,13 +112,27 @@ def grow(
     beam: int,
     floor: float = 0.0,
 ) -> tuple[Proposal, Any, _Carry]:
-    """Expands the `beam` likeliest nodes of each level, if their chance is above `floor`.
+    """Grows a draft tree of the drafter's `slots` and `depth`, by beam search.
 
-    `first` holds the root's children. Returns the best `slots` nodes, their notes, and the carry.
+    Args:
+        drafter: Gives the size and the depth of the tree.
+        first: The root's children, with `W` of 1.
+        expand: Gives the children of a frontier, usually by one forward pass, and the new carry.
+        go_on: Says which rows want a frontier expanded.
+        carry: Any state that `expand` needs.
+        beam: How many of each level's likeliest nodes are expanded.
+        floor: Nodes whose path has no more than this acceptance probability are not expanded.
+
+    Returns:
+        The likeliest nodes as a proposal, their notes, and the last carry.
     """
     batch, _, branching = first.tokens.shape
     slots, depth, width = drafter.slots, drafter.depth, beam * branching
 
+    # The pool holds every candidate: tokens, parents, path probabilities, conditional probabilities
+    # and notes. Level `l`, at depth `l + 1`, fills the `width` entries from `l * width` on, where
+    # child `k` of frontier node `w` is entry `w * branching + k`. Parents are indices into the
+    # pool, and a probability of 0 marks an empty entry.
     def flat(values: Array) -> Array:
         return values.reshape(batch, -1, *values.shape[3:])
 
@@ -125,11 +143,12 @@ def grow(
     def choose(pool: tuple, level: Array, alive: Array) -> tuple[Frontier, Array]:
         tokens, _, probs, steps, _ = pool
         best, index = lax.top_k(lax.dynamic_slice_in_dim(probs, level * width, width, 1), beam)
-        # Below the last place in the budget, a node's children cannot make it either.
+        # A node that is not among the best `slots` cannot have a child that is.
         cutoff = lax.top_k(probs, slots)[0].min(1, keepdims=True)
         best = jnp.where(best > jnp.maximum(cutoff, floor), best, 0)
         nodes, count = level * width + index, (best > 0).sum(1, dtype=jnp.int32)
         ahead = (probs >= best[:, :1]).sum(1, dtype=jnp.int32)
+        # By the pool's layout, `index // branching` is the parent's place in its frontier.
         parts = pick(tokens, nodes), best, pick(steps, nodes), index // branching, ahead
         wanted = alive & (level + 1 < depth) & go_on(Frontier(*parts, count, level + 1))
         return Frontier(*parts, count * wanted, level + 1), nodes
@@ -140,6 +159,7 @@ def grow(
         live = (jnp.arange(beam) < frontier.count[:, None])[..., None]
         probs = jnp.where(live, frontier.probs[..., None] * children.probs, 0)
         parents = jnp.broadcast_to(nodes[..., None], probs.shape)
+        # The children of nodes at depth `d` are level `d`.
         pool = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(
                 old, flat(new), frontier.depth * width, 1

@@ -26,7 +26,7 @@ class Eagle(HeadTraining):
 
     Attributes:
         token_weight: The weight of the KL.
-        noise: The reach of uniform noise on the input states, which when drafting are guesses.
+        noise: The range of uniform noise on the input states, which are predictions when drafting.
     """
 
     token_weight: float = 0.1
@@ -45,6 +45,7 @@ class Eagle(HeadTraining):
         marks, sight = batch.marks["answer"], batch.sight
         states = unit_scale(batch.states(model)[-1])
         noise = self.noise * jax.random.uniform(key, states.shape, minval=-1)
+        # The shift by one: each token is paired with the hidden state of its parent.
         before = pick(states + noise.astype(states.dtype), batch.parents)
         before = jnp.where(batch.parents[..., None] == ROOT, 0, before)
         fused = head.fuse(model, before, batch.nodes(sight))

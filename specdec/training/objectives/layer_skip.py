@@ -22,7 +22,7 @@ class LayerSkip(Tuning):
     """Cross-entropy after every layer, through the one head, while layers drop out.
 
     Attributes:
-        dropout: The chance that a row skips the last layer. It falls to 0 at the first.
+        dropout: The probability that a row skips the last layer. It falls to 0 at the first.
         growth: The loss after `n` layers has the weight `n ** growth`. CALM has 1.
         rotation: A batch scores the last layer and every `rotation`-th other, from a random start.
     """

@@ -41,7 +41,7 @@ class Medusa(HeadTraining):
 
     def lay_out(self, row: Row, example: Example, rng: np.random.Generator) -> None:
         text = [*example.prompt, *example.answer]
-        # The first round guesses from the prompt's last token but one.
+        # The first round drafts from the prompt's last token but one.
         first, padded = max(len(example.prompt) - 2, 0), text + [_NO_TOKEN] * self.count
         ahead = [padded[first + 2 + k : len(text) + k] for k in range(self.count)]
         row.mark("answer", row.add(text[:-2])[first:], *ahead)

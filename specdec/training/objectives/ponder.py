@@ -20,7 +20,7 @@ class Ponder(ExitTraining):
     The loss is the expected cross-entropy over the exits, plus `beta * KL(halting || prior)`.
 
     Attributes:
-        prior: The chance of halting at each exit under the geometric prior.
+        prior: The probability of halting at each exit under the geometric prior.
         lens: Trains a lens by the same loss.
     """
 
