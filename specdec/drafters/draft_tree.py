@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import Context, Proposal
+from specdec.contracts import Context, Proposal, Shape
 from specdec.drafters.adaptive.lengths import Progress
 from specdec.drafters.common.acceptance import acceptance_probs
-from specdec.drafters.common.copy_ahead import Scout
 from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased
 from specdec.drafters.common.tree_growth import (
@@ -27,7 +26,7 @@ from specdec.ops.reductions import log_normalizer
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
-_Carry = tuple[Scout, Int[Array, "B W"], Int[Array, "B W D"]]
+_Carry = tuple[DraftCache, Int[Array, "B W"], Int[Array, "B W D"]]
 
 
 @pytree
@@ -43,8 +42,7 @@ class DraftTree(ModelBased, TreeDrafter):
         branching: Children a node.
         beam: Nodes that each pass expands.
         floor: Nodes with no more than this acceptance probability are not expanded.
-        copies: Tokens that each pass also scores, copied from the text as by `Lookup`. Where the
-            draft picks them, the native kernels need no further pass. The tree stays the same.
+        copies: Has no effect. It is accepted so that older code keeps working.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -62,12 +60,10 @@ class DraftTree(ModelBased, TreeDrafter):
         set_integer(self, "branching", 1, min(SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
         set_number(self, "floor", 0, 1)
-        set_integer(self, "copies", 0, 15)
 
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
-        scored = self.depth * max(self.beam, 1 + self.copies)
-        draft_cache = DraftCache.start(model, context, scored, is_chain=False)
+        draft_cache = DraftCache.start(model, context, self.depth * self.beam, is_chain=False)
         return DraftState(
             draft_cache, self.rule.init(context.room.shape[0], self.slots, self.depth)
         )
@@ -76,19 +72,29 @@ class DraftTree(ModelBased, TreeDrafter):
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
         draft_cache = state.draft_cache.catch_up(model, context, active)
-        logits, scout = Scout.at_root(model, draft_cache, context, self.copies, active * limit)
+        # The first pass has no draft tokens yet: it reads the root, and any text before it.
+        empty = Proposal.chain(context.history.tokens[:, :0])
+        root, draft_cache = draft_cache.score(
+            model, context.history, empty, Shape.of(empty), active
+        )
+        root_depth = context.history.length - 1 - draft_cache.committed
         paths = jnp.full((limit.shape[0], self.beam, self.depth), -1)
-        first = self._children(logits, paths[:, :1], jnp.int32(0), context)
+        first = self._children(root.logits, paths[:, :1], jnp.int32(0), context)
         first = dataclasses.replace(first, probs=first.probs * active[:, None, None])
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
-            scout, slots, paths = carry
+            # For each node of the previous frontier, its slot in the draft's KV cache, and the
+            # tokens on its path, which the repetition penalty needs.
+            draft_cache, slots, paths = carry
             paths = pick(paths, frontier.origins).at[:, :, frontier.depth - 1].set(frontier.tokens)
             parents = pick(slots, frontier.origins)
-            logits, slots, scout = scout.score(
-                model, context, frontier, parents, paths[:, 0], limit
+            slots = draft_cache.used[:, None] + jnp.arange(self.beam)
+            depths = jnp.broadcast_to(root_depth[:, None] + frontier.depth, slots.shape)
+            scores, draft_cache = draft_cache.extend(
+                model, frontier.tokens, parents, depths, frontier.count
             )
-            return self._children(logits, paths, frontier.depth, context), (scout, slots, paths)
+            children = self._children(scores.logits, paths, frontier.depth, context)
+            return children, (draft_cache, slots, paths)
 
         def go_on(frontier: Frontier) -> Array:
             # Only the best node counts. A sum would let a node's own descendants decide its place
@@ -97,16 +103,16 @@ class DraftTree(ModelBased, TreeDrafter):
             progress = Progress(jnp.full_like(limit, frontier.depth), *best, frontier.ahead)
             return (frontier.depth < limit) & self.rule.go_on(state.rule, progress)
 
-        roots = jnp.broadcast_to(scout.first_slot[:, None] - 1, paths.shape[:2])
-        proposal, notes, (scout, _, _) = grow(
-            self, first, expand, go_on, (scout, roots, paths), self.beam, self.floor
-        )
+        # The root is in the last slot that the first pass filled.
+        carry = draft_cache, jnp.broadcast_to(draft_cache.used[:, None] - 1, paths.shape[:2]), paths
+        proposal, notes, carry = grow(self, first, expand, go_on, carry, self.beam, self.floor)
+        draft_cache, _, _ = carry
         if notes is not None:
             # The notes hold each node's `q` over its shortlist, and verification needs it by id.
             blank = jnp.full(model.vocab_size, -jnp.inf)
             spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
             proposal = dataclasses.replace(proposal, log_probs=spread(*notes))
-        return proposal, DraftState(scout.draft_cache, self.rule.proposed(state.rule, proposal))
+        return proposal, DraftState(draft_cache, self.rule.proposed(state.rule, proposal))
 
     def _children(
         self,

@@ -12,7 +12,6 @@ from specdec.contracts.trees import fold_paths, with_root
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import admit
 from specdec.drafters.adaptive.costs import Costs, Throughput
-from specdec.drafters.adaptive.gauge import Gauge
 from specdec.drafters.common.acceptance import AcceptanceEstimate, conditional_acceptance
 from specdec.drafters.common.tree_growth import best_nodes
 from specdec.errors import SpecdecError, set_integer, set_number
@@ -31,7 +30,6 @@ class _Merging:
     throughput: Throughput
     slots: Int[Array, "B M"]
     """For each of the members' `M` nodes, in the members' order, its merged slot or -1."""
-    gauge: Gauge | None
 
 
 @pytree
@@ -88,30 +86,10 @@ class Merge(Drafter):
             for member in self.drafters
         )
         estimates = tuple(AcceptanceEstimate.start(batch, member.slots) for member in self.drafters)
-        slots, gauge = jnp.full((batch, self._bounds[-1]), -1), None
-        # Under the rejection rules a seed's tokens depend on the guesses, so those must repeat.
-        if self.costs is not None and self.costs.roofline is not None and context.noise.shared:
-            gauge = Gauge.of(self.costs, batch)
-        return _Merging(states, estimates, Throughput.start(batch), slots, gauge)
+        slots = jnp.full((batch, self._bounds[-1]), -1)
+        return _Merging(states, estimates, Throughput.start(batch), slots)
 
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
-        proposal, state = self._repriced(state)._merged(state, context)
-        if state.gauge is None:
-            return proposal, state
-        count, gauge = state.gauge.start(proposal.count)
-        return dataclasses.replace(proposal, count=count), dataclasses.replace(state, gauge=gauge)
-
-    def observe(self, state: _Merging, context: Context, review: Review) -> _Merging:
-        state = self._repriced(state)._observed(state, context, review)
-        if state.gauge is None:
-            return state
-        tokens = (review.proposal.count + (context.room > 0)).sum()
-        return dataclasses.replace(state, gauge=state.gauge.stop(tokens, review.accepted))
-
-    def _repriced(self, state: _Merging) -> "Merge":
-        return state.gauge.repriced(self, self.costs) if state.gauge and self.costs else self
-
-    def _merged(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         states, estimates, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)
         for index, member in enumerate(self.drafters):
@@ -146,11 +124,9 @@ class Merge(Drafter):
         both_live = live[:, :, None] & proposal.live[:, None, :]
         kept = both_live & (twin[:, :, None] == order[:, None, :])
         slots = jnp.where(kept.any(-1), kept.argmax(-1), -1)
-        return proposal, _Merging(
-            tuple(states), tuple(estimates), state.throughput, slots, state.gauge
-        )
+        return proposal, _Merging(tuple(states), tuple(estimates), state.throughput, slots)
 
-    def _observed(self, state: _Merging, context: Context, review: Review) -> _Merging:
+    def observe(self, state: _Merging, context: Context, review: Review) -> _Merging:
         # Member's slot -> merged slot -> scored slot, as this may itself be inside a combinator.
         # The entry in front keeps -1 as -1.
         slots = pick(with_root(review.slots, -1), state.slots + 1)
@@ -164,7 +140,7 @@ class Merge(Drafter):
         if self.costs is not None:
             cost = self.costs.of_pass(review.proposal.count, len(context.room))
             throughput = throughput.after(review.accepted + 1, cost)
-        return _Merging(tuple(states), estimates, throughput, state.slots, state.gauge)
+        return _Merging(tuple(states), estimates, throughput, state.slots)
 
     def report(self, state: _Merging) -> dict[str, Array]:
         pairs = zip(self.drafters, state.states, strict=True)

@@ -21,7 +21,7 @@ INTERFACE_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_HANDLERS = ("specdec_linear", "specdec_attention", "specdec_keep_path", "specdec_clock")
+_HANDLERS = ("specdec_linear", "specdec_attention", "specdec_keep_path")
 _loading = threading.Lock()
 
 

@@ -20,7 +20,6 @@ from specdec.contracts import (
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import check_shapes
 from specdec.decoding.statistics import Stats
-from specdec.drafters.adaptive.costs import replace_costs
 from specdec.ops.reductions import at_token
 from specdec.pytrees import pytree
 from specdec.results import Result
@@ -66,8 +65,6 @@ def check_drafter(
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
     listed = as_list(prompts)[0]
     checked = drafter if isinstance(drafter, Drafter) else drafter(target)
-    # Runs are compared proposal by proposal, so none may follow the clock.
-    checked = replace_costs(checked, lambda costs: dataclasses.replace(costs, roofline=None))
     seeds = list(range(len(listed)))
 
     def run(

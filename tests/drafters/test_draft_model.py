@@ -97,37 +97,6 @@ def test_a_trees_cache_stays_right(target, sampling):
     assert stats.tokens_per_round == 4
 
 
-@pytree
-class Counted(specdec.Model):
-    """Its cache counts each row's passes."""
-
-    model: specdec.Model
-    vocab_size = 32
-
-    def init_cache(self, batch, capacity, slots):
-        return self.model.init_cache(batch, capacity, slots), jnp.zeros(batch, jnp.int32)
-
-    def extend(self, cache, nodes, taps=()):
-        scores, inner = self.model.extend(cache[0], nodes, taps)
-        return scores, (inner, cache[1] + (nodes.count > 0))
-
-    def commit(self, cache, count, path=None):
-        return self.model.commit(cache[0], count, path), cache[1]
-
-
-def test_copies_save_passes_and_leave_the_trees_alone(target):
-    def played(copies):
-        drafter = drafters.DraftTree(Counted(target), 7, 6, 2, 2, copies=copies, floor=0.2)
-        options = {"sampling": Sampling(0.05), "seed": 0, "max_new_tokens": 56, "eager": False}
-        steps = list(specdec.rounds(target, [3, 1, 4], drafter=drafter, **options))
-        return [(step.guesses, step.parents) for step in steps], steps[-1].state.draft_cache.cache[
-            1
-        ]
-
-    (trees, passes), (same, fewer) = played(0), played(3)
-    assert same == trees and fewer < passes
-
-
 def test_second_choices_pay(target, draft):
     prompts = random_prompts(np.random.default_rng(0), 16)
     chain, tree = (

@@ -1,7 +1,5 @@
 """The drafters that run no model, and the combinators."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import pytest
 import specdec
 from specdec import Proposal, Sampling, drafters, pytree
 from specdec.contracts import History
-from specdec.drafters.adaptive import gauge
 from specdec.drafters.adaptive.pass_times import fit_roofline, roofline_curve
 from specdec.drafters.lookup import match_lengths
 from specdec.models import random_transformer
@@ -171,23 +168,14 @@ def test_auto_takes_fewer_slots_where_dead_ones_cost_too(target):
 def test_measured_costs_are_relative_and_never_fall(target, draft):
     costs = drafters.Costs.measure(target, draft)
     assert costs.widths[0] == 1 and (np.diff(costs.widths) >= 0).all() and costs.draft_step > 0
-    assert (costs.roofline is not None) == target.native
     timed = drafters.Merge([drafters.Lookup()], costs=costs)
     assert_same(run(target, [[1, 2, 1, 2]], drafter=timed), run(target, [[1, 2, 1, 2]]))
 
 
-def test_the_gauge_finds_a_machine_that_has_changed(monkeypatch):
-    now, rows = np.array([2**32 - 1000], np.uint32), np.zeros(1, np.int32)
-    monkeypatch.setattr(gauge, "read_clock", lambda passing: (passing, now.copy()))
-    stale = drafters.Costs(np.ones(16), roofline=np.float32([0.15, 0.01]))
-    found = gauge.Gauge.of(stale, 1)
-    for tokens in (3, 12, 5) * 6:
-        found = found.start(rows)[1]
-        now += int(1e6 * roofline_curve([0.06, 0.01], tokens))
-        found = found.stop(jnp.int32(tokens), rows)
-    other = dataclasses.replace(stale, roofline=np.float32([1, 1]))
-    repriced, untouched = found.repriced([stale, other], stale)
-    assert repriced.widths[11] == pytest.approx(2.03, rel=0.15) and untouched.widths[11] == 1
+def test_arguments_without_effect_are_still_accepted(draft):
+    costs = drafters.Costs([1.0, 1.5], roofline=np.float32([0.15, 0.01]))
+    assert costs.of_pass(jnp.arange(2), 1).tolist() == [1, 1.5]
+    assert drafters.DraftTree(draft, copies=4).slots == drafters.DraftTree(draft).slots
 
 
 def test_one_lucky_reading_barely_moves_the_fitted_costs():

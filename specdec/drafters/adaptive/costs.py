@@ -1,14 +1,10 @@
 """What forward passes cost on this device, for drafters that weigh tokens against time."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specdec import ops
 from specdec.contracts import Model
 from specdec.drafters.adaptive.pass_times import (
     fit_roofline,
@@ -17,10 +13,8 @@ from specdec.drafters.adaptive.pass_times import (
     roofline_curve,
 )
 from specdec.errors import SpecdecError, check_integer
-from specdec.models.sharding import mesh_of
 from specdec.pytrees import pytree, static
 
-_Part = TypeVar("_Part")
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 _DECAY = 0.95
 
@@ -35,7 +29,7 @@ class Costs:
         draft_step: One pass of the draft model.
         batch_size: The rows that they were measured with. For another batch they are rescaled, as
             if only a pass's total of tokens mattered. None takes them as they are.
-        roofline: Set by `measure` on the native kernels. `Merge` then goes on timing the passes.
+        roofline: Has no effect. It is accepted so that older code keeps working.
     """
 
     widths: Float[Array, " W"]
@@ -66,15 +60,12 @@ class Costs:
         plans = [(target, _WIDTHS)] + ([] if draft is None else [(draft, (1,))])
         verifying, *steps = pass_seconds(plans, batch_size, repeats, limit=3)
         # XLA picks its matrix kernel by the width, so its times do not follow a roofline.
-        widths, roofline = rising_curve(verifying, _WIDTHS[-1]), None
+        widths = rising_curve(verifying, _WIDTHS[-1])
         if target.skips_dead_tokens:
             fitted = fit_roofline({batch_size * width: time for width, time in verifying.items()})
             widths = roofline_curve(fitted, batch_size * np.arange(1, _WIDTHS[-1] + 1))
-            # Devices that share a pass must not each follow a clock of their own.
-            if ops.native_available() and mesh_of(target) is None:
-                roofline = jnp.asarray(fitted, jnp.float32)
         step = steps[0][1] if steps else 0.0
-        return cls(widths / widths[0], step / widths[0], batch_size, roofline)
+        return cls(widths / widths[0], step / widths[0], batch_size)
 
     def of_pass(self, guesses: Int[Array, "..."], batch: int) -> Float[Array, "..."]:
         """The cost of verifying that many draft tokens in each of `batch` rows."""
@@ -86,15 +77,6 @@ class Costs:
 
         # The root adds one token to the pass. The result is relative to a plain step at this batch.
         return at((guesses + 1) * scale) * widths[0] / at(scale)
-
-
-def replace_costs(part: _Part, change: Callable[[Costs], Costs]) -> _Part:
-    """A plug-in with `change` applied to all the costs in it."""
-    return jax.tree.map(
-        lambda node: change(node) if isinstance(node, Costs) else node,
-        part,
-        is_leaf=lambda node: isinstance(node, Costs),
-    )
 
 
 @pytree

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from specdec.contracts import Cache, Model, Nodes
 from specdec.decoding.hosts import from_first_host
 
-ROOFLINE_POWER = 4
+_ROOFLINE_POWER = 4
 """How sharply a pass turns from the limit of memory to that of arithmetic."""
 _CACHED_TOKENS = 64
 _READING_SECONDS, _MOST_PASSES = 0.03, 16
@@ -95,7 +95,7 @@ def fit_roofline(seconds: dict[int, float]) -> np.ndarray:
 def roofline_curve(roofline: Any, tokens: Any) -> Any:
     """The seconds of passes over that many tokens."""
     memory, arithmetic = roofline[0], roofline[1] * np.asarray(tokens)
-    return (memory**ROOFLINE_POWER + arithmetic**ROOFLINE_POWER) ** (1 / ROOFLINE_POWER)
+    return (memory**_ROOFLINE_POWER + arithmetic**_ROOFLINE_POWER) ** (1 / _ROOFLINE_POWER)
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "slots"))

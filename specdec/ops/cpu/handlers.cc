@@ -1,6 +1,5 @@
 // The library's entry points: they check XLA's buffers and pick an instruction set.
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <initializer_list>
 #include <string>
@@ -18,7 +17,6 @@ namespace ffi = xla::ffi;
 using Floats3 = ffi::Buffer<ffi::F32, 3>;
 using Floats4 = ffi::Buffer<ffi::F32, 4>;
 using Floats5 = ffi::Buffer<ffi::F32, 5>;
-using Words1 = ffi::Buffer<ffi::U32, 1>;
 using Words3 = ffi::Buffer<ffi::U32, 3>;
 using Ints1 = ffi::Buffer<ffi::S32, 1>;
 using Ints2 = ffi::Buffer<ffi::S32, 2>;
@@ -190,17 +188,6 @@ ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, ffi::RemainingAr
   return ffi::Error::Success();
 }
 
-ffi::Error run_clock(Ints1 passing, ffi::Result<Ints1> passed, ffi::Result<Words1> now) {
-  const size_t size = passing.element_count();
-  if (passed->element_count() != size || now->element_count() != size) {
-    return ffi::Error::InvalidArgument("specdec_clock: the shapes differ");
-  }
-  const auto time = std::chrono::steady_clock::now().time_since_epoch();
-  std::copy_n(passing.typed_data(), size, passed->typed_data());
-  std::fill_n(now->typed_data(), size, static_cast<uint32_t>(time / std::chrono::microseconds(1)));
-  return ffi::Error::Success();
-}
-
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -246,9 +233,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     specdec_keep_path, run_keep_path,
     ffi::Ffi::Bind().Arg<Ints1>().Arg<Ints2>().Arg<Ints1>().RemainingArgs().RemainingRets());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_clock, run_clock,
-                              ffi::Ffi::Bind().Arg<Ints1>().Ret<Ints1>().Ret<Words1>());
 
 extern "C" {
 
