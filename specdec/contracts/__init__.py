@@ -1,10 +1,10 @@
 """What models, drafters and verifiers promise each other.
 
 In each round, a `Drafter` proposes a tree of draft tokens, the target `Model` scores all of them in
-one forward pass, and a `Verifier` accepts one path and draws a bonus token after it. The *root* of
-the tree is the last token of the text so far, which is not yet in the target's KV cache. A *slot*
-is the index of a draft token. Arrays that also cover the root have it at index 0, and slot `i` at
-`i + 1`.
+one forward pass, and a `Verifier` accepts one path and draws a bonus token after it. That term also
+covers the token that replaces a rejected one. The *root* of the tree is the last token of the text
+so far, which is not yet in the target's KV cache. A *slot* is the index of a draft token. Arrays
+that also cover the root have it at index 0, and slot `i` at `i + 1`.
 
 Axes: `B` rows of the batch, `T` tokens in one forward pass, `S` tentative slots of a KV cache, `N`
 slots of a proposal, `D` its greatest depth, `C` the capacity of a text, `V` the vocabulary, `H` the
