@@ -18,13 +18,13 @@ from typing import Any
 import jax
 import numpy as np
 from absl import app, flags
+from common import programs
 from common.experiment import Experiment
 from common.launcher import launch
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from specdec import drafters
-from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.decoding.decode import make_decoder
 from specdec.models import Transformer, random_transformer

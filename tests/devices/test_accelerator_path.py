@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import specdec
+from experiments.common import programs
 from specdec import drafters
-from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.models import TransformerConfig, attention, random_transformer
 from specdec.runtime import scheduling

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import specdec
+from experiments.common import programs
 from specdec import Sampling, SpecdecError, drafters
-from specdec.analysis import programs
 from specdec.decoding import parallel
 from specdec.io.tensors import StoredTensor
 from specdec.models import TransformerConfig, random_transformer
