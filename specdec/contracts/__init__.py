@@ -28,28 +28,3 @@ from specdec.contracts.noise import Noise
 from specdec.contracts.sampling import Sampling
 from specdec.contracts.trees import MOST_SLOTS, ROOT, Proposal, Shape
 from specdec.contracts.verifier import Outcome, Verifier
-
-__all__ = [
-    "MOST_SLOTS",
-    "ROOT",
-    "Cache",
-    "Context",
-    "Distributions",
-    "Drafter",
-    "Drawing",
-    "HeadStart",
-    "History",
-    "Model",
-    "ModelInfo",
-    "Nodes",
-    "Noise",
-    "Outcome",
-    "Proposal",
-    "Review",
-    "Sampling",
-    "Scores",
-    "Shape",
-    "State",
-    "TextCodec",
-    "Verifier",
-]
