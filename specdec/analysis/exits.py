@@ -88,7 +88,7 @@ def combined(
 
 
 def auroc(scores: Float[np.ndarray, " N"], truth: Bool[np.ndarray, " N"]) -> float:
-    """The chance that a true case scores above a false one. 0.5 is guessing, or too few cases."""
+    """How often a true case scores above a false one. 0.5 means no skill, or too few cases."""
     if truth.all() or not truth.any():
         return 0.5
     found = stats.mannwhitneyu(scores[truth], scores[~truth], method="asymptotic").statistic

@@ -27,19 +27,19 @@ def damage(found: Mapping[int | str, Closeness]) -> Figure:
 
 
 def picture(found: Picture, tokens: int = 14) -> Figure:
-    """The first `tokens` columns of `Probe.picture`. Guesses that are the real token are bold."""
+    """The first `tokens` columns of `Probe.picture`. Predictions of the real token are bold."""
     answer, rows = found.answer[:tokens], len(found.layers)
     figure = Figure(figsize=(1.6 + 0.62 * len(answer), 1 + 0.19 * rows), layout="constrained")
     axes, chances = figure.subplots(), found.chances[:, :tokens]
     image = axes.imshow(chances, "Blues", vmin=0, vmax=1, origin="lower", aspect="auto")
     for (row, column), chance in np.ndenumerate(chances):
-        guess = found.guesses[row][column]
+        token = found.guesses[row][column]
         axes.text(
             column,
             row,
-            _shown(guess),
+            _shown(token),
             color="white" if chance > 0.55 else "black",
-            weight="bold" if guess == answer[column] else "normal",
+            weight="bold" if token == answer[column] else "normal",
             ha="center",
             va="center",
             fontsize=6.5,

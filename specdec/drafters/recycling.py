@@ -8,12 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Context, Model, Proposal, Review
 from specdec.contracts.trees import with_root
-from specdec.drafters.common.tree_growth import (
-    Children,
-    Frontier,
-    TreeDrafter,
-    grow,
-)
+from specdec.drafters.common.tree_growth import Children, Frontier, TreeDrafter, grow
 from specdec.errors import SpecdecError
 from specdec.ops.reductions import top_k
 from specdec.ops.rows import pick

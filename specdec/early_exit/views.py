@@ -4,9 +4,8 @@ import dataclasses
 import re
 from collections.abc import Iterable
 
-from jaxtyping import Array
-
-from specdec.contracts import Model, ModelInfo, Nodes, Scores
+from specdec.contracts import ModelInfo, Nodes, Scores
+from specdec.contracts.model import ModelWrapper
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
 from specdec.early_exit.parts import SUBLAYERS, check_transformer, only
 from specdec.errors import SpecdecError, check_integer
@@ -15,7 +14,7 @@ from specdec.pytrees import pytree, static
 
 
 @pytree
-class Derived(Model):
+class Derived(ModelWrapper):
     """A model that runs part of a transformer."""
 
     model: Transformer
@@ -27,14 +26,6 @@ class Derived(Model):
     @property
     def vocab_size(self) -> int:
         return self.model.vocab_size
-
-    @property
-    def max_context(self) -> int:
-        return self.model.max_context
-
-    @property
-    def skips_dead_tokens(self) -> bool:
-        return self.model.skips_dead_tokens
 
 
 @pytree
@@ -101,9 +92,6 @@ class View(Derived):
             through_lens(self.heads, self._end, states[-1], nodes.count), nodes.count
         )
         return Scores(logits, tuple(states[tap] for tap in taps)), cache
-
-    def commit(self, cache: KVCache, count: Array, path: Array | None = None) -> KVCache:
-        return self.model.commit(cache, count, path)
 
     @property
     def _kept(self) -> list[tuple[str, ...]]:

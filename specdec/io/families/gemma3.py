@@ -1,10 +1,7 @@
 """Gemma 3, whose sliding-window layers have rotary settings of their own."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    blueprint,
-    read_cap,
-)
+from specdec.io.families.common import blueprint, read_cap
 from specdec.io.families.fields import Fields
 from specdec.io.families.gemma2 import GEMMA, gemma_like
 from specdec.io.families.rope import read_rope

@@ -1,10 +1,7 @@
 """GPT-2."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    ACTIVATIONS,
-    MOST_LAYERS,
-)
+from specdec.io.families.common import ACTIVATIONS, MOST_LAYERS
 from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming, TransformerBlueprint
 from specdec.models import TransformerConfig

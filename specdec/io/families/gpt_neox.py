@@ -1,11 +1,7 @@
 """GPT-NeoX and Pythia."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    ACTIVATIONS,
-    blueprint,
-    read_sizes,
-)
+from specdec.io.families.common import ACTIVATIONS, blueprint, read_sizes
 from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming
 from specdec.io.families.rope import read_rope, rope_section

@@ -3,12 +3,7 @@
 import dataclasses
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    MOST_LAYERS,
-    SILU,
-    read_depth,
-    read_sizes,
-)
+from specdec.io.families.common import MOST_LAYERS, SILU, read_depth, read_sizes
 from specdec.io.families.fields import Fields
 from specdec.io.families.mamba import MAMBA, STATE_SPACE, read_step_rank
 from specdec.io.families.naming import TransformerBlueprint

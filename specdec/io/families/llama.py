@@ -3,12 +3,7 @@
 from typing import Any
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    ACTIVATIONS,
-    blueprint,
-    plain_rope,
-    read_sizes,
-)
+from specdec.io.families.common import ACTIVATIONS, blueprint, plain_rope, read_sizes
 from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming
 

@@ -6,10 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from specdec.io.blueprint import Blueprint, Recipe
-from specdec.io.families.common import (
-    SILU,
-    read_depth,
-)
+from specdec.io.families.common import SILU, read_depth
 from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming, TransformerBlueprint, interleave
 from specdec.models import MambaConfig

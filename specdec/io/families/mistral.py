@@ -1,10 +1,7 @@
 """Mistral: a Llama with a sliding window."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    blueprint,
-    read_window,
-)
+from specdec.io.families.common import blueprint, read_window
 from specdec.io.families.fields import Fields
 from specdec.io.families.llama import LLAMA, llama_like
 

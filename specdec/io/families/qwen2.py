@@ -1,11 +1,7 @@
 """Qwen2 and Qwen2.5: a Llama with biases on queries, keys and values."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    blueprint,
-    read_window,
-    read_windows,
-)
+from specdec.io.families.common import blueprint, read_window, read_windows
 from specdec.io.families.fields import Fields
 from specdec.io.families.llama import LLAMA, llama_like
 

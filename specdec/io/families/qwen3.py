@@ -1,9 +1,7 @@
 """Qwen3: a Llama that normalises each query and key."""
 
 from specdec.io.blueprint import Blueprint
-from specdec.io.families.common import (
-    blueprint,
-)
+from specdec.io.families.common import blueprint
 from specdec.io.families.fields import Fields
 from specdec.io.families.llama import LLAMA, llama_like
 from specdec.io.families.qwen2 import qwen_windows
