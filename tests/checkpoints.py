@@ -6,6 +6,8 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from specdec.io.families.multimodal import MULTIMODAL
+
 VOCAB = 101
 CONTEXT = 64
 
@@ -44,6 +46,11 @@ SETTINGS = {
     | dict(num_key_value_heads=2, mamba_d_state=5, attn_layer_period=2, attn_layer_offset=1)
     | dict(num_experts=3, expert_layer_offset=0),
 }
+_TOWER = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+# The outer config of a multimodal checkpoint. Its text model gets the settings above.
+WRAPPERS = {
+    "gemma3": dict(vision_config=_TOWER | dict(image_size=8, patch_size=4), mm_tokens_per_image=4),
+}
 
 
 def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="1GB", **settings):
@@ -51,8 +58,13 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if family in MULTIMODAL:
+        text = SETTINGS[MULTIMODAL[family]] | settings
+        config = transformers.AutoConfig.for_model(family, text_config=text, **WRAPPERS[family])
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    else:
+        config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | settings)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in model.parameters():

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Recipe
 from specdec.io.families import read_blueprint
+from specdec.io.families.multimodal import text_config
 from specdec.io.families.naming import TransformerBlueprint
 from specdec.io.files import read_json, write_json
 from specdec.io.hub import CONFIG
@@ -42,11 +43,12 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
 
 
 def describe(model: Transformer) -> dict[str, Any]:
-    """The model's config.json: that of its checkpoint, or else a Llama's."""
+    """The model's config.json: that of its checkpoint's text model, or else a Llama's."""
     config = model.config
     if model.info.folder is not None:
-        entries = read_json(Path(model.info.folder) / CONFIG)
+        entries = text_config(read_json(Path(model.info.folder) / CONFIG))
         entries.pop("torch_dtype", None)
+        entries.pop("quantization_config", None)
     else:
         entries = {
             "model_type": "llama",

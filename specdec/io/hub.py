@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id
 
 from specdec.errors import SpecdecError
-from specdec.io.tensors import INDEX, files_in, weight_files
+from specdec.io.tensors import INDEX, Select, files_in, select_all, weight_files
 
 CONFIG = "config.json"
 # tokenizer.json comes last, so that its presence in the cache vouches for the others.
@@ -24,10 +24,13 @@ _SMALL_FILES = (
 _TIMEOUT_SECONDS = 20
 
 
-def find_checkpoint(name: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
+def find_checkpoint(
+    name: str, revision: str | None, vet: Callable[[Path], object], select: Select = select_all
+) -> Path:
     """The folder of a checkpoint. A complete cached copy is used without asking the hub.
 
     `vet` sees the folder as soon as it has config.json, and can spare a download by raising.
+    Shards that hold none of the tensors that `select` wants are not downloaded.
     """
     if revision is not None and not (isinstance(revision, str) and revision):
         raise SpecdecError(f"revision must name a branch, tag or commit, not {revision!r:.60}.")
@@ -48,11 +51,11 @@ def find_checkpoint(name: str, revision: str | None, vet: Callable[[Path], objec
             "Check the spelling."
         ) from error
 
-    cached = _cached_weights(name, revision)
+    cached = _cached_weights(name, revision, select)
     if cached and (cached / _SMALL_FILES[-1]).is_file():
         return cached
     try:
-        return _download(name, revision, vet)
+        return _download(name, revision, vet, select)
     except SpecdecError:
         raise
     except Exception as error:  # The HTTP client, and so its errors, vary with the hub's version.
@@ -61,20 +64,22 @@ def find_checkpoint(name: str, revision: str | None, vet: Callable[[Path], objec
         raise _explain(error, name, revision) from error
 
 
-def _cached_weights(name: str, revision: str | None) -> Path | None:
-    """The cached folder, if it has the config and all of the weights."""
+def _cached_weights(name: str, revision: str | None, select: Select) -> Path | None:
+    """The cached folder, if it has the config and all of the selected weights."""
     config = hub.try_to_load_from_cache(name, CONFIG, revision=revision)
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
     present = files_in(folder)
     try:
-        return folder if present.issuperset(weight_files(folder, present, name)) else None
+        return folder if present.issuperset(weight_files(folder, present, name, select)) else None
     except SpecdecError:
         return None
 
 
-def _download(name: str, revision: str | None, vet: Callable[[Path], object]) -> Path:
+def _download(
+    name: str, revision: str | None, vet: Callable[[Path], object], select: Select
+) -> Path:
     listing = hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
     present = {file.rfilename for file in listing.siblings or ()}
     if CONFIG not in present:
@@ -85,7 +90,7 @@ def _download(name: str, revision: str | None, vet: Callable[[Path], object]) ->
     for file in _SMALL_FILES:
         if file in present:
             hub.hf_hub_download(name, file, revision=folder.name)
-    for file in weight_files(folder, present, name):
+    for file in weight_files(folder, present, name, select):
         hub.hf_hub_download(name, file, revision=folder.name)
     return folder
 

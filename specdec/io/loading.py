@@ -16,6 +16,7 @@ from specdec.io import memory, saved
 from specdec.io import offload as offloading
 from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
+from specdec.io.families.multimodal import text_config, text_names
 from specdec.io.files import damaged, read_json
 from specdec.io.hub import CONFIG, find_checkpoint
 from specdec.io.tensors import list_tensors
@@ -67,9 +68,9 @@ def load(
     if saved.holds_heads(name):
         return cast(Any, saved.load_heads(name, precision))
     describe = functools.partial(_describe, name, None if paged else placement)
-    folder = find_checkpoint(name, revision, vet=describe)
+    folder = find_checkpoint(name, revision, vet=describe, select=text_names)
 
-    blueprint, tensors = describe(folder).adapt(list_tensors(folder))
+    blueprint, tensors = describe(folder).adapt(list_tensors(folder, text_names))
     recipes, structure = jax.tree.flatten(blueprint.recipes())
     try:
         check_tensors(recipes, tensors)
@@ -171,7 +172,7 @@ def _check_memory(
 def _eos_ids(folder: Path, vocab_size: int) -> tuple[int, ...]:
     """The ids that end an answer, less those that the model cannot produce."""
     for path in (folder / "generation_config.json", folder / CONFIG):
-        entry = read_json(path).get("eos_token_id")
+        entry = text_config(read_json(path)).get("eos_token_id")
         if entry is not None:
             ids = entry if isinstance(entry, list) else [entry]
             if any(type(token) is not int for token in ids):

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 import jax.numpy as jnp
@@ -16,6 +16,13 @@ from specdec.io.files import damaged, read_json
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+
+Select = Callable[[Collection[str]], dict[str, str]]
+"""Given the names of all tensors, maps each one that is wanted to the name it is to have."""
+
+
+def select_all(names: Collection[str]) -> dict[str, str]:
+    return {name: name for name in names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +52,14 @@ class StoredTensor:
             raise damaged(self.path, error) from error
 
 
-def weight_files(folder: Path, present: Collection[str], name: str) -> list[str]:
-    """The files that hold the weights, given the names of those `present` in the model `name`."""
+def weight_files(
+    folder: Path, present: Collection[str], name: str, select: Select = select_all
+) -> list[str]:
+    """The files that hold the selected weights, of those `present` in the model `name`."""
     if SINGLE in present:
         return [SINGLE]
     if INDEX in present:
-        return _shards(folder / INDEX)
+        return _shards(folder / INDEX, select)
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for file in present):
         raise SpecdecError(
             f"{name} has its weights only as pickle files, which can run code and are never "
@@ -63,15 +72,19 @@ def weight_files(folder: Path, present: Collection[str], name: str) -> list[str]
     )
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor in the folder's checkpoint. Reads only the headers."""
+def list_tensors(folder: Path, select: Select = select_all) -> dict[str, StoredTensor]:
+    """The selected tensors of the folder's checkpoint. Reads only the headers."""
     tensors: dict[str, StoredTensor] = {}
-    for file in weight_files(folder, files_in(folder), str(folder)):
+    for file in weight_files(folder, files_in(folder), str(folder), select):
         for name, tensor in _read_header(folder / file).items():
             if name in tensors:
                 raise damaged(tensor.path, f"{name!r} is also in {tensors[name].path.name}")
             tensors[name] = tensor
-    return tensors
+    selected: dict[str, StoredTensor] = {}
+    for name, new_name in select(tensors).items():
+        if selected.setdefault(new_name, tensors[name]) is not tensors[name]:
+            raise damaged(tensors[name].path, f"{name!r} is also stored under another prefix")
+    return selected
 
 
 def files_in(folder: Path) -> set[str]:
@@ -81,7 +94,7 @@ def files_in(folder: Path) -> set[str]:
         raise SpecdecError(f"Cannot list {folder}: {error}. Check its permissions.") from error
 
 
-def _shards(index: Path) -> list[str]:
+def _shards(index: Path, select: Select) -> list[str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise damaged(index, "it has no weight_map")
@@ -89,7 +102,7 @@ def _shards(index: Path) -> list[str]:
         is_shard = isinstance(file, str) and file.endswith(".safetensors")
         if not is_shard or PurePosixPath(file).name != file or "\\" in file:
             raise damaged(index, f"{file!r:.80} is not a safetensors file in the same folder")
-    return sorted(set(places.values()))
+    return sorted({places[name] for name in select(places)})
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -7,7 +7,7 @@ import pytest
 
 from specdec import ops
 from specdec.errors import SpecdecError
-from specdec.io.families import FAMILIES, read_blueprint
+from specdec.io.families import FAMILIES, MULTIMODAL, read_blueprint
 from specdec.io.loading import load
 from tests import checkpoints
 from tests.checkpoints import edit_json, reference_logits, write_checkpoint
@@ -25,7 +25,7 @@ LLAMA3 = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
 # The family, settings for transformers 5, and fields that then rewrite its config.json.
-VARIANTS = {family: (family, {}, None) for family in FAMILIES} | {
+VARIANTS = {family: (family, {}, None) for family in [*FAMILIES, *MULTIMODAL]} | {
     "llama, biases and a tied head": (
         "llama",
         dict(attention_bias=True, mlp_bias=True, tie_word_embeddings=True, num_key_value_heads=6),

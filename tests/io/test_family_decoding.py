@@ -8,7 +8,7 @@ import pytest
 import specdec
 from specdec import Proposal, Sampling, drafters
 from specdec.contracts import Noise
-from specdec.io.families import FAMILIES
+from specdec.io.families import FAMILIES, MULTIMODAL
 from tests.checkpoints import CONTEXT, VOCAB, reference_logits, write_checkpoint
 
 PROMPTS = [[5, 17, 40, 3, 99, 61, 8, 23, 77, 12, 30], [7]]
@@ -37,7 +37,14 @@ def noise_for(positions):
     return jax.vmap(lambda at: noise.gumbel(at, VOCAB), 1, 1)(positions)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# A text model that is published inside a multimodal checkpoint is tested there.
+PUBLISHED = [family for family in [*FAMILIES, *MULTIMODAL] if family not in MULTIMODAL.values()]
+QUICK = ("llama", "mistral", "gemma2", "gpt2", "gpt_neox", "mamba", "jamba", "qwen2", "qwen3")
+
+
+@pytest.mark.parametrize(
+    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in PUBLISHED]
+)
 def test_tokens_are_those_of_transformers_with_and_without_speculation(tmp_path, family):
     model = specdec.load(write_checkpoint(tmp_path, family))
     places = np.array([len(prompt) + np.arange(30) for prompt in PROMPTS])

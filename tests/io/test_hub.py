@@ -93,6 +93,18 @@ def test_only_needed_files_are_fetched_and_only_once(hub, capsys, revision):
     assert hub.requests == []
 
 
+def test_a_shard_without_tensors_of_the_text_model_is_not_fetched(hub):
+    index = hub.folder / "model.safetensors.index.json"
+    places = json.loads(index.read_text())["weight_map"]
+    edit_json(index, weight_map=places | {"mtp.fc.weight": "mtp.safetensors"})
+    (hub.folder / "mtp.safetensors").write_text("unused")
+    load(NAME)
+    assert "mtp.safetensors" not in fetched(hub)
+    hub.requests.clear()
+    load(NAME)
+    assert hub.requests == []
+
+
 @pytest.mark.parametrize("lost", ["model-00002-*", "tokenizer.json"])
 def test_an_incomplete_cache_is_completed(hub, tmp_path, lost):
     load(NAME)

@@ -18,6 +18,7 @@ from specdec.io.families import (
     qwen3,
 )
 from specdec.io.families.fields import Fields
+from specdec.io.families.multimodal import MULTIMODAL, text_config
 
 FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "llama": llama.read,
@@ -35,12 +36,12 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
 
 
 def read_blueprint(config: dict[str, Any]) -> Blueprint:
-    """The model that the content of config.json describes."""
-    fields = Fields(config)
-    supported = f"The supported model types are {', '.join(FAMILIES)}."
-    for name in ("quantization_config", "quantization", "compression_config"):
-        if fields.get(name):
-            raise SpecdecError(f"{quantized_elsewhere(f'it has a {name}')} {supported}")
+    """The text model that the content of config.json describes.
+
+    A family that can load quantized weights says so by reading `quantization_config`.
+    """
+    fields = Fields(text_config(config))
+    supported = f"The supported model types are {', '.join([*FAMILIES, *MULTIMODAL])}."
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise SpecdecError(f"The model_type {kind!r:.60} is not supported. {supported}")
@@ -57,5 +58,8 @@ def read_blueprint(config: dict[str, Any]) -> Blueprint:
             "model is a plain one of these, delete auto_map from a copy."
         )
     blueprint = FAMILIES[kind](fields)
+    for name in ("quantization_config", "quantization", "compression_config"):
+        if name in fields.unread():
+            raise SpecdecError(f"{quantized_elsewhere(f'it has a {name}')} {supported}")
     fields.refuse_unread()
     return blueprint

@@ -69,11 +69,18 @@ class Fields:
         """Marks fields that are known to have no effect."""
         self._read.update(names)
 
+    def fill(self, **defaults: Any) -> None:
+        """Sets the fields that the config leaves out."""
+        self._values = {**defaults, **self._values}
+
+    def unread(self) -> dict[str, Any]:
+        """The fields that are set, and that nobody has read."""
+        return {k: value for k, value in self._values.items() if value and k not in self._read}
+
     def refuse_unread(self, *, all_matter: bool = False) -> None:
         """Raises for a field that nobody read, if it is set and could change the logits."""
-        for name, value in self._values.items():
-            matters = all_matter or (_ARITHMETIC.search(name) and not _BOOKKEEPING.search(name))
-            if value and matters and name not in self._read:
+        for name, value in self.unread().items():
+            if all_matter or (_ARITHMETIC.search(name) and not _BOOKKEEPING.search(name)):
                 raise SpecdecError(
                     f"{self._prefix + name!r:.80} is {value!r:.80}, which specdec does not "
                     "implement for this architecture. If it has no effect, delete it from a copy."

@@ -8,6 +8,9 @@ from specdec.io.families.rope import read_rope
 
 
 def read(fields: Fields) -> Blueprint:
+    # The published multimodal configs leave even these out.
+    fields.fill(vocab_size=262_208, num_attention_heads=8)
+    fields.fill(hidden_size=2304, intermediate_size=9216, num_hidden_layers=26)
     by_kind = fields.section("rope_parameters")
     full, local = by_kind.section("full_attention"), by_kind.section("sliding_attention")
     by_kind.refuse_unread(all_matter=True)
