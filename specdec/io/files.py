@@ -1,13 +1,23 @@
-"""Reads the small text files of a checkpoint, and writes any file atomically."""
+"""Turns bytes into text, reads the small files of a checkpoint, and writes files atomically."""
 
 import contextlib
+import io
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.io.escaping import for_terminal
+
+_EXAMINED_BYTES = 2**20
+# Other single-byte encodings are left out, since short Western text gets mistaken for them.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("utf-32", "utf-32-le", "utf-32-be", "cp1252", "cp932", "gb18030", "big5", "euc-kr"),
+)
 
 
 def damaged(path: Path, reason: object) -> SpecdecError:
@@ -18,12 +28,26 @@ def damaged(path: Path, reason: object) -> SpecdecError:
     )
 
 
+def open_text(file: Any, name: object) -> io.TextIOWrapper:
+    """A binary file as text, with newlines for its line ends. Every reader decodes through this."""
+    import chardet
+
+    buffered = io.BufferedReader(file, _EXAMINED_BYTES + 1)
+    found = chardet.detect(
+        buffered.peek(), max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    # Only the start was examined, so ASCII may go on as UTF-8.
+    encoding = "utf-8" if found in (None, "ascii") else str(found)
+    if not encoding.startswith("utf"):
+        note = f"{name}: not UTF-8, so read as {encoding}. If that is wrong, save it as UTF-8."
+        warnings.warn(for_terminal(note), stacklevel=2)
+    return io.TextIOWrapper(buffered, encoding)
+
+
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write. Line ends become newlines."""
     try:
         with path.open("rb") as file:
-            is_utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-        return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+            return open_text(file, path).read()
     except (OSError, UnicodeError) as error:
         raise damaged(path, error) from error
 

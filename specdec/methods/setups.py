@@ -15,6 +15,7 @@ from specdec import drafters, ops, verifiers
 from specdec.contracts import MOST_SLOTS, Model, Sampling, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.io.files import open_text
 from specdec.io.loading import load
 from specdec.methods import exit_methods, plugins, registry
 from specdec.methods.parts import RULES, Parts
@@ -318,7 +319,7 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
             values = runpy.run_path(os.fspath(path))["get_config"]().to_dict()
         else:
             with open(path, "rb") as file:
-                values = json.loads(file.read(_LARGEST_FILE))
+                values = json.loads(open_text(file, path).read(_LARGEST_FILE))
     except Exception as error:  # A Python config can raise anything.
         raise SpecdecError(
             f"Cannot read the config {path}: {type(error).__name__}: {error}. It must be a JSON "

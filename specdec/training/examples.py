@@ -51,7 +51,7 @@ def read_pairs(
             f"The template {prompt!r:.60} names no field. Write it like '{{prompt}}'."
         )
     source, pairs = Source(path), []
-    for line, row in read_rows(source, names):
+    for line, row in read_rows(source, names, is_named=True):
         try:
             if not isinstance(row, Fields):
                 raise BadRecord(f"this is no record with the fields {', '.join(names)}. Write one")

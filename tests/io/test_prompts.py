@@ -7,7 +7,10 @@ import tracemalloc
 import pytest
 
 from specdec.errors import SpecdecError
+from specdec.io.files import read_json
 from specdec.io.prompts import PromptRecord, read_documents, read_prompts
+from specdec.methods.setups import read_config
+from specdec.training import Pair, read_pairs
 
 PROMPTS = ["Café, or tea; why?", 'Say "hi"']
 CLEAN = {
@@ -57,7 +60,7 @@ def test_every_way_of_saving_gives_the_same_prompts(name, write, monkeypatch):
 
 
 def test_windows_1252_is_read_with_a_warning(write):
-    with pytest.warns(UserWarning, match="line 2: not UTF-8"):
+    with pytest.warns(UserWarning, match="not UTF-8, so read as cp1252"):
         records = list(read_prompts(write("a.csv", CLEAN["a.csv"].encode("cp1252"))))
     assert [record.turns[0] for record in records] == PROMPTS
 
@@ -68,10 +71,56 @@ def test_windows_1252_is_read_with_a_warning(write):
         ["[INST] Hello [/INST]", "{name} is here"],
         ["Define these words: answer, question, reply", "One, two, three"],
         ["Why?", "question", "  indented"],
+        ["Why?", "Synonyms, question, answer", "One, two, three"],
+        ['{"a": 1} convert this', '["a", "b"] too'],
     ],
 )
 def test_text_that_resembles_another_format_stays_text(lines, write):
     assert [r.turns[0] for r in read_prompts(write("a", "\n".join(lines)))] == lines
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["question", "question,answer", "id, prompt", '{"a": 1}', '["a", "b"]', '{"prompt": "mend me'],
+)
+def test_a_text_file_is_text_whatever_its_first_line(first, write):
+    path = write("a.txt", f"{first}\nOne,two\n")
+    assert summary(read_prompts(path)) == [("1", first), ("2", "One,two")]
+
+
+def test_unmistakable_records_are_read_under_the_name_of_a_text_file(write):
+    for name in "a.jsonl", "a.tsv":
+        assert [r.turns[0] for r in read_prompts(write("a.txt", CLEAN[name]))] == PROMPTS
+    path = write("a.txt", CLEAN["a.csv"])
+    assert [r.turns[0] for r in read_prompts(path, field="prompt")] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "BMW or Škoda?",
+        "Ã© is how é looks when misread",
+        "+AGE- ~{x~} \x1b$B",
+        '<meta charset="windows-1252"> é',
+        "a" * 2**20 + "é",
+        "a" + "é" * 2**20,
+    ],
+    ids=range(6),
+)
+def test_valid_utf8_is_never_misread(text, write):
+    assert summary(read_prompts(write("a.txt", text))) == [("1", text)]
+
+
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_every_reader_decodes_alike(encoding, write):
+    text = "¿Qué año? It’s 20°C, Größe: €5"
+    record = json.dumps({"prompt": text, "answer": text}, ensure_ascii=False)
+    path = write("a.json", record.encode(encoding))
+    assert summary(read_prompts(path)) == [("1", text)]
+    assert list(read_documents(path, field="answer")) == [text]
+    assert read_pairs(path) == [Pair(text, text)]
+    assert read_json(path)["prompt"] == read_config(path, Pair)["prompt"] == text
 
 
 def test_turns_ids_categories_and_lines(write):
@@ -133,9 +182,8 @@ BROKEN = [
     ("a.csv", "id,prompt\n1,\n", "line 2: 'prompt' is empty"),
     ("a.csv", "a,b\n1,2\n", "no header"),
     ("a.txt", " \n", "no prompts"),
-    ("a.txt", b"a\n" + "Привет".encode("cp1251"), "line 2: .*not valid UTF-8"),
-    ("a.txt", "é\n".encode() + b"\xe9", "line 2: .*not valid UTF-8"),
-    ("a.txt", b"\x01\x02\0\0" * 9, "binary data"),
+    ("a.txt", "é\n".encode() + b"\xe9", "not valid UTF-8"),
+    ("a.txt", bytes(range(256)), "binary data"),
     ("a.xlsx", b"PK\x03\x04", "Office file"),
     ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "gzip data is damaged"),
 ]
@@ -178,6 +226,7 @@ def test_memory_does_not_follow_the_file(start, row, end, write):
         tracemalloc.stop()
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [

@@ -1,13 +1,12 @@
 """Reads the documents of a corpus."""
 
-import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from specdec.io.prompts.fields import BadRecord, Fields, checked_text, is_blank, plain_name
 from specdec.io.prompts.formats import JSON_SUFFIXES, TABLE_SUFFIXES, read_rows, wanted_fields
-from specdec.io.prompts.source import Source, western_text
+from specdec.io.prompts.source import Source
 
 _LARGEST_TEXT = 2**30
 
@@ -19,7 +18,7 @@ def read_documents(path: str | os.PathLike[str], *, field: str | None = None) ->
     if not is_records and not (field and os.fspath(path) == "-"):
         yield _whole_text(source)
         return
-    for line, row in read_rows(source, wanted):
+    for line, row in read_rows(source, wanted, is_named=True):
         try:
             yield _document(row, wanted[0])
         except BadRecord as problem:
@@ -40,23 +39,9 @@ def _document(row: Any, field: str) -> str:
 
 
 def _whole_text(source: Source) -> str:
-    with source.open() as (file, encoding):
-        content = file.read(_LARGEST_TEXT + 1)
-    if len(content) > _LARGEST_TEXT:
-        raise source.error(None, f"it has over {_LARGEST_TEXT:,} bytes. Use a part of it")
-    text = _decoded(content, encoding)
-    if text is None or "\0" in text:
-        raise source.error(None, "it is not text in a known encoding. Save it as UTF-8")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decoded(content: bytes, encoding: str) -> str | None:
-    with contextlib.suppress(UnicodeError):
-        return content.decode(encoding)
-    import charset_normalizer
-
-    # A guess is safe here, unlike in a prompt: a wrong one only costs accepted tokens.
-    if text := western_text(content):
-        return text
-    guess = charset_normalizer.from_bytes(content).best()
-    return None if guess is None else str(guess)
+    pieces, size = [], 0
+    for _, piece in source.pieces():
+        pieces.append(piece)
+        if (size := size + len(piece)) > _LARGEST_TEXT:
+            raise source.error(None, f"it has over {_LARGEST_TEXT:,} characters. Use a part of it")
+    return "".join(pieces)

@@ -1,7 +1,7 @@
 """Decides a file's format and streams its records."""
 
-import csv
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from specdec.io.prompts.table_rows import Header, find_header, table_rows
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
+_TEXT_SUFFIXES = (".txt", ".text", ".md")
 
 _HEAD_LINES = 30
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\[\s*)?(\{\s*"|"))')
@@ -26,18 +27,24 @@ def wanted_fields(field: str | None, defaults: Sequence[str]) -> Sequence[str]:
     return defaults if field is None else (field,)
 
 
-def read_rows(source: Source, wanted: Sequence[str]) -> Iterator[tuple[int, Any]]:
-    """Each record with its first line: `Fields`, a line of text, or any other JSON value."""
+def read_rows(
+    source: Source, wanted: Sequence[str], *, is_named: bool
+) -> Iterator[tuple[int, Any]]:
+    """Each record with its first line: `Fields`, a line of text, or any other JSON value.
+
+    `is_named` says that the caller chose the `wanted` fields, so the file cannot be plain text.
+    """
     pieces: Iterator[Piece] = itertools.dropwhile(lambda p: not p[1].strip(), source.pieces())
     head = list(itertools.islice(pieces, _HEAD_LINES))
     if not head:
         return
     pieces, start = itertools.chain(head, pieces), "".join(text for _, text in head).lstrip()
-    is_table = source.suffix in TABLE_SUFFIXES
-    if source.suffix in JSON_SUFFIXES or _JSON_START.match(start):
+    is_table = is_named or source.suffix in TABLE_SUFFIXES
+    is_text = not is_named and source.suffix in _TEXT_SUFFIXES
+    if source.suffix in JSON_SUFFIXES or _is_json(start, wanted, is_text):
         for line, value in (json_lines if _is_json_lines(start) else json_values)(source, pieces):
             yield from ((line, row) for row in _unwrapped(value, wanted))
-    elif (header := find_header(head, wanted)) and (is_table or _heads_table(header, head)):
+    elif (header := find_header(head, wanted)) and (is_table or _is_table(header, head, is_text)):
         yield from table_rows(source, pieces, header)
     elif is_table:
         raise source.error(
@@ -59,17 +66,25 @@ def _is_json_lines(start: str) -> bool:
     return not (first.startswith("{") and first.endswith(("{", "[", ",")))
 
 
-def _heads_table(header: Header, head: Sequence[Piece]) -> bool:
-    """Whether a file that may be plain text is a table after all."""
-    if len(header.names) == 1:
-        return header.line == head[0][0]
-    below = (text for line, text in head if line > header.line and text.strip())
-    try:
-        row = next(header.reader(below, strict=False), header.names)
-    except csv.Error:
+def _is_json(start: str, wanted: Sequence[str], is_text: bool) -> bool:
+    """Under the name of a text file, only a whole record on the first line counts."""
+    if not _JSON_START.match(start):
         return False
-    is_first = header.line == head[0][0] and not header.is_padded
-    return header.is_unmistakable and (is_first or len(row) == len(header.names))
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(start)
+    except (ValueError, RecursionError):
+        return not is_text
+    is_record = isinstance(value, dict) and {*map(plain_name, value)} & {*map(plain_name, wanted)}
+    return not start[end:].partition("\n")[0].strip() and (not is_text or bool(is_record))
+
+
+def _is_table(header: Header, head: Sequence[Piece], is_text: bool) -> bool:
+    """Whether a header is one that nobody would write as a prompt."""
+    is_first = header.line == head[0][0]
+    if is_text:  # Spreadsheets save their tab-separated tables as .txt.
+        return is_first and header.delimiter == "\t"
+    is_terse = not any(" " in name.strip() for name in header.names)
+    return (is_first and is_terse and not header.is_padded) or header.known > 1
 
 
 def _unwrapped(value: Any, wanted: Sequence[str]) -> list[Any]:

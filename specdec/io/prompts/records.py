@@ -65,7 +65,7 @@ def read_prompts(
         SpecdecError: On reaching a broken or ambiguous record, or the end of a file with none.
     """
     source, wanted, ordinal = Source(path), wanted_fields(field, _PROMPT_FIELDS), 0
-    for ordinal, (line, row) in enumerate(read_rows(source, wanted), 1):
+    for ordinal, (line, row) in enumerate(read_rows(source, wanted, is_named=field is not None), 1):
         try:
             if field is not None and not isinstance(row, Fields):
                 raise BadRecord(f"found no field {field!r}. Check the name, or leave it out")

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,15 +19,12 @@ class Header:
     names: list[str]
     delimiter: str
     is_padded: bool
+    known: int
+    """How many of the names are those of a prompt, an id or a category."""
 
-    @property
-    def is_unmistakable(self) -> bool:
-        """Whether the line could not be a sentence that happens to have commas."""
-        return all(len(name.split()) <= 2 and not re.search(r"[?!:]", name) for name in self.names)
-
-    def reader(self, lines: Iterable[str], *, strict: bool = True) -> Any:
+    def reader(self, lines: Iterable[str]) -> Any:
         return csv.reader(
-            lines, delimiter=self.delimiter, skipinitialspace=self.is_padded, strict=strict
+            lines, delimiter=self.delimiter, skipinitialspace=self.is_padded, strict=True
         )
 
 
@@ -46,7 +42,8 @@ def find_header(head: Sequence[Piece], wanted: Sequence[str]) -> Header | None:
             if plain & required and len(plain & known) > most:
                 # In a single column, commas can only be part of the text.
                 chosen = delimiter if len(names) > 1 else _NO_DELIMITER
-                best, most = Header(line, names, chosen, f"{chosen} " in text), len(plain & known)
+                most = len(plain & known)
+                best = Header(line, names, chosen, f"{chosen} " in text, most)
     return best
 
 
