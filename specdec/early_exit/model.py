@@ -116,7 +116,9 @@ class EarlyExit(Derived):
         return self.layers[0]
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> ExitCache:
-        cache = self.around(self.model.init_cache(batch, capacity, slots), capacity, slots)
+        # A layer that lags behind needs its sliding window from that far back.
+        kv = self.model.init_cache(batch, capacity, slots + self.queue)
+        cache = self.around(kv, capacity, slots)
         draft = self.draft and self.draft.init_cache(batch, capacity, slots)
         return dataclasses.replace(cache, draft=draft)
 

@@ -24,7 +24,7 @@ from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import QUANTIZATIONS, Precision, choices
-from specdec.ops.native import INTERFACE_VERSION
+from specdec.ops.native import PANEL_VERSION
 
 _READERS = 2  # One tensor is read while another is packed.
 
@@ -113,7 +113,7 @@ def _page_in(
     sources = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     return offloading.map_weights(
         offloading.file_for(folder, f"{checkpoint.resolve()} {precision}"),
-        f"{INTERFACE_VERSION} {sources}",
+        f"{PANEL_VERSION} {sources}",
         [precision.abstract(recipe.parameter, recipe.dtype(tensors)) for recipe in recipes],
         convert,
     )

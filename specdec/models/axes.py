@@ -29,21 +29,21 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Heads(Axis):
-    """A unit is a key-value head: its `queries` heads, then its key and value if `with_kv`.
+    """A unit is a key-value head: its `queries` heads, then `kv_parts` of key and value.
 
     With too few units for the shards, the queries form smaller groups, each with its own copy of
     the key and value.
     """
 
     queries: int = 1
-    with_kv: bool = False
+    kv_parts: int = 0
 
     def cut(self, size: int, shards: int) -> np.ndarray:
         def heads_on_a_shard(copies: int) -> int:
             return _ceil(self.units * copies, shards) * (_ceil(self.queries, copies) + 1)
 
         copies = min(range(1, self.queries + 1), key=heads_on_a_shard)
-        heads = np.arange(size).reshape(self.units, self.queries + 2 * self.with_kv, -1)
+        heads = np.arange(size).reshape(self.units, self.queries + self.kv_parts, -1)
         groups = [
             np.concatenate([group, head[self.queries :].ravel()])
             for head in heads

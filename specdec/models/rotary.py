@@ -79,3 +79,15 @@ class Rope:
         frequencies = self.frequencies(head_dim).astype(np.float32)
         radians = positions[..., None].astype(jnp.float32) * frequencies
         return jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude
+
+
+@dataclasses.dataclass(frozen=True)
+class ProportionalRope(Rope):
+    """Pairs and frequencies are those of the whole head, but only the fastest `fraction` turn."""
+
+    def dims(self, head_dim: int) -> int:
+        return head_dim
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        turns = np.arange(head_dim // 2) < self.fraction * head_dim // 2
+        return super().frequencies(head_dim) * turns

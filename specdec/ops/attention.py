@@ -16,7 +16,7 @@ from specdec.ops.norm import Norm, kernel_flags, kernel_operands
 
 
 def attention(
-    qkv: Float[Array, "B T Hkv G+2 D"],
+    qkv: Float[Array, "B T Hkv G+kv_parts D"],
     kv: KV | None,
     layout: Layout | Mask,
     *,
@@ -25,14 +25,17 @@ def attention(
     rotary: tuple[Float[Array, "B T R/2"], Float[Array, "B T R/2"]] | None = None,
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
+    value_norm: Norm | None = None,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: Float[Array, "Hkv G"] | None = None,
+    kv_parts: int = 2,
 ) -> tuple[Float[Array, "B T Hkv*G*D"], Any]:
     """Writes the live tokens to the cache, and lets each attend to the prefix and its own path.
 
     Dead tokens write nothing and give zeros. Entries that no live token sees may hold anything.
-    On XLA, the cache's last axis may be longer than a head. With a `Mask` there is no cache, and
-    the result is differentiable.
+    On XLA, the cache's last axis may be longer than a head. With a `Mask` the result is
+    differentiable, and the cache that comes back holds just these tokens.
 
     Args:
       qkv: For each key-value head, its `G` queries, then its key, then its value.
@@ -40,43 +43,59 @@ def attention(
       rotary: Cosines and sines that rotate the halves of the first `R` features, after the norms.
       window: How many positions a token sees, its own included.
       soft_cap: Squashes the scores to `soft_cap * tanh(score / soft_cap)`.
+      sinks: For each query head, a score that joins the softmax but has no value.
+      kv_parts: How many parts follow the queries in `qkv`. With 1, that part makes both the key and
+        the value. With 0, nothing is written: another layer has put these tokens into `kv`.
     """
     if window is not None:
         check_integer("window", window, 1)
-    arrays = (qkv, kv, layout, rotary, query_norm, key_norm)
-    if kv is None:
-        return xla_attention(*arrays, scale, window, soft_cap)
+    check_integer("kv_parts", kv_parts, 0, 2)
+    arrays = (qkv, kv, layout, rotary, (query_norm, key_norm, value_norm), sinks)
+    options = (scale, window, soft_cap, kv_parts)
+    if kv is None and not (kv_parts and isinstance(layout, Mask)):
+        raise SpecdecError("Attention needs a KV cache, unless it has a Mask and its own keys.")
+    if kv is None or isinstance(layout, Mask):
+        return xla_attention(*arrays, *options)
+    if kv.is_ring and window is None:
+        raise SpecdecError("A KV cache that is a ring needs a window.")
     depth = kv.keys.shape[3] if native else min(kv.keys.shape[3], qkv.shape[-1])
     rows_heads_depth = (*kv.keys.shape[:2], depth)
-    if qkv.ndim != 5 or qkv.shape[3] < 3 or qkv.shape[::2] != rows_heads_depth:
+    if qkv.ndim != 5 or qkv.shape[3] <= kv_parts or qkv.shape[::2] != rows_heads_depth:
         raise SpecdecError(
             f"qkv{list(qkv.shape)} does not fit a cache of shape {list(kv.keys.shape)}. It must be "
-            "[batch, tokens, key-value heads, queries per head + 2, head size]."
+            f"[batch, tokens, key-value heads, queries per head + {kv_parts}, head size]."
         )
     if not native:
-        return xla_attention(*arrays, scale, window, soft_cap)
+        return xla_attention(*arrays, *options)
     if kv.keys.dtype != jnp.float32 or kv.values.dtype != jnp.float32:
         raise SpecdecError("Native attention needs a float32 cache. Use one, or pass native=False.")
-    return _native_attention(*arrays, scale, window, soft_cap, kernels.isa_index())
+    return _native_attention(*arrays, *options, kernels.isa_index())
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "isa"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "kv_parts", "isa"))
 def _native_attention(
     qkv: Array,
     kv: KV,
     layout: Layout,
     rotary: tuple[Array, Array] | None,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    norms: tuple[Norm | None, ...],
+    sinks: Array | None,
     scale: float,
     window: int | None,
     soft_cap: float | None,
+    kv_parts: int,
     isa: int,
 ) -> tuple[Array, KV]:
     rows, tokens, heads, parts, depth = qkv.shape
-    shapes = [(rows, tokens, heads * (parts - 2) * depth), kv.keys.shape, kv.values.shape]
+    # A call that only reads must not alias the cache, or XLA would copy it for its other users.
+    aliases = {1: 1, 2: 2} if kv_parts else {}
+    shapes = [(rows, tokens, heads * (parts - kv_parts) * depth)] + [kv.keys.shape] * len(aliases)
+    settings: dict[str, Any] = {}
+    for name, norm in zip(("query", "key", "value"), norms, strict=True):
+        settings[f"{name}_norm"] = np.int32(kernel_flags(norm))
+        settings[f"{name}_eps"] = np.float32(norm.eps if norm else 0)
     indices = (layout.length, layout.start, layout.count, layout.parents)
-    out, keys, values = kernels.call(
+    out, *written = kernels.call(
         "specdec_attention",
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         [
@@ -84,19 +103,18 @@ def _native_attention(
             kv.keys,
             kv.values,
             *(array.astype(jnp.int32) for array in indices),
-            *kernel_operands(query_norm),
-            *kernel_operands(key_norm),
-            *(table.astype(jnp.float32) for table in rotary or ()),
+            *(array for norm in norms for array in kernel_operands(norm)),
+            *(array.astype(jnp.float32) for array in jax.tree.leaves((sinks, rotary))),
         ],
-        aliases={1: 1, 2: 2},
+        aliases=aliases,
         isa=np.int32(isa),
         scale=np.float32(scale),
         window=np.int32(window or 0),
         soft_cap=np.float32(soft_cap or 0),
         rotated=np.int32(2 * rotary[0].shape[-1] if rotary else 0),
-        query_norm=np.int32(kernel_flags(query_norm)),
-        query_eps=np.float32(query_norm.eps if query_norm else 0),
-        key_norm=np.int32(kernel_flags(key_norm)),
-        key_eps=np.float32(key_norm.eps if key_norm else 0),
+        kv_parts=np.int32(kv_parts),
+        is_ring=kv.is_ring,
+        has_sinks=sinks is not None,
+        **settings,
     )
-    return out.astype(qkv.dtype), KV(keys, values)
+    return out.astype(qkv.dtype), KV(written[0], written[1], kv.is_ring) if written else kv

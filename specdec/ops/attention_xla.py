@@ -1,5 +1,6 @@
 """Tree attention in plain XLA: for accelerators, for training, and as the CPU's fallback."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,27 +29,35 @@ class _Softmax(NamedTuple):
     total: Float[Array, "B Hkv G T D"]
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "soft_cap", "kv_parts"))
 def xla_attention(
     qkv: Array,
     kv: KV | None,
     layout: Layout | Mask,
     rotary: tuple[Array, Array] | None,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    norms: tuple[Norm | None, ...],
+    sinks: Array | None,
     scale: float,
     window: int | None,
     soft_cap: float | None,
+    kv_parts: int,
 ) -> tuple[Array, KV | None]:
     """See `attention`."""
     dtype, depth = qkv.dtype if kv is None else kv.keys.dtype, qkv.shape[-1]
-    queries = _prepare(qkv[:, :, :, :-2], query_norm, rotary)
-    keys = _prepare(qkv[:, :, :, -2:-1], key_norm, rotary)[:, :, :, 0]
-    padding = 0 if kv is None else kv.keys.shape[-1] - depth
-    queries, keys, values = (
-        jnp.pad(x.astype(dtype), [(0, 0)] * (x.ndim - 1) + [(0, padding)])
-        for x in (queries, keys.swapaxes(1, 2), qkv[:, :, :, -1].swapaxes(1, 2))
-    )
+    padding = [(0, 0)] * 4 + [(0, 0 if kv is None else kv.keys.shape[-1] - depth)]
+    group, (query_norm, key_norm, value_norm) = qkv.shape[3] - kv_parts, norms
+    queries = jnp.pad(_prepare(qkv[:, :, :, :group], query_norm, rotary).astype(dtype), padding)
+    if kv is not None and kv.is_ring:
+        assert isinstance(layout, Layout) and window is not None
+        # Tokens that would overwrite the window count as dead.
+        room = kv.keys.shape[2] - jnp.minimum(layout.length, window - 1) - layout.start
+        layout = dataclasses.replace(layout, count=jnp.minimum(layout.count, room))
+    if kv_parts:
+        keys = _prepare(qkv[:, :, :, group : group + 1], key_norm, rotary)
+        values = _prepare(qkv[:, :, :, -1:], value_norm, None)
+        own = (jnp.pad(x.astype(dtype), padding)[:, :, :, 0].swapaxes(1, 2) for x in (keys, values))
+        kv = _write(kv, layout, *own)
+    assert kv is not None
     einsum = functools.partial(
         jnp.einsum, precision=precision_for(dtype), preferred_element_type=jnp.float32
     )
@@ -65,16 +74,26 @@ def xla_attention(
 
     if isinstance(layout, Mask):
         distances = layout.positions[:, :, None] - layout.positions[:, None, :]
-        result = attend(keys, values, layout.mask & (window is None or distances < window))
+        result = attend(kv.keys, kv.values, layout.mask & (window is None or distances < window))
     else:
-        assert kv is not None
-        write = functools.partial(
-            write_entries, first=layout.length + layout.start, count=layout.count
-        )
-        kv = KV(write(kv.keys, entries=keys), write(kv.values, entries=values))
         result = _over_cache(attend, kv, layout, window, varying_axes((qkv, kv, layout)))
+    if sinks is not None:
+        scores = sinks.astype(jnp.float32)[:, :, None, None]
+        peak = lax.stop_gradient(scores)
+        result = _merge(result, _Softmax(peak, jnp.exp(scores - peak), jnp.zeros_like(scores)))
     out = result.total[..., :depth] / jnp.where(result.mass == 0, 1, result.mass)
     return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
+
+
+def _write(kv: KV | None, layout: Layout | Mask, keys: Array, values: Array) -> KV:
+    if kv is None or isinstance(layout, Mask):
+        return KV(keys, values)
+    first, count = layout.length + layout.start, layout.count
+    return KV(
+        write_entries(kv.keys, first, count, keys, kv.is_ring),
+        write_entries(kv.values, first, count, values, kv.is_ring),
+        kv.is_ring,
+    )
 
 
 def _over_cache(
@@ -83,12 +102,17 @@ def _over_cache(
     """Reads a short cache whole, and a long one in blocks from the first entry that is seen."""
     tokens, capacity = layout.positions.shape[1], kv.keys.shape[2]
     lineage = lineage_of(layout.parents)
+    oldest = jnp.maximum(layout.length - window + 1, 0) if window else jnp.zeros_like(layout.length)
 
     def read(begin: Array | int, size: int) -> _Softmax:
         # The last block steps back to fit, and masks what the one before it has read.
         origin = jnp.minimum(begin, capacity - size)
         index = origin + jnp.arange(size)
-        seen = _visible(index, layout, lineage, tokens, window) & (index >= begin)
+        entries = index[None]
+        if kv.is_ring:
+            # Each row's ring holds `capacity` successive entries, from the oldest in its window on.
+            entries = oldest[:, None] + (entries - oldest[:, None]) % capacity
+        seen = _visible(entries, layout, lineage, tokens, window) & (index >= begin)
         keys, values = (
             jnp.where(
                 seen.any(axis=1)[:, None, :, None],
@@ -103,7 +127,9 @@ def _over_cache(
         return read(0, capacity)
     live = layout.count > 0
     end = jnp.where(live, layout.length + layout.start + layout.count, 0).max()
-    begin = jnp.where(live, layout.length - (window or capacity) + 1, capacity).min().clip(0)
+    begin = jnp.where(live, oldest, capacity).min()
+    if kv.is_ring:
+        begin, end = jnp.where(end > capacity, 0, begin), jnp.minimum(end, capacity)
     empty = (
         vary(jnp.full(part.shape, value, jnp.float32), axes)
         for part, value in zip(jax.eval_shape(lambda: read(0, BLOCK)), (_LOWEST, 0, 0), strict=True)
@@ -152,16 +178,16 @@ def _follow(first: Bool[Array, "B I J"], second: Bool[Array, "B J K"]) -> Bool[A
 
 
 def _visible(
-    index: Int[Array, " C"],
+    entries: Int[Array, "#B C"],
     layout: Layout,
     lineage: Bool[Array, "B S S"],
     tokens: int,
     window: int | None,
 ) -> Bool[Array, "B T C"]:
-    """Which of the cache entries `index` each token sees."""
+    """Which of the cache's `entries` each token sees."""
     steps = jnp.arange(tokens)
     paths = pick(lineage, layout.start[:, None] + steps)
-    slot = index - layout.length[:, None]
+    slot = entries - layout.length[:, None]
     lies_at = jnp.arange(lineage.shape[1])[:, None] == slot[:, None]
     seen = (slot < 0)[:, None] | _follow(paths, lies_at)
     if window is not None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.ops import native as kernels
@@ -18,6 +19,11 @@ class KV:
 
     keys: Float[Array, "B Hkv capacity D"]
     values: Float[Array, "B Hkv capacity D"]
+    is_ring: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Entry `i` lies at `i % capacity`, where it replaces one that has left the attention window.
+
+    The capacity must cover the window and the live slots. Committed entries cannot be taken back.
+    """
 
 
 @jax.tree_util.register_dataclass
@@ -26,7 +32,7 @@ class Layout:
     """Where a call's `T` tokens go in the cache, and what each of them sees.
 
     Attributes:
-      length: The number of committed entries. Tentative slot `s` lies at index `length + s`.
+      length: The number of committed entries. Tentative slot `s` is entry `length + s`.
       start: The slot of the call's first token. The others follow it.
       count: How many leading tokens are live. Only those need to fit the slots and the cache.
       parents: Each slot's parent, an earlier slot, or -1 for the committed prefix.
@@ -69,10 +75,14 @@ def write_entries(
     first: Int[Array, " B"],
     count: Int[Array, " B"],
     entries: Float[Array, "B Hkv T D"],
+    is_ring: bool,
 ) -> Float[Array, "B Hkv capacity D"]:
-    """Writes each row's leading `count` entries from index `first` on."""
-    steps = jnp.arange(entries.shape[2])
-    index = jnp.where(steps < count[:, None], first[:, None], cache.shape[2]) + steps
+    """Writes each row's leading `count` entries from entry `first` on."""
+    steps, capacity = jnp.arange(entries.shape[2]), cache.shape[2]
+    index = first[:, None] + steps
+    index = jnp.where(
+        steps < count[:, None], index % capacity if is_ring else index, capacity + steps
+    )
 
     def write(head: Array, index: Array, entries: Array) -> Array:
         return head.at[index].set(entries, mode="drop", unique_indices=True)
@@ -90,7 +100,7 @@ def _keep_path(
     kvs: tuple[KV, ...], length: Array, path: Array, count: Array, native: bool
 ) -> tuple[KV, ...]:
     if not native:
-        return jax.tree.map(lambda cache: _move(cache, length, path, count), kvs)
+        return tuple(_move(kv, length, path, count) for kv in kvs)
     caches, structure = jax.tree.flatten(kvs)
     indices = [array.astype(jnp.int32) for array in (length, path, count)]
     moved = kernels.call(
@@ -98,12 +108,16 @@ def _keep_path(
         [jax.ShapeDtypeStruct(cache.shape, cache.dtype) for cache in caches],
         [*indices, *caches],
         aliases={len(indices) + i: i for i in range(len(caches))},
+        is_ring=np.repeat([kv.is_ring for kv in kvs], 2).astype(np.int32),
     )
     return jax.tree.unflatten(structure, moved)
 
 
 @jax.jit
-def _move(cache: Array, length: Array, path: Array, count: Array) -> Array:
+def _move(kv: KV, length: Array, path: Array, count: Array) -> KV:
     read = jax.vmap(jax.vmap(lambda head, index: head.at[index].get(mode="clip")))
-    entries = read(cache, _per_head(length[:, None] + path, cache))
-    return write_entries(cache, length, count, entries)
+    index = length[:, None] + path
+    index = _per_head(index % kv.keys.shape[2] if kv.is_ring else index, kv.keys)
+    return jax.tree.map(
+        lambda cache: write_entries(cache, length, count, read(cache, index), kv.is_ring), kv
+    )

@@ -73,10 +73,14 @@ def alone(model, texts):
 
 
 def poison(cache):
-    """Fills all but the committed entries with huge values."""
-    dead = np.arange(cache.layers[0].keys.shape[2]) >= np.asarray(cache.length)[:, None]
-    layers = jax.tree.map(lambda x: np.where(dead[:, None, :, None], 1e30, x), cache.layers)
-    return dataclasses.replace(cache, layers=layers)
+    """Fills all but the committed entries with huge values. A ring keeps only the latest ones."""
+
+    def spoil(entries):
+        size, length = entries.shape[2], np.asarray(cache.length)[:, None]
+        dead = (length - 1 - np.arange(size)) % size >= np.minimum(length, size - SLOTS)
+        return np.where(dead[:, None, :, None], 1e30, entries)
+
+    return dataclasses.replace(cache, layers=jax.tree.map(spoil, cache.layers))
 
 
 def test_trees_of_uneven_rows_score_as_their_paths_do(model):
@@ -105,6 +109,11 @@ def test_trees_of_uneven_rows_score_as_their_paths_do(model):
         texts = [[*texts[b], *tokens[b, kept[b]]] for b in (0, 1)]
     assert cache.length.tolist() == [len(text) for text in texts]
     assert min(map(len, texts)) > 16  # Well past the window.
+
+
+def test_a_sliding_layer_keeps_only_its_window_and_the_slots():
+    layers = build("gemma", False).init_cache(2, 40, SLOTS).layers
+    assert [kv.keys.shape[2] for kv in layers] == [8 + SLOTS, 40 + SLOTS]
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -27,7 +27,8 @@ class Case:
         count = np.array([SLOTS - 6, rng.integers(TOKENS), seed % 2 * TOKENS], np.int32)
         parents = (np.arange(SLOTS) - rng.geometric(0.6, (3, SLOTS))).clip(-1).astype(np.int32)
         positions = np.zeros((3, TOKENS), np.int32)
-        qkv = rng.standard_normal((3, TOKENS, HEADS, self.group + 2, self.depth), np.float32)
+        parts = self.group + self.options.get("kv_parts", 2)
+        qkv = rng.standard_normal((3, TOKENS, HEADS, parts, self.depth), np.float32)
         caches = rng.standard_normal((2, 3, HEADS, self.capacity, self.depth), np.float32)
         for b in range(3):
             caches[:, b, :, length[b] + start[b] :] = qkv[b, count[b] :] = np.nan
@@ -47,7 +48,12 @@ class Case:
 
 NORM = ops.Norm(np.linspace(0.5, 2, 22, dtype=np.float32), eps=0.01)
 CENTERED = ops.Norm(NORM.scale[::-1], NORM.scale / 4, 0.02, True)
+SINKS = np.float32([[3, -2], [8, 0]])
+UNIT = ops.Norm(np.ones(512, np.float32))
 CASES = {
+    "key_is_value": Case(
+        2, 512, 1150, dict(scale=0.05, window=500, kv_parts=1, value_norm=UNIT, sinks=SINKS), 512
+    ),
     "grouped": Case(3, 64, 700, dict(scale=0.2), rotated=64),
     "wide": Case(1, 128, 600, dict(scale=0.1, window=290)),
     "odd": Case(
@@ -79,16 +85,20 @@ def reference(case, qkv, kv, layout):
     for b, length in enumerate(layout.length):
         for t in range(layout.count[b]):
             slot = layout.start[b] + t
-            key = prepare(qkv[b, t, :, -2], case.options.get("key_norm"), rotary, b, t)
-            keys[b, :, length + slot], values[b, :, length + slot] = key, qkv[b, t, :, -1]
+            key = prepare(qkv[b, t, :, case.group], case.options.get("key_norm"), rotary, b, t)
+            value = prepare(qkv[b, t, :, -1], case.options.get("value_norm"), None, b, t)
+            keys[b, :, length + slot], values[b, :, length + slot] = key, value
             seen = [*range(length), *(length + s for s in path_to(slot, layout.parents[b]))]
             seen = seen[-case.options.get("window", len(seen)) :]
-            queries = prepare(qkv[b, t, :, :-2], case.options.get("query_norm"), rotary, b, t)
+            queries = prepare(
+                qkv[b, t, :, : case.group], case.options.get("query_norm"), rotary, b, t
+            )
             scores = queries.astype(float) @ keys[b][:, seen].swapaxes(1, 2) * case.options["scale"]
             if cap := case.options.get("soft_cap"):
                 scores = cap * np.tanh(scores / cap)
             weights = np.exp(scores)
-            out[b, t] = weights / weights.sum(-1, keepdims=True) @ values[b][:, seen]
+            mass = weights.sum(-1) + np.exp(case.options.get("sinks", -np.inf))
+            out[b, t] = weights / mass[..., None] @ values[b][:, seen]
     return out.reshape(3, TOKENS, -1), ops.KV(keys, values)
 
 
@@ -126,6 +136,61 @@ def test_a_token_in_a_tree_has_the_same_bits_as_alone_after_its_path_is_committe
             np.testing.assert_array_equal(out[0, 0], tree[b, t])
 
 
+def as_ring(kv, ends, size):
+    """The last `size` entries before each row's end, and NaN in every other place."""
+    rings = np.full((2, *kv.keys.shape[:2], size, kv.keys.shape[3]), np.nan, np.float32)
+    for b, end in enumerate(ends):
+        kept = np.arange(max(end - size, 0), end)
+        for ring, cache in zip(rings, (kv.keys, kv.values), strict=True):
+            ring[b][:, kept % size] = cache[b][:, kept]
+    return ops.KV(*rings, is_ring=True)
+
+
+def check_ring(case, native, atol):
+    size = case.options["window"] - 1 + SLOTS
+    for seed in range(2):
+        qkv, kv, layout = case.build(seed)
+        first = layout.length + layout.start
+        expected, written = case.run(qkv, kv, layout, native)
+        actual = case.run(qkv, as_ring(kv, first, size), layout, native)
+        assert np.isfinite(actual[0]).all()
+        expected = expected, as_ring(written, first + layout.count, size)
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0, atol), actual, expected)
+
+
+@pytest.mark.parametrize("name", ["key_is_value", "wide", "odd"])
+def test_a_native_ring_gives_the_bits_of_a_whole_cache(isa, name):
+    check_ring(CASES[name], native=True, atol=0)
+
+
+@pytest.mark.parametrize("name", ["key_is_value", "odd"])
+def test_an_xla_ring_matches_a_whole_cache(name):
+    check_ring(CASES[name], native=False, atol=1e-5)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_queries_alone_read_what_another_call_wrote(kernels, native):
+    case = CASES["odd"]
+    qkv, kv, layout = case.build(1)
+    expected = case.run(qkv, kv, layout, native)
+    reader = dataclasses.replace(case, options=case.options | dict(kv_parts=0))
+    actual = reader.run(qkv[:, :, :, :-2], expected[1], layout, native)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), actual, expected)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_tokens_that_would_overwrite_the_window_of_a_ring_are_dead(kernels, native):
+    case = CASES["odd"]
+    qkv, kv, layout = case.build(1)
+    ring = as_ring(kv, layout.length + layout.start, case.options["window"] - 1 + 10)
+    out, _ = case.run(qkv, ring, layout, native)
+    live = 10 - layout.start[0]
+    np.testing.assert_allclose(
+        out[0, :live], reference(case, qkv, kv, layout)[0][0, :live], 0, 2e-5
+    )
+    assert not out[0, live:].any()
+
+
 def test_native_tokens_that_overflow_the_cache_write_nothing(kernels):
     case = CASES["odd"]
     qkv, kv, layout = case.build(1)
@@ -159,11 +224,23 @@ def test_keep_path_moves_only_the_kept_slots(kernels, native):
     np.testing.assert_array_equal([(kv.keys, kv.values) for kv in kept], expected)
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_keep_path_wraps_around_a_ring(kernels, native):
+    entries = np.arange(7, dtype=np.float32).reshape(1, 1, 7, 1)
+    kvs = [ops.KV(entries, -entries, is_ring=True)]
+    (kept,) = ops.keep_path(
+        kvs, np.int32([19]), np.int32([[1, 2, 4]]), np.int32([3]), native=native
+    )
+    assert kept.keys.ravel().tolist() == (-kept.values).ravel().tolist() == [2, 1, 2, 3, 4, 6, 0]
+
+
 def test_bad_arguments_are_refused():
     qkv, kv, layout = CASES["odd"].build(0)
     with pytest.raises(SpecdecError, match="does not fit"):
         ops.attention(qkv[:2], kv, layout, native=False, scale=1.0)
     with pytest.raises(SpecdecError, match="window"):
         ops.attention(qkv, kv, layout, native=False, scale=1.0, window=0)
+    with pytest.raises(SpecdecError, match="ring needs a window"):
+        ops.attention(qkv, dataclasses.replace(kv, is_ring=True), layout, native=False, scale=1.0)
     with pytest.raises(SpecdecError, match="float32 cache"):
         ops.attention(qkv, jax.tree.map(np.float16, kv), layout, native=True, scale=1.0)

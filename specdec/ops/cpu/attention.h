@@ -1,7 +1,8 @@
 // Tree attention over the live entries of a cache.
 //
 // A token's scores are first moved from cache order into the order of its positions, and every
-// later sum runs in that order. So its bits do not depend on where its ancestors are stored.
+// later sum runs in that order. So its bits do not depend on where its ancestors are stored, or on
+// where a ring wraps. An index numbers the entries as if the cache never wrapped.
 #pragma once
 
 #include "elementwise.h"
@@ -42,7 +43,8 @@ void multiply_panel(Strided<const float> x, Strided<const float> w, Strided<floa
 // Tokens that would not fit the slots or the cache count as dead.
 int64_t live_tokens(const Attention& op, int64_t b) {
   if (op.length[b] < 0 || op.start[b] < 0) return 0;
-  const int64_t room = min(op.slots, op.capacity - op.length[b]) - op.start[b];
+  const int64_t kept = op.is_ring ? min<int64_t>(op.length[b], op.window - 1) : op.length[b];
+  const int64_t room = min(op.slots, op.capacity - kept) - op.start[b];
   return max<int64_t>(0, min(min<int64_t>(op.count[b], op.tokens), room));
 }
 
@@ -53,8 +55,14 @@ struct Head {
   float* const keys = op.keys + (b * op.heads + h) * op.capacity * depth;
   float* const values = op.values + (b * op.heads + h) * op.capacity * depth;
 
+  // Where an entry lies in `keys` and `values`.
+  INLINE int64_t place(int64_t index) const {
+    return index < op.capacity ? index : index % op.capacity;
+  }
+
   const float* input(int64_t token, int64_t part) const {
-    return op.qkv + (((b * op.tokens + token) * op.heads + h) * (op.group + 2) + part) * depth;
+    const int64_t parts = op.group + op.kv_parts;
+    return op.qkv + (((b * op.tokens + token) * op.heads + h) * parts + part) * depth;
   }
 
   float* output(int64_t token, int64_t query) const {
@@ -72,10 +80,11 @@ struct Head {
   }
 
   void write_entries() const {
+    if (op.kv_parts == 0) return;
     for (int64_t t = 0, count = live_tokens(op, b); t < count; ++t) {
-      const int64_t at = (length + op.start[b] + t) * depth;
+      const int64_t at = place(length + op.start[b] + t) * depth;
       normalize_and_rotate(op.key_norm, t, op.group, keys + at);
-      __builtin_memcpy(values + at, input(t, op.group + 1), depth * sizeof(float));
+      normalize(op.value_norm, input(t, op.group + op.kv_parts - 1), depth, values + at);
     }
   }
 };
@@ -149,9 +158,8 @@ class AttentionPass {
     for (int64_t at = base_; at < end_; at += kEntries) {
       stage_keys(at);
       const bool last = at + kEntries >= end_;
-      Prefetcher prefetcher(
-          last ? head_.values + base_ * op_.depth : head_.keys + (at + kEntries) * op_.depth,
-          passes);
+      const int64_t next = head_.place(last ? base_ : at + kEntries) * op_.depth;
+      Prefetcher prefetcher((last ? head_.values : head_.keys) + next, passes);
       multiply_panel({queries_, width_}, {staging_, kEntries}, {score_at(0, at), score_stride_},
                      rows_, op_.depth, true, prefetcher);
     }
@@ -161,15 +169,16 @@ class AttentionPass {
   void stage_keys(int64_t at) {
     const int64_t depth = op_.depth;
     for (int64_t e = 0; e < kEntries; e += kLanes) {
-      const int64_t entries = end_ - at - e;
+      const int64_t entries = end_ - at - e, first = head_.place(at + e);
+      const bool is_whole = min(entries, op_.capacity - first) >= kLanes;
       for (int64_t d = 0; d < depth; d += kLanes) {
-        const float* keys = head_.keys + (at + e) * depth + d;
+        const float* keys = head_.keys + d;
         float* to = staging_ + d * kEntries + e;
-        if (entries >= kLanes && d + kLanes <= depth) {
-          stage_square(to, [&](int i) { return load(keys + i * depth); });
+        if (is_whole && d + kLanes <= depth) {
+          stage_square(to, [&](int i) { return load(keys + (first + i) * depth); });
         } else {
           stage_square(to, [&](int i) {
-            return load_some(keys + i * depth, i < entries ? depth - d : 0);
+            return load_some(keys + head_.place(first + i) * depth, i < entries ? depth - d : 0);
           });
         }
       }
@@ -200,13 +209,14 @@ class AttentionPass {
     for (float* s = score_at(row, view.end); s < high; ++s) *s = -__builtin_inff();
     Floats peaks = load(low), mass{};
     for (float* s = low; s < high; s += kLanes) peaks = max(peaks, load(s));
-    const float peak = max_lanes(peaks);
+    const float* sink = op_.sinks ? op_.sinks + head_.h * op_.group + row % op_.group : nullptr;
+    const float peak = sink ? max(*sink, max_lanes(peaks)) : max_lanes(peaks);
     for (float* s = low; s < high; s += kLanes) {
       const Floats weights = exponential(load(s) - peak);
       store(s, weights);
       mass += weights;
     }
-    return sum_lanes(mass);
+    return sum_lanes(mass) + (sink ? max_lanes(exponential(splat(*sink - peak))) : 0);
   }
 
   // Sums the values: each token's start of window, the prefix that all see, then each token's path.
@@ -233,9 +243,10 @@ class AttentionPass {
   // Adds `count` values from cache index `index` on, with the weights from `position` on.
   void add_values(int64_t row, int64_t rows, int64_t position, int64_t index, int64_t count) {
     const int64_t depth = op_.depth;
-    for (int64_t done = 0; done < count; done += kEntries) {
-      const int64_t entries = min(kEntries, count - done);
-      Strided<const float> values{head_.values + (index + done) * depth, depth};
+    for (int64_t done = 0, entries; done < count; done += entries) {
+      const int64_t first = head_.place(index + done);
+      entries = min(min(kEntries, count - done), op_.capacity - first);
+      Strided<const float> values{head_.values + first * depth, depth};
       Prefetcher prefetcher(done + entries < count ? values.row(entries) : values.data,
                             row_tiles<FloatTiles>(rows));
       if (depth != width_) {
@@ -274,14 +285,15 @@ void attention(const Attention& op, Pool& pool) {
     __builtin_memset(dead, 0, (op.tokens - count) * token_floats * sizeof(float));
     most = max(most, count);
     live += count;
-    cost += 8 * count * token_floats * (op.length[b] + op.start[b] + count);
+    const int64_t prefix = op.window ? min<int64_t>(op.length[b], op.window) : op.length[b];
+    cost += 8 * count * token_floats * (prefix + op.start[b] + count);
   }
   if (live == 0) return;
   const int64_t heads = op.batch * op.heads;
   const int64_t passes = divide_up(most, max<int64_t>(1, kPassQueries / op.group));
   const int64_t pass_tokens = divide_up(most, passes);
   auto head_at = [&](int64_t index) { return Head{op, index / op.heads, index % op.heads}; };
-  if (passes > 1) {
+  if (passes > 1 && op.kv_parts) {
     parallel_for(pool, heads, 16 * live * op.heads * op.depth,
                  [&](int64_t index) { head_at(index).write_entries(); });
   }

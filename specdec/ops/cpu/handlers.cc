@@ -119,31 +119,36 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
   return ffi::Error::Success();
 }
 
-// XLA hands over each cache as an operand and as the result that aliases it.
-ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4, Floats4, Ints1 length,
-                         Ints1 start, Ints1 count, Ints2 parents, ffi::RemainingArgs rest,
-                         ffi::Result<Floats3> out, ffi::Result<Floats4> keys,
-                         ffi::Result<Floats4> values, int32_t isa, float scale, int32_t window,
+// A call that writes to the cache has two more results, which alias `keys` and `values`.
+ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4 keys, Floats4 values,
+                         Ints1 length, Ints1 start, Ints1 count, Ints2 parents,
+                         ffi::RemainingArgs rest, ffi::Result<Floats3> out,
+                         ffi::RemainingRets written, int32_t isa, float scale, int32_t window,
                          float soft_cap, int32_t rotated, int32_t query_norm, float query_eps,
-                         int32_t key_norm, float key_eps) {
+                         int32_t key_norm, float key_eps, int32_t value_norm, float value_eps,
+                         int32_t kv_parts, bool is_ring, bool has_sinks) {
   Optionals optionals(rest);
   Attention op;
   op.batch = qkv.dimensions()[0];
   op.tokens = qkv.dimensions()[1];
   op.heads = qkv.dimensions()[2];
-  op.group = qkv.dimensions()[3] - 2;
+  op.kv_parts = kv_parts;
+  op.group = qkv.dimensions()[3] - kv_parts;
   op.depth = qkv.dimensions()[4];
-  op.capacity = keys->dimensions()[2];
+  op.capacity = keys.dimensions()[2];
+  op.is_ring = is_ring;
   op.slots = parents.dimensions()[1];
   op.qkv = qkv.typed_data();
-  op.keys = keys->typed_data();
-  op.values = values->typed_data();
+  op.keys = keys.typed_data();
+  op.values = values.typed_data();
   op.length = length.typed_data();
   op.start = start.typed_data();
   op.count = count.typed_data();
   op.parents = parents.typed_data();
   op.query_norm = optionals.take_norm(query_norm, query_eps, op.depth);
   op.key_norm = optionals.take_norm(key_norm, key_eps, op.depth);
+  op.value_norm = optionals.take_norm(value_norm, value_eps, op.depth);
+  op.sinks = optionals.take<float>(has_sinks, {op.heads, op.group});
   op.rotated = rotated;
   op.cos = optionals.take<float>(rotated, {op.batch, op.tokens, rotated / 2});
   op.sin = optionals.take<float>(rotated, {op.batch, op.tokens, rotated / 2});
@@ -152,8 +157,8 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4, Floats4,
   op.soft_cap = soft_cap;
   op.out = out->typed_data();
   const auto cache = {op.batch, op.heads, op.capacity, op.depth};
-  if (!optionals.fit() || rotated > op.depth || !has_shape(*keys, cache) ||
-      !has_shape(*values, cache) || !has_shape(length, {op.batch}) ||
+  if (!optionals.fit() || rotated > op.depth || written.size() != (kv_parts ? 2 : 0) ||
+      !has_shape(keys, cache) || !has_shape(values, cache) || !has_shape(length, {op.batch}) ||
       !has_shape(start, {op.batch}) || !has_shape(count, {op.batch}) ||
       !has_shape(parents, {op.batch, op.slots})) {
     return misfit("attention");
@@ -164,9 +169,12 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4, Floats4,
 }
 
 ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, ffi::RemainingArgs,
-                         ffi::RemainingRets caches) {
+                         ffi::RemainingRets caches, ffi::Span<const int32_t> is_ring) {
   const int64_t batch = path.dimensions()[0], steps = path.dimensions()[1];
-  if (!has_shape(length, {batch}) || !has_shape(count, {batch})) return misfit("keep_path");
+  if (!has_shape(length, {batch}) || !has_shape(count, {batch}) ||
+      is_ring.size() != caches.size()) {
+    return misfit("keep_path");
+  }
   for (size_t c = 0; c < caches.size(); ++c) {
     auto result = caches.get<Floats4>(c);
     if (!result.has_value() || (*result)->dimensions()[0] != batch) return misfit("keep_path");
@@ -177,10 +185,11 @@ ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, ffi::RemainingAr
       const int64_t first = length.typed_data()[b];
       for (int64_t i = 0; i < std::min<int64_t>(steps, count.typed_data()[b]); ++i) {
         const int64_t slot = path.typed_data()[b * steps + i];
-        if (slot <= i || first < 0 || first + slot >= capacity) continue;
+        if (slot <= i || first < 0 || (is_ring[c] ? slot : first + slot) >= capacity) continue;
+        const int64_t from = (first + slot) % capacity, to = (first + i) % capacity;
         for (int64_t h = 0; h < heads; ++h) {
-          float* slots = cache.typed_data() + ((b * heads + h) * capacity + first) * depth;
-          std::memcpy(slots + i * depth, slots + slot * depth, depth * sizeof(float));
+          float* entries = cache.typed_data() + (b * heads + h) * capacity * depth;
+          std::memcpy(entries + to * depth, entries + from * depth, depth * sizeof(float));
         }
       }
     }
@@ -218,8 +227,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
                                   .Arg<Ints2>()
                                   .RemainingArgs()
                                   .Ret<Floats3>()
-                                  .Ret<Floats4>()
-                                  .Ret<Floats4>()
+                                  .RemainingRets()
                                   .Attr<int32_t>("isa")
                                   .Attr<float>("scale")
                                   .Attr<int32_t>("window")
@@ -228,11 +236,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
                                   .Attr<int32_t>("query_norm")
                                   .Attr<float>("query_eps")
                                   .Attr<int32_t>("key_norm")
-                                  .Attr<float>("key_eps"));
+                                  .Attr<float>("key_eps")
+                                  .Attr<int32_t>("value_norm")
+                                  .Attr<float>("value_eps")
+                                  .Attr<int32_t>("kv_parts")
+                                  .Attr<bool>("is_ring")
+                                  .Attr<bool>("has_sinks"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specdec_keep_path, run_keep_path,
-    ffi::Ffi::Bind().Arg<Ints1>().Arg<Ints2>().Arg<Ints1>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep_path, run_keep_path,
+                              ffi::Ffi::Bind()
+                                  .Arg<Ints1>()
+                                  .Arg<Ints2>()
+                                  .Arg<Ints1>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<ffi::Span<const int32_t>>("is_ring"));
 
 extern "C" {
 

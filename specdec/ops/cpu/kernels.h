@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
@@ -55,9 +55,12 @@ struct Linear {
 struct Attention {
   int64_t batch, tokens, heads, group, depth, capacity, slots;
   const float* qkv;
+  int64_t kv_parts;  // What follows a head's queries: key and value, one part for both, or nothing.
   float *keys, *values;
+  bool is_ring;  // Entry `i` lies at `i % capacity`.
   const int32_t *length, *start, *count, *parents;
-  Norm query_norm, key_norm;
+  Norm query_norm, key_norm, value_norm;
+  const float* sinks;  // May be null.
   int64_t rotated;  // Features that `cos` and `sin` rotate; may be 0.
   const float *cos, *sin;
   float scale;
