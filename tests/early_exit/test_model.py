@@ -164,7 +164,7 @@ def test_each_measure_fires_at_its_own_value():
         (lambda: EarlyExit(MODEL, Calm(), draft=DRAFT), "reads no draft"),
         (lambda: EarlyExit(MODEL, Ponder(), heads=tiny.heads("lens")), "objective='ponder'"),
         (lambda: EarlyExit(MODEL, Calm(), 3, heads=tiny.heads("lens")), r"layers \[1, 2\]"),
-        (lambda: EarlyExit(specdec.testing.TableModel.repetitive(), Calm()), "Only a transformer"),
+        (lambda: EarlyExit(specdec.testing.TableModel.repetitive(), Calm()), "cannot be skipped"),
         (
             lambda: EarlyExit(random_transformer(tiny.CONFIG, 1), Calm(), heads=tiny.heads("lens")),
             "trained for random-0",

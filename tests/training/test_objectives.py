@@ -204,7 +204,7 @@ def test_eagle():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: training.NextToken("gpt2"), "must be a transformer"),
+        (lambda: training.NextToken("gpt2"), "must be a loaded model"),
         (
             lambda: training.NextToken(random_transformer(tiny.CONFIG, quantize="int8")),
             "native=False",
