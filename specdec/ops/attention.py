@@ -114,6 +114,7 @@ def _native_attention(
         rotated=np.int32(2 * rotary[0].shape[-1] if rotary else 0),
         kv_parts=np.int32(kv_parts),
         is_ring=kv.is_ring,
+        is_causal=layout.is_causal,
         has_sinks=sinks is not None,
         **settings,
     )

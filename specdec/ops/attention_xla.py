@@ -186,7 +186,8 @@ def _visible(
 ) -> Bool[Array, "B T C"]:
     """Which of the cache's `entries` each token sees."""
     steps = jnp.arange(tokens)
-    paths = pick(lineage, layout.start[:, None] + steps)
+    last = steps if layout.is_causal else layout.count[:, None] - 1
+    paths = pick(lineage, layout.start[:, None] + last)
     slot = entries - layout.length[:, None]
     lies_at = jnp.arange(lineage.shape[1])[:, None] == slot[:, None]
     seen = (slot < 0)[:, None] | _follow(paths, lies_at)

@@ -37,6 +37,8 @@ class Layout:
       count: How many leading tokens are live. Only those need to fit the slots and the cache.
       parents: Each slot's parent, an earlier slot, or -1 for the committed prefix.
       positions: `length` plus each token's depth in the tree.
+      is_causal: If False, the slots must be a chain, and a token sees the call's later live tokens
+        too. A window then only limits how far back it sees.
     """
 
     length: Int[Array, " B"]
@@ -44,6 +46,7 @@ class Layout:
     count: Int[Array, " B"]
     parents: Int[Array, "B S"]
     positions: Int[Array, "B T"]
+    is_causal: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -82,6 +82,7 @@ def prepare(x, norm, rotary, b, t):
 def reference(case, qkv, kv, layout):
     keys, values, rotary = kv.keys.copy(), kv.values.copy(), case.rotary(layout.positions)
     out = np.zeros((3, TOKENS, HEADS, case.group, case.depth))
+    views = []
     for b, length in enumerate(layout.length):
         for t in range(layout.count[b]):
             slot = layout.start[b] + t
@@ -90,15 +91,17 @@ def reference(case, qkv, kv, layout):
             keys[b, :, length + slot], values[b, :, length + slot] = key, value
             seen = [*range(length), *(length + s for s in path_to(slot, layout.parents[b]))]
             seen = seen[-case.options.get("window", len(seen)) :]
-            queries = prepare(
-                qkv[b, t, :, : case.group], case.options.get("query_norm"), rotary, b, t
-            )
-            scores = queries.astype(float) @ keys[b][:, seen].swapaxes(1, 2) * case.options["scale"]
-            if cap := case.options.get("soft_cap"):
-                scores = cap * np.tanh(scores / cap)
-            weights = np.exp(scores)
-            mass = weights.sum(-1) + np.exp(case.options.get("sinks", -np.inf))
-            out[b, t] = weights / mass[..., None] @ values[b][:, seen]
+            if not layout.is_causal:
+                seen += range(length + slot + 1, length + layout.start[b] + layout.count[b])
+            views.append((b, t, seen))
+    for b, t, seen in views:
+        queries = prepare(qkv[b, t, :, : case.group], case.options.get("query_norm"), rotary, b, t)
+        scores = queries.astype(float) @ keys[b][:, seen].swapaxes(1, 2) * case.options["scale"]
+        if cap := case.options.get("soft_cap"):
+            scores = cap * np.tanh(scores / cap)
+        weights = np.exp(scores)
+        mass = weights.sum(-1) + np.exp(case.options.get("sinks", -np.inf))
+        out[b, t] = weights / mass[..., None] @ values[b][:, seen]
     return out.reshape(3, TOKENS, -1), ops.KV(keys, values)
 
 
@@ -134,6 +137,18 @@ def test_a_token_in_a_tree_has_the_same_bits_as_alone_after_its_path_is_committe
             alone = ops.Layout(*map(np.int32, ([len(seen)], [0], [1], [[-1]], [[len(seen)]])))
             out, _ = case.run(qkv[b, t][None, None], ops.KV(*caches), alone, native=True)
             np.testing.assert_array_equal(out[0, 0], tree[b, t])
+
+
+@pytest.mark.parametrize(
+    ("name", "native"), [("grouped", True), ("odd", True), ("odd", False)], ids=str
+)
+def test_a_chain_that_is_not_causal_sees_its_later_tokens(kernels, name, native):
+    qkv, kv, layout = CASES[name].build(1)
+    chain = np.tile(np.arange(SLOTS, dtype=np.int32) - 1, (3, 1))
+    positions = np.int32((layout.length + layout.start)[:, None] + np.arange(TOKENS))
+    layout = dataclasses.replace(layout, parents=chain, positions=positions, is_causal=False)
+    actual = CASES[name].run(qkv, kv, layout, native)[0]
+    np.testing.assert_allclose(actual, reference(CASES[name], qkv, kv, layout)[0], atol=2e-5)
 
 
 def as_ring(kv, ends, size):

@@ -98,7 +98,7 @@ class AttentionPass {
         first_(first),
         tokens_(tokens),
         rows_(tokens * op_.group),
-        slots_(op_.start[head.b] + first + tokens),
+        slots_(op_.start[head.b] + (op_.is_causal ? first + tokens : live_tokens(op_, head.b))),
         end_(head.length + slots_),
         base_(op_.window ? max<int64_t>(0, head.length + 1 - op_.window) / kLanes * kLanes : 0),
         width_(round_up(op_.depth, kPanel)),
@@ -141,11 +141,13 @@ class AttentionPass {
     const int32_t* parents = op_.parents + head_.b * op_.slots;
     int32_t* path = paths_ + (t + 1) * slots_;
     int64_t end = head_.length;
-    for (int64_t slot = slots_ - tokens_ + t; slot >= 0; ++end) {
+    const int64_t own = op_.start[head_.b] + first_ + t, last = op_.is_causal ? own : slots_ - 1;
+    for (int64_t slot = last; slot >= 0; ++end) {
       *--path = slot;
       slot = parents[slot] < slot ? parents[slot] : -1;
     }
-    views_[t] = {op_.window ? max<int64_t>(0, end - op_.window) : 0, end, path};
+    const int64_t position = max(head_.length, end - 1 - (last - own));
+    views_[t] = {op_.window ? max<int64_t>(0, position + 1 - op_.window) : 0, end, path};
   }
 
   float* score_at(int64_t row, int64_t index) const {

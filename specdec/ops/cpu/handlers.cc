@@ -126,7 +126,7 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4 keys, Flo
                          ffi::RemainingRets written, int32_t isa, float scale, int32_t window,
                          float soft_cap, int32_t rotated, int32_t query_norm, float query_eps,
                          int32_t key_norm, float key_eps, int32_t value_norm, float value_eps,
-                         int32_t kv_parts, bool is_ring, bool has_sinks) {
+                         int32_t kv_parts, bool is_ring, bool is_causal, bool has_sinks) {
   Optionals optionals(rest);
   Attention op;
   op.batch = qkv.dimensions()[0];
@@ -137,6 +137,7 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, Floats4 keys, Flo
   op.depth = qkv.dimensions()[4];
   op.capacity = keys.dimensions()[2];
   op.is_ring = is_ring;
+  op.is_causal = is_causal;
   op.slots = parents.dimensions()[1];
   op.qkv = qkv.typed_data();
   op.keys = keys.typed_data();
@@ -241,6 +242,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
                                   .Attr<float>("value_eps")
                                   .Attr<int32_t>("kv_parts")
                                   .Attr<bool>("is_ring")
+                                  .Attr<bool>("is_causal")
                                   .Attr<bool>("has_sinks"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep_path, run_keep_path,

@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 3;
+constexpr int kInterfaceVersion = 4;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
@@ -59,6 +59,7 @@ struct Attention {
   float *keys, *values;
   bool is_ring;  // Entry `i` lies at `i % capacity`.
   const int32_t *length, *start, *count, *parents;
+  bool is_causal;  // If not, the slots are a chain, and all tokens see up to the last live one.
   Norm query_norm, key_norm, value_norm;
   const float* sinks;  // May be null.
   int64_t rotated;  // Features that `cos` and `sin` rotate; may be 0.
