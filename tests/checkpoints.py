@@ -28,6 +28,9 @@ SETTINGS = {
     "mistral": _GROUPED | dict(sliding_window=8),
     "qwen2": _SIZES | dict(num_key_value_heads=3),
     "qwen3": _GROUPED,
+    "qwen3_moe": _GROUPED
+    | dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=41, norm_topk_prob=True),
+    "mixtral": _GROUPED | dict(sliding_window=8, num_local_experts=4),
     "gemma2": _GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=5.0),
     "gemma3_text": _GEMMA | dict(layer_types=["sliding_attention", "full_attention"]),
     "gpt2": dict(

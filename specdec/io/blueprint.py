@@ -11,7 +11,7 @@ import numpy as np
 from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.tensors import FLOAT_TYPES, StoredTensor
-from specdec.models.parameters import Parameter
+from specdec.models.parameters import Matrices, Parameter
 from specdec.models.placement import Reader, take
 from specdec.models.precision import Precision
 
@@ -29,11 +29,14 @@ class Recipe:
     moves_rows: bool = False
     """`combine` only reorders the rows of matrices, so a shard can be read without the rest."""
 
-    def dtype(self, tensors: Tensors) -> str:
+    def dtype(self, tensors: Tensors | None) -> str:
+        """The type of the values. Without `tensors`, the smallest that they could have."""
+        if tensors is None:
+            return "bfloat16"
         dtypes = {tensors[name].dtype for name in self.sources}
         return dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
 
-    def make(self, tensors: Tensors) -> np.ndarray:
+    def make(self, tensors: Tensors) -> np.ndarray | Matrices:
         dtype = self.dtype(tensors)
         parts = (tensors[name].read().astype(dtype, copy=False) for name in self.sources)
         return self.combine(*parts).reshape(self.parameter.shape)
@@ -41,7 +44,7 @@ class Recipe:
     def reader(self, tensors: Tensors) -> Reader:
         """A function that reads one shard of the parameter."""
         if not self.moves_rows:
-            return functools.partial(take, self.make(tensors))
+            return functools.partial(take, np.asarray(self.make(tensors)))
         ends = np.cumsum([shape[0] for shape in self.sources.values()])
         numbers = np.split(np.arange(ends[-1])[:, None], ends[:-1])
         order = self.combine(*numbers).ravel()
@@ -58,6 +61,45 @@ class Recipe:
             return values
 
         return read
+
+
+@dataclasses.dataclass(frozen=True)
+class StackRecipe(Recipe):
+    """How to make a stack. `combine` and `moves_rows` concern the tensors of one expert."""
+
+    is_stacked: bool = False
+    """Each source has a leading axis of experts. Otherwise they are listed expert by expert."""
+
+    def expert(self, index: int) -> Recipe:
+        """The recipe for one matrix."""
+        count, *shape = self.parameter.shape
+        if self.is_stacked:
+            sources = {name: whole[1:] for name, whole in self.sources.items()}
+        else:
+            each = len(self.sources) // count
+            sources = dict(list(self.sources.items())[index * each : (index + 1) * each])
+        return Recipe(Parameter("matrix", tuple(shape)), sources, self.combine, self.moves_rows)
+
+    def make(self, tensors: Tensors) -> Matrices:
+        return self._matrices(tensors, Recipe.make)
+
+    def reader(self, tensors: Tensors) -> Reader:
+        def read(axis: int, entries: np.ndarray) -> Matrices:
+            if axis == 0:  # The experts are never split, so this asks for everything.
+                return self.make(tensors)
+            return self._matrices(tensors, lambda one, own: one.reader(own)(axis - 1, entries))
+
+        return read
+
+    def _matrices(self, tensors: Tensors, make: Callable[[Recipe, Tensors], Any]) -> Matrices:
+        def matrix(index: int) -> np.ndarray:
+            if not self.is_stacked:
+                return make(self.expert(index), tensors)
+            return make(
+                self.expert(index), {name: tensors[name].at(index) for name in self.sources}
+            )
+
+        return Matrices(self.parameter.shape[0], matrix, self.dtype(tensors))
 
 
 class Blueprint(Protocol):

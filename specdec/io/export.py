@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from specdec.errors import SpecdecError
-from specdec.io.blueprint import Recipe
+from specdec.io.blueprint import Recipe, StackRecipe
 from specdec.io.families import read_blueprint
 from specdec.io.families.multimodal import text_config
 from specdec.io.families.naming import TransformerBlueprint
@@ -105,7 +105,7 @@ def to_host(array: Any) -> np.ndarray:
 def declared_layout(parameter: Parameter, array: Any) -> np.ndarray:
     """An XLA weight in the shape that its `Parameter` states."""
     values = np.asarray(array, np.float32)
-    return np.ascontiguousarray(values if parameter.kind == "plain" else values.T)
+    return np.ascontiguousarray(values if parameter.kind == "plain" else values.swapaxes(-1, -2))
 
 
 def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
@@ -114,6 +114,11 @@ def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
 
 def _take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:
     """Undoes a recipe. It only moves entries and adds a constant, so it can be run on indices."""
+    if isinstance(recipe, StackRecipe):
+        experts = [_take_apart(recipe.expert(i), matrix) for i, matrix in enumerate(values)]
+        if recipe.is_stacked:
+            return {name: np.stack([each[name] for each in experts]) for name in recipe.sources}
+        return {name: tensor for each in experts for name, tensor in each.items()}
     shapes = list(recipe.sources.values())
     ends = np.cumsum([math.prod(shape) for shape in shapes])
 

@@ -151,8 +151,7 @@ def _check_memory(
     """Without `tensors`, assumes the smallest type that they could have."""
     precision = placement.precision
     stored = [
-        (recipe.parameter, recipe.dtype(tensors) if tensors else "bfloat16")
-        for recipe in jax.tree.leaves(blueprint.recipes())
+        (recipe.parameter, recipe.dtype(tensors)) for recipe in jax.tree.leaves(blueprint.recipes())
     ]
     if placement.is_default or jax.default_backend() == "cpu":  # CPU devices share one memory.
         needed = sum(precision.nbytes(*each) for each in stored)

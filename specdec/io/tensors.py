@@ -44,6 +44,11 @@ class StoredTensor:
             raise damaged(self.path, "it shrank while it was being read")
         return values.reshape(self.shape)
 
+    def at(self, index: int) -> "StoredTensor":
+        """One entry of the first axis."""
+        size = math.prod(self.shape[1:]) * jnp.dtype(self.dtype).itemsize
+        return StoredTensor(self.path, self.offset + index * size, self.dtype, self.shape[1:])
+
     def view(self) -> np.ndarray:
         """The tensor as a memory map, for reading a part of it."""
         try:

@@ -52,6 +52,17 @@ class Heads(Axis):
         return _deal(np.stack(groups), shards)
 
 
+@dataclasses.dataclass(frozen=True)
+class Blocks(Axis):
+    """Padded with zeros until every shard has a multiple of `block` units."""
+
+    block: int = 1
+
+    def cut(self, size: int, shards: int) -> np.ndarray:
+        blocks = _deal(np.arange(size).reshape(self.units, -1), shards * self.block)
+        return blocks.reshape(shards, -1)
+
+
 def _deal(units: np.ndarray, hands: int) -> np.ndarray:
     padded = np.pad(units, ((0, -len(units) % hands), (0, 0)), constant_values=ZERO)
     return padded.reshape(hands, -1)

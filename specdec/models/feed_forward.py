@@ -1,18 +1,24 @@
 """The feed-forward networks: an MLP, and a mixture of them."""
 
 import dataclasses
-import functools
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
 
-from specdec.models.axes import Axis
+from specdec import ops
+from specdec.errors import check_integer
+from specdec.models.axes import Axis, Blocks
 from specdec.models.layers import Arrays, FeedForward, Hidden, Weights
-from specdec.models.parameters import ResidualStream
-from specdec.models.sharding import whole
-from specdec.ops.norm import sum_in_order
-from specdec.ops.rows import marked_first, pick, select
+from specdec.models.parameters import Parameter, ResidualStream, module
+from specdec.models.sharding import DATA, MODEL, whole
+from specdec.ops.weights import GROUP
+
+Route = tuple[Int[Array, "B T K"], Float[Array, "B T K"]]
+"""Each token's experts, and their shares of its output."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,48 +48,105 @@ class Mlp(FeedForward):
 class Experts(FeedForward):
     """A mixture of `count` MLPs, of which a router picks `per_token` for each token.
 
-    No token is dropped, and the weights of an expert that no token chose are not read.
+    No token is dropped, and the weights of an expert that no token chose are not read. A family
+    that arranges the parts in another way can use `declare_mixture`, `route` and `mix`.
     """
 
     expert: Mlp
     count: int
     per_token: int
+    renormalize: bool = False
+    """The softmax is over the chosen experts only, so their shares add up to 1."""
+    router_bias: bool = False
+    clamp: ops.ClampedSwiglu | None = None
+    """Replaces the activation of `expert`."""
+    shared: Mlp | None = None
+    """One more expert, which every token uses as far as a sigmoid gate lets it."""
+
+    def __post_init__(self) -> None:
+        check_integer("The experts per token", self.per_token, 1, self.count)
 
     def declare(self, stream: ResidualStream) -> Arrays:
-        own = self.expert.declare(stream)
-        shared = {"mlp_norm": own.pop("mlp_norm"), "router": stream.reader(self.count, None)}
-        return shared | {"experts": (own,) * self.count}
+        modules = {"mlp_norm": stream.norm(), **self.declare_mixture(stream)}
+        if self.shared:
+            gate = module(Parameter("gate", (1, stream.width)))
+            modules |= self.shared.declare(stream) | {"shared_gate": gate}
+        return modules
 
     def __call__(self, weights: Weights, hidden: Hidden, residual: Hidden) -> Hidden:
-        norm = weights.norm("mlp_norm")
+        norm, total = weights.norm("mlp_norm"), residual
+        if self.shared:
+            gate = weights.dense("shared_gate", hidden, norm=norm, out_dtype=jnp.float32)
+            inner = self.shared.inner(weights, hidden)
+            output = whole(weights.dense("down", inner, out_dtype=jnp.float32))
+            total += jax.nn.sigmoid(gate) * output
+        route = self.route(weights, hidden, norm)
+        return self.mix(weights, hidden, norm, route, total).astype(residual.dtype)
+
+    def declare_mixture(self, stream: ResidualStream) -> Arrays:
+        """The modules that `route` and `mix` apply."""
+        count, inner, width = self.count, self.expert.width, stream.width
+        # Every device takes a part of every expert, so all are busy whichever ones are chosen.
+        axis = Blocks("mlp", inner, pads=True, block=GROUP)
+        up = Parameter("stack", (count, inner * (1 + self.expert.gated), width), (None, axis, None))
+        down = Parameter("stack", (count, width, inner), (None, None, axis))
+        return {
+            "router": module(Parameter("gate", (count, width)), self.router_bias),
+            "experts_up": module(up, self.expert.bias),
+            "experts_down": module(down, self.expert.bias),
+        }
+
+    def route(self, weights: Weights, hidden: Hidden, norm: ops.Norm | None) -> Route:
         scores = weights.dense("router", hidden, norm=norm, out_dtype=jnp.float32)
-        odds = jnp.exp(scores - scores.max(-1, keepdims=True))
-        shares = odds / sum_in_order(odds, -1)[..., None]
-        _, best = lax.top_k(scores, self.per_token)
-        live = weights.count is None or jnp.arange(hidden.shape[1]) < weights.count[:, None]
+        best, chosen = lax.top_k(scores, self.per_token)
+        top = lax.stop_gradient(best[..., :1])
+        total = ops.ordered_sum(jnp.exp((best if self.renormalize else scores) - top))
+        return chosen, jnp.exp(best - top) / total[..., None]
 
-        def output(own: Weights, hidden: Hidden) -> Hidden:
-            return own.dense("down", self.expert.inner(own, hidden), out_dtype=jnp.float32)
+    def mix(
+        self,
+        weights: Weights,
+        hidden: Hidden,
+        norm: ops.Norm | None,
+        route: Route,
+        residual: Hidden | None = None,
+    ) -> Hidden:
+        """`residual` plus the chosen experts' outputs for `norm(hidden)`, in float32."""
+        up, down = weights.arrays["experts_up"], weights.arrays["experts_down"]
+        stacks = ops.ExpertWeights(
+            up["weight"],
+            down["weight"],
+            up.get("bias"),
+            down.get("bias"),
+            self.clamp or self.expert.activation,
+            self.expert.gated,
+        )
+        x = hidden.astype(weights.dtype)
+        if not weights.is_split:
+            return ops.experts(x, *route, stacks, count=weights.count, norm=norm, residual=residual)
+        total = _mix_on_mesh(x if norm is None else ops.normalize(x, norm), route, stacks)
+        return total if residual is None else total + residual
 
-        def add(index: int, chosen: Array, total: Hidden) -> Hidden:
-            arrays = weights.arrays | weights.arrays["experts"][index]
-            own = dataclasses.replace(weights, arrays=arrays)
-            if weights.native:
-                # The kernels compute only a row's first tokens, so the chosen ones move there.
-                own = dataclasses.replace(own, count=chosen.sum(1))
-                moved = output(own, pick(hidden, marked_first(chosen)))
-                outputs = pick(moved, jnp.cumsum(chosen, 1) - 1)
-            else:
-                outputs = output(own, hidden)
-            return select(chosen, total + shares[..., index, None] * outputs, total)
 
-        total = jnp.zeros(hidden.shape, jnp.float32)
-        for index in range(self.count):
-            chosen = live & (best == index).any(-1)
-            step = functools.partial(add, index, chosen)
-            # The sum passes through each branch, so that all devices of a mesh reach the experts'
-            # all-reduces in one order.
-            total = (
-                step(total) if weights.native else lax.cond(chosen.any(), step, lambda t: t, total)
-            )
-        return residual + whole(total).astype(residual.dtype)
+def _mix_on_mesh(x: Hidden, route: Route, stacks: ops.ExpertWeights) -> Hidden:
+    """Each device groups its own rows and applies its own part of the experts.
+
+    Left to itself, XLA would gather the tokens of all rows to sort them.
+    """
+
+    def on_device(x: Hidden, route: Route, own: ops.ExpertWeights) -> Hidden:
+        if own.down_bias is not None:
+            once = jnp.where(lax.axis_index(MODEL) == 0, own.down_bias, 0)
+            own = dataclasses.replace(own, down_bias=once)
+        return lax.psum(ops.experts(x, *route, own), MODEL)
+
+    mesh = jax.typeof(jax.tree.leaves(stacks)[0]).sharding.mesh
+    rows = PartitionSpec(DATA if len(x) % mesh.shape[DATA] == 0 else None)
+    parts: dict[str, Any] = {
+        "up": PartitionSpec(None, None, MODEL),
+        "down": PartitionSpec(None, MODEL),
+        "up_bias": PartitionSpec(None, MODEL),
+        "down_bias": PartitionSpec(),
+    }
+    specs = rows, rows, dataclasses.replace(stacks, **parts)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows)(x, route, stacks)

@@ -34,6 +34,8 @@ class Weights:
     native: bool = static()
     dtype: str = static()
     is_training: bool = static(default=False)
+    is_split: bool = static(default=False)
+    """Whether the arrays are split over a mesh's `model` axis."""
 
     def norm(self, name: str) -> ops.Norm | None:
         """The norm of that name, if the layer has one. One with a bias is a LayerNorm."""

@@ -2,7 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Literal
+
+import numpy as np
 
 from specdec.models.axes import Axis
 
@@ -11,10 +14,12 @@ from specdec.models.axes import Axis
 class Parameter:
     """The declaration of one array. A matrix or table is `[outputs, inputs]` until it is stored.
 
-    A table has a row for each token. Plain arrays stay float32 at every precision.
+    A table has a row for each token. A gate is a small matrix that is never quantized, since it
+    decides which weights are used. A stack is `[experts, outputs, inputs]`. Plain arrays stay
+    float32 at every precision.
     """
 
-    kind: Literal["matrix", "table", "plain"]
+    kind: Literal["matrix", "table", "gate", "stack", "plain"]
     shape: tuple[int, ...]
     axes: tuple[Axis | None, ...] = ()
     """Along which axes it may be split over a mesh. With none, every device has a copy."""
@@ -24,12 +29,21 @@ class Parameter:
         return math.prod(self.shape)
 
 
+@dataclasses.dataclass(frozen=True)
+class Matrices:
+    """The values of a stack, which are made one matrix at a time to save memory."""
+
+    count: int
+    matrix: Callable[[int], np.ndarray]
+    source_dtype: str
+
+
 Module = dict[str, Parameter]
 """A "weight", and perhaps a "bias"."""
 
 
 def module(weight: Parameter, bias: bool = False) -> Module:
-    offsets = Parameter("plain", weight.shape[:1], weight.axes[:1])
+    offsets = Parameter("plain", weight.shape[:-1], weight.axes[:-1])
     return {"weight": weight} | ({"bias": offsets} if bias else {})
 
 

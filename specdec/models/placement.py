@@ -12,14 +12,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models.axes import ZERO
-from specdec.models.parameters import Parameter
+from specdec.models.parameters import Matrices, Parameter
 from specdec.models.precision import Precision
 from specdec.models.sharding import MODEL, RULES, as_mesh
 from specdec.ops.weights import GROUP
 
 _HOST = "pinned_host"
 
-Reader = Callable[[int, np.ndarray], np.ndarray]
+Reader = Callable[[int, np.ndarray], np.ndarray | Matrices]
 """Gives some entries along one axis of a parameter, and all of the other axes."""
 
 
@@ -81,8 +81,9 @@ class Placement:
         axis, cuts = self._cut(parameter)
         shape = (*parameter.shape[:axis], cuts.size, *parameter.shape[axis + 1 :])
         shapes = self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype)
-        # Other weights are stored with their inputs first.
-        stored = axis if parameter.kind == "plain" or isinstance(shapes, ops.Table) else 1 - axis
+        # Other weights are stored with their last two axes swapped, inputs first.
+        swapped = 2 * len(shape) - 3 - axis
+        stored = axis if parameter.kind == "plain" or isinstance(shapes, ops.Table) else swapped
         spec = PartitionSpec(*[None] * stored, MODEL) if len(cuts) > 1 else PartitionSpec()
         sharding = (
             self._on(jax.local_devices()[0], parameter)
@@ -99,7 +100,8 @@ class Placement:
             cuts = axis.cut(parameter.shape[index], self.shards)
             if cuts is None:
                 continue
-            grouped = self.precision.quantize and parameter.kind != "plain" and index == 1
+            is_inputs = parameter.kind != "plain" and index == len(parameter.shape) - 1
+            grouped = self.precision.quantize and is_inputs
             if not (grouped and cuts.shape[1] % GROUP):
                 return index, cuts
             # Inputs that share a scale must stay together. The copy keeps the axis's padding.
@@ -118,7 +120,7 @@ class Placement:
         return holders
 
     def _memory(self, parameter: Parameter) -> str | None:
-        return _HOST if self.on_host and parameter.kind == "matrix" else None
+        return _HOST if self.on_host and parameter.kind in ("matrix", "stack") else None
 
     def _on(self, device: jax.Device, parameter: Parameter) -> Sharding:
         # JAX 0.12 deprecates the class in favour of the function.
@@ -143,10 +145,17 @@ def take(values: np.ndarray, axis: int, entries: np.ndarray) -> np.ndarray:
     return values[(slice(None),) * axis + (index,)]
 
 
-def _padded(read: Reader, axis: int, entries: np.ndarray) -> np.ndarray:
+def _padded(read: Reader, axis: int, entries: np.ndarray) -> np.ndarray | Matrices:
     is_padding = entries == ZERO
     values = read(axis, np.where(is_padding, entries.max(initial=0), entries))
-    if is_padding.any():
-        values = values.copy()
-        values.swapaxes(0, axis)[is_padding] = 0
-    return values
+
+    def cleared(part: np.ndarray, axis: int) -> np.ndarray:
+        part = part.copy()
+        part.swapaxes(0, axis)[is_padding] = 0
+        return part
+
+    if not is_padding.any():
+        return values
+    if isinstance(values, Matrices):
+        return dataclasses.replace(values, matrix=lambda i: cleared(values.matrix(i), axis - 1))
+    return cleared(values, axis)

@@ -1,6 +1,7 @@
 """How a model's numbers are stored, and which form of the operations runs it."""
 
 import dataclasses
+import math
 from typing import Any, cast
 
 import jax
@@ -8,10 +9,12 @@ import numpy as np
 
 from specdec import ops
 from specdec.errors import SpecdecError
-from specdec.models.parameters import Parameter
+from specdec.models.parameters import Matrices, Parameter
 
 DTYPES = tuple(name for name, each in ops.FORMATS.items() if not each.is_quantized)
-QUANTIZATIONS = tuple(name for name, each in ops.FORMATS.items() if each.is_quantized)
+QUANTIZATIONS = tuple(
+    name for name, each in ops.FORMATS.items() if each.is_quantized and each.is_offered
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +56,22 @@ class Precision:
         """The memory that `store` will keep."""
         if parameter.kind == "plain":
             return 4 * parameter.size
-        outputs, inputs = parameter.shape
-        return ops.weight_bytes(outputs, inputs, self._format(parameter, source_dtype))
+        *count, outputs, inputs = parameter.shape
+        weight_format = self._format(parameter, source_dtype)
+        return math.prod(count) * ops.weight_bytes(outputs, inputs, weight_format)
 
-    def store(self, parameter: Parameter, values: np.ndarray) -> Any:
+    def store(self, parameter: Parameter, values: np.ndarray | Matrices) -> Any:
         """Puts `values` on the device, in the form that the operations read."""
         return jax.device_put(self.convert(parameter, values))
 
-    def convert(self, parameter: Parameter, values: np.ndarray) -> Any:
+    def convert(self, parameter: Parameter, values: np.ndarray | Matrices) -> Any:
         """`values`, or a shard of them, in that form but still on the host."""
+        if isinstance(values, Matrices):
+            weight_format = self._format(parameter, values.source_dtype)
+            return ops.make_stack(values.count, values.matrix, weight_format, native=self.native)
+        if parameter.kind == "stack":
+            matrices = Matrices(len(values), values.__getitem__, values.dtype.name)
+            return self.convert(parameter, matrices)
         if parameter.kind == "plain":
             return values.astype(np.float32)
         if self._is_table(parameter):
@@ -75,16 +85,20 @@ class Precision:
             return jax.ShapeDtypeStruct(parameter.shape, np.float32)
         if self._is_table(parameter):
             return ops.Table(cast(Any, jax.ShapeDtypeStruct(parameter.shape, "bfloat16")))
-        outputs, inputs = parameter.shape
+        *count, outputs, inputs = parameter.shape
         weight_format = self._format(parameter, source_dtype)
-        return ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
+        weight = ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
+        return jax.tree.map(lambda leaf: leaf.update(shape=(*count, *leaf.shape)), weight)
 
     def _is_table(self, parameter: Parameter) -> bool:
         """Such a table is never quantized: a TPU would widen it in main memory at every step."""
         return parameter.kind == "table" and self.activations == "bfloat16"
 
     def _format(self, parameter: Parameter, source_dtype: str) -> Any:
-        if self.quantize and not self._is_table(parameter):
+        # Any other format would be larger, and no more exact. Only training needs float32.
+        if source_dtype == "mxfp4" and (self.quantize or self.dtype != "float32"):
+            return source_dtype
+        if self.quantize and parameter.kind != "gate" and not self._is_table(parameter):
             return (
                 parameter.kind == "table" and ops.FORMATS[self.quantize].tables
             ) or self.quantize

@@ -46,8 +46,8 @@ def random_transformer(
         # Uniform numbers are several times quicker to draw than normal ones.
         values = rng.random(parameter.shape, np.float32)
         values -= 0.5
-        if len(parameter.shape) == 2:
-            values *= (12 / parameter.shape[1]) ** 0.5
+        if len(parameter.shape) > 1:
+            values *= (12 / parameter.shape[-1]) ** 0.5
         else:
             values = 0.4 * values + (role == "weight")
         if module == "final_norm":

@@ -164,7 +164,8 @@ class Transformer(Model):
 
     def weights(self, arrays: dict[str, Any], count: Int[Array, " B"] | None = None) -> Weights:
         """`arrays`, applied in this model's precision."""
-        return Weights(arrays, count, self.config.norm_eps, self.native, self.dtype)
+        eps = self.config.norm_eps
+        return Weights(arrays, count, eps, self.native, self.dtype, is_split=self.is_split)
 
     @property
     def _outer(self) -> dict[str, Any]:

@@ -1,18 +1,24 @@
-"""Linear and attention, each as plain XLA and as a native CPU kernel. See docs/kernels.md."""
+"""Linear, attention and experts, each as plain XLA and as a native CPU kernel.
+
+See docs/kernels.md.
+"""
 
 from specdec.ops.attention import attention
 from specdec.ops.attention_xla import lineage_of
 from specdec.ops.cache import KV, Layout, Mask, keep_path
+from specdec.ops.experts import ClampedSwiglu, ExpertWeights, experts
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize, ordered_sum
-from specdec.ops.packing import abstract_weight, make_weight, weight_bytes
+from specdec.ops.packing import abstract_weight, make_stack, make_weight, weight_bytes
 from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed
 
 __all__ = [
     "FORMATS",
     "KV",
     "Activation",
+    "ClampedSwiglu",
+    "ExpertWeights",
     "Format",
     "Layout",
     "Mask",
@@ -24,10 +30,12 @@ __all__ = [
     "abstract_weight",
     "attention",
     "embed",
+    "experts",
     "instruction_set",
     "keep_path",
     "lineage_of",
     "linear",
+    "make_stack",
     "make_weight",
     "native_available",
     "normalize",

@@ -18,7 +18,7 @@ from specdec.ops.weights import FORMATS, Packed, Quantized, Table, Weight
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 # In the order of `Activation` in cpu/kernels.h.
-_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: lambda y: y,
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -50,9 +50,7 @@ def linear(
         half as wide.
       out_dtype: The type of the result; by default that of `x`.
     """
-    if activation not in _ACTIVATIONS:
-        names = ", ".join(filter(None, _ACTIVATIONS))
-        raise SpecdecError(f"Unknown activation {activation!r:.60}. Use one of {names}, or None.")
+    check_activation(activation)
     if x.ndim != 3 or x.shape[2] != weight.shape[0]:
         raise SpecdecError(f"x must be [batch, tokens, {weight.shape[0]}], not {list(x.shape)}.")
     if gated and weight.shape[1] % 2:
@@ -65,6 +63,19 @@ def linear(
     else:
         y = _xla_linear(x, weight, norm, bias, residual, activation, gated)
     return y.astype(out_dtype or x.dtype)
+
+
+def check_activation(activation: object) -> None:
+    if activation not in ACTIVATIONS:
+        names = ", ".join(filter(None, ACTIVATIONS))
+        raise SpecdecError(f"Unknown activation {activation!r:.60}. Use one of {names}, or None.")
+
+
+def activate(y: Array, activation: str | None, gated: bool) -> Array:
+    if not gated:
+        return ACTIVATIONS[activation](y)
+    pairs = y.reshape(*y.shape[:-1], y.shape[-1] // 2, 2)
+    return ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]
 
 
 def precision_for(dtype: Any) -> lax.Precision | None:
@@ -98,11 +109,7 @@ def _xla_linear(
         y = lax.platform_dependent(y, tpu=lax.optimization_barrier, default=lambda same: same)
     if bias is not None:
         y = y + bias
-    if gated:
-        pairs = y.reshape(*y.shape[:2], y.shape[2] // 2, 2)
-        y = _ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]
-    else:
-        y = _ACTIVATIONS[activation](y)
+    y = activate(y, activation, gated)
     return y if residual is None else y + residual
 
 
@@ -134,7 +141,7 @@ def _native_linear(
         operands,
         isa=np.int32(isa),
         format=np.int32(list(FORMATS).index(weight.format)),
-        activation=np.int32(list(_ACTIVATIONS).index(activation)),
+        activation=np.int32(list(ACTIVATIONS).index(activation)),
         flags=np.int32(flags),
         norm=np.int32(kernel_flags(norm)),
         eps=np.float32(norm.eps if norm else 0),

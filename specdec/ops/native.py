@@ -23,7 +23,7 @@ PANEL_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_HANDLERS = ("specdec_linear", "specdec_attention", "specdec_keep_path")
+_HANDLERS = ("specdec_linear", "specdec_experts", "specdec_attention", "specdec_keep_path")
 _loading = threading.Lock()
 
 

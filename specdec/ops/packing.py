@@ -1,6 +1,7 @@
 """Turns a checkpoint's matrix into a `Weight`, a few rows at a time and on every core."""
 
 import ctypes
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ from specdec.ops.weights import FORMATS, GROUP, PANEL, STRIP, Packed, Quantized,
 _SOURCES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
 # The int4 levels tried for a group's largest weight, as in cpu/pack.h. -8 is the lowest stored.
 _INT4_PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0)
+_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # Codes 8 to 15 are their negatives.
 _ELEMENTS_PER_TASK = 1 << 18
 
 
@@ -36,6 +38,38 @@ def make_weight(matrix: np.ndarray, format: str, *, native: bool) -> Weight:
     if native:
         return _pack(matrix, format)
     return (_quantize if FORMATS[format].is_quantized else _transpose)(matrix, format)
+
+
+def make_stack(
+    count: int, matrix: Callable[[int], np.ndarray], format: str, *, native: bool
+) -> Weight:
+    """The weights of `matrix(0)`, `matrix(1)`, ... along a new leading axis of every leaf.
+
+    Only one of the matrices is held at a time.
+    """
+    for index in range(count):
+        weight = make_weight(matrix(index), format, native=native)
+        if index == 0:
+            stack = jax.tree.map(lambda leaf: allocate((count, *leaf.shape), leaf.dtype), weight)
+        for target, leaf in zip(jax.tree.leaves(stack), jax.tree.leaves(weight), strict=True):
+            target[index] = leaf
+    return stack
+
+
+def decode_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The exact bfloat16 `[N, K]` of the bytes `blocks[N, K / 32, 16]` and `scales[N, K / 32]`."""
+    pairs = _mxfp4_pairs().take(scales[..., None].astype(np.uint16) << 8 | blocks)
+    return pairs.view(jnp.bfloat16).reshape(len(blocks), -1)
+
+
+@functools.cache
+def _mxfp4_pairs() -> np.ndarray:
+    """For each scale and each byte, the byte's two numbers as one word. Scale 255 means NaN."""
+    values, byte = np.concatenate([_E2M1, -_E2M1]), np.arange(256)
+    scales = np.append(2.0 ** np.arange(-127, 128), np.nan)
+    pairs = scales[:, None, None] * np.stack([values[byte & 15], values[byte >> 4]], axis=-1)
+    with np.errstate(over="ignore"):
+        return pairs.astype(jnp.bfloat16).view(np.uint32).ravel()
 
 
 def weight_bytes(n: int, k: int, format: str) -> int:
@@ -112,7 +146,7 @@ def _quantize(matrix: np.ndarray, format: str) -> Quantized:
         part = matrix[rows].astype(np.float32)
         padded = np.zeros((groups * GROUP, len(part)), np.float32)
         _copy_transposed(padded[:k], slice(None), part)
-        round_groups = _round_int8 if format == "int8" else _round_int4
+        round_groups = {"int8": _round_int8, "int4": _round_int4, "mxfp4": _round_mxfp4}[format]
         levels, scales[:, rows] = round_groups(padded.reshape(groups, GROUP, -1))
         levels = levels.astype(np.int8).reshape(padded.shape)
         values[:, rows] = levels if format == "int8" else levels[::2] & 15 | levels[1::2] << 4
@@ -138,6 +172,17 @@ def _round_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         best_scales = np.where(scales * overlap > best_gain, scales, best_scales)
         best_gain = np.maximum(scales * overlap, best_gain)
     return _levels(groups, best_scales, -8, 7), best_scales
+
+
+def _round_mxfp4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With a power of two that puts the peak in [4, 8), MXFP4 weights stay as they are."""
+    sizes = np.abs(groups)
+    peaks = sizes.max(axis=1)
+    scales = np.where(np.isfinite(peaks), np.ldexp(np.float32(1), np.frexp(peaks)[1] - 3), np.nan)
+    codes = np.signbit(groups) * np.int8(8)
+    for midpoint in (_E2M1[:-1] + _E2M1[1:]) / 2:
+        codes += sizes > midpoint * scales[:, None]
+    return codes, scales
 
 
 def _levels(groups: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:

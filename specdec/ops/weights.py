@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Integer, UInt32
 
-Format: TypeAlias = Literal["float32", "bfloat16", "int8", "int4"]
+Format: TypeAlias = Literal["float32", "bfloat16", "int8", "int4", "mxfp4"]
 
 
 class WeightFormat(NamedTuple):
@@ -20,6 +20,8 @@ class WeightFormat(NamedTuple):
     """A bound on what quantizing does to a weight, as a share of the largest. 0 for floats."""
     tables: str | None = None
     """The format of the embedding and the output head, if it is another."""
+    is_offered: bool = True
+    """Whether users can ask for it. Otherwise it only holds weights that were published so."""
 
     @property
     def is_quantized(self) -> bool:
@@ -38,6 +40,7 @@ FORMATS = {
     "int8": WeightFormat(8, error=1 / 32),
     # Every logit comes straight from a table, so four bits there cost too much agreement.
     "int4": WeightFormat(4, error=1 / 2, tables="int8"),
+    "mxfp4": WeightFormat(4, error=1 / 4, is_offered=False),
 }
 GROUP = 32  # Inputs that share a quantization scale.
 PANEL = 64  # Outputs that lie side by side in a packed weight.
@@ -47,10 +50,10 @@ STRIP = 2 * GROUP  # A panel's inputs are padded to a multiple of this.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """An int8 or int4 matrix for XLA, with a scale for each output and group of 32 inputs.
+    """An 8-bit or 4-bit matrix for XLA, with a scale for each output and group of 32 inputs.
 
     Both leaves have inputs on axis 0 and outputs on axis 1, so they shard like the plain matrix.
-    An int4 byte holds an even input in its low half and the next input in its high half.
+    With 4 bits, a byte holds an even input in its low half and the next input in its high half.
     """
 
     values: Integer[Array, "packed_K N"]
@@ -60,12 +63,14 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.inputs, self.values.shape[1]
+        return self.inputs, self.values.shape[-1]
 
     def dequantize(self) -> Float[Array, "K N"]:
         values = self.values
         if self.format == "int4":
             values = jnp.stack([(values << 4) >> 4, values >> 4], axis=1)
+        elif self.format == "mxfp4":
+            values = _widen_e2m1(jnp.stack([values, values >> 4], axis=1))
         groups, outputs = self.scales.shape
         values = values.reshape(groups, GROUP, outputs).astype(jnp.float32)
         return (values * self.scales[:, None]).reshape(groups * GROUP, outputs)[: self.inputs]
@@ -109,14 +114,16 @@ def embed(weight: Weight, ids: Int[Array, "..."]) -> Float[Array, "... K"]:
     elif isinstance(weight, Quantized):
         rows = jax.tree.map(lambda leaf: leaf[:, flat], weight).dequantize().T
     elif isinstance(weight, Table):
-        rows = _take(weight.rows, flat, 0)
+        rows = take_floats(weight.rows, flat, 0)
     else:
-        rows = _take(weight, flat, 1).T
+        rows = take_floats(weight, flat, 1).T
     return rows.reshape(*ids.shape, inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _take(matrix: Array, ids: Int[Array, " I"], axis: int) -> Array:
+def take_floats(matrix: Array, ids: Int[Array, "..."], axis: int) -> Array:
+    """`jnp.take` in float32, with ids clipped."""
+
     def plainly(matrix: Array) -> Array:
         return jnp.take(matrix, ids, axis, mode="clip").astype(jnp.float32)
 
@@ -130,12 +137,12 @@ def _take(matrix: Array, ids: Int[Array, " I"], axis: int) -> Array:
     return lax.platform_dependent(matrix, cpu=as_bits, default=plainly)
 
 
-@_take.defjvp
+@take_floats.defjvp
 def _take_jvp(
     axis: int, primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     change = jnp.take(tangents[0], primals[1], axis, mode="clip")
-    return _take(*primals, axis), change.astype(jnp.float32)
+    return take_floats(*primals, axis), change.astype(jnp.float32)
 
 
 def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I padded_K"]:
@@ -150,9 +157,18 @@ def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I pad
     values = lax.bitcast_convert_type(strips[..., 1:], jnp.int8)
     if format == "int4":
         values = jnp.stack([values & 15, (values >> 4) & 15], axis=-2) - 8
+    elif format == "mxfp4":
+        values = _widen_e2m1(jnp.stack([values, values >> 4], axis=-1))
     scales = _split_bfloat16(strips[..., 0])
     values = values.reshape(*scales.shape, GROUP).astype(jnp.float32)
     return lax.collapse(values * scales[..., None], 1)
+
+
+def _widen_e2m1(codes: Integer[Array, "..."]) -> Float[Array, "..."]:
+    """The number in each code's lowest four bits, as `widen_e2m1` in cpu/simd.h computes it."""
+    normal = _from_bits(((codes & 7).astype(jnp.uint32) << 22) + (126 << 23))
+    size = jnp.minimum(normal, 2 * normal - 1)
+    return jnp.where(codes & 8, -size, size)
 
 
 def _split_bfloat16(words: UInt32[Array, "I W"]) -> Float[Array, "I 2*W"]:

@@ -11,7 +11,7 @@ from specdec.models import Transformer, TransformerConfig
 from specdec.models.config import declare_parameters
 from specdec.models.parameters import Parameter
 
-_QUIET_MODULES = {"out": 0.25, "down": 0.25}
+_QUIET_MODULES = {"out": 0.25, "down": 0.25, "experts_down": 0.25}
 """What writes to the residual stream starts small, so that each layer is nearly the identity."""
 
 
@@ -22,10 +22,11 @@ def fresh_parameters(declared: Any, seed: int) -> Any:
 
     def draw(path: tuple[Any, ...], parameter: Parameter) -> jax.Array:
         module, role = path[-2].key, path[-1].key
-        if len(parameter.shape) == 1:
+        if len(parameter.shape) == 1 or role == "bias":
             return jax.device_put(np.full(parameter.shape, role == "weight", np.float32))
-        shape = parameter.shape if parameter.kind == "plain" else parameter.shape[::-1]
-        scale = _QUIET_MODULES.get(module, 1) * parameter.shape[1] ** -0.5
+        *count, outputs, inputs = parameter.shape
+        shape = parameter.shape if parameter.kind == "plain" else (*count, inputs, outputs)
+        scale = _QUIET_MODULES.get(module, 1) * inputs**-0.5
         return jax.device_put(rng.standard_normal(shape, np.float32) * scale)
 
     return jax.tree.map_with_path(draw, declared)

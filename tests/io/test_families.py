@@ -36,6 +36,11 @@ VARIANTS = {family: (family, {}, None) for family in [*FAMILIES, *MULTIMODAL]} |
         dict(use_sliding_window=True, sliding_window=5, max_window_layers=1),
         dict(rope_theta=100.0, rope_scaling=YARN),
     ),
+    "qwen3_moe, a dense layer and a window": (
+        "qwen3_moe",
+        dict(mlp_only_layers=[0], norm_topk_prob=False, use_sliding_window=True, sliding_window=5),
+        None,
+    ),
     "gemma3, the older layout": (
         "gemma3_text",
         dict(num_hidden_layers=3, layer_types=None, final_logit_softcapping=4.0),

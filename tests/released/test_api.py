@@ -13,7 +13,7 @@ API = json.loads((Path(__file__).parent / "api.json").read_text())
 ADDED = {
     "specdec": "Decoded Distributions History ModelInfo Noise Piece ROOT Round Stats "
     "register_method",
-    "specdec.ops": "FORMATS Mask",
+    "specdec.ops": "ClampedSwiglu ExpertWeights FORMATS Mask experts make_stack",
     "specdec.testing": "check_verifier",
 }
 """The names that have become public since. Each is a promise, so adding one is a decision."""

@@ -14,8 +14,10 @@ from specdec.io.families import (
     llama,
     mamba,
     mistral,
+    mixtral,
     qwen2,
     qwen3,
+    qwen3_moe,
 )
 from specdec.io.families.fields import Fields
 from specdec.io.families.multimodal import MULTIMODAL, text_config
@@ -23,8 +25,10 @@ from specdec.io.families.multimodal import MULTIMODAL, text_config
 FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "llama": llama.read,
     "mistral": mistral.read,
+    "mixtral": mixtral.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "qwen3_moe": qwen3_moe.read,
     "gemma2": gemma2.read,
     "gemma3_text": gemma3.read,
     "gpt2": gpt2.read,

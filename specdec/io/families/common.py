@@ -3,6 +3,7 @@
 Where a config leaves a field out, the default is that of transformers.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming, TransformerBlueprint
 from specdec.io.families.rope import read_rope, rope_section
 from specdec.models import Rope, TransformerConfig
+from specdec.models.layers import FeedForward
 
 MOST_LAYERS = 4096
+MOST_EXPERTS = 4096
 
 
 SILU = {"silu": "silu", "swish": "silu"}
@@ -29,6 +32,25 @@ ACTIVATIONS = SILU | {
 
 def blueprint(naming: Naming, shared: dict[str, Any], **own: Any) -> Blueprint:
     return TransformerBlueprint(TransformerConfig(**shared, **own), naming)
+
+
+def with_mixtures(
+    config: TransformerConfig, mixture: FeedForward, has_one: Callable[[int], bool] = lambda _: True
+) -> TransformerConfig:
+    """`config`, with `mixture` in place of the MLP of the chosen layers."""
+    layers = (config.layer(i) for i in range(config.layers))
+    stack = (
+        dataclasses.replace(layer, feed_forward=mixture) if has_one(i) else layer
+        for i, layer in enumerate(layers)
+    )
+    return dataclasses.replace(config, stack=tuple(stack))
+
+
+def read_experts(fields: Fields, count: int, per_token: int) -> tuple[int, int]:
+    """How many experts a layer has, under either name, and how many of them a token uses."""
+    count = fields.size("num_experts", count, high=MOST_EXPERTS)
+    count = fields.size("num_local_experts", count, high=MOST_EXPERTS)
+    return count, fields.size("num_experts_per_tok", per_token, high=count)
 
 
 def read_depth(fields: Fields) -> int:

@@ -20,13 +20,12 @@ _NAMING = dataclasses.replace(
         "qkv": "layers.{}.self_attn.q_proj layers.{}.self_attn.k_proj layers.{}.self_attn.v_proj",
         "out": "layers.{}.self_attn.o_proj",
         "mlp_norm": "layers.{}.pre_ff_layernorm",
-        "router": "layers.{}.feed_forward.router",
-        "up": "layers.{}.feed_forward{}.gate_proj layers.{}.feed_forward{}.up_proj",
-        "down": "layers.{}.feed_forward{}.down_proj",
+        "up": "layers.{}.feed_forward.gate_proj layers.{}.feed_forward.up_proj",
+        "down": "layers.{}.feed_forward.down_proj",
         "final_norm": "final_layernorm",
         "head": "lm_head",
     },
-)
+).with_experts("layers.{}.feed_forward.router", "layers.{}.feed_forward.experts")
 
 
 def read(fields: Fields) -> Blueprint:

@@ -1,14 +1,15 @@
 """Maps the tensors of a transformers checkpoint onto the parameters of `Transformer`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from specdec.contracts import ModelInfo
-from specdec.io.blueprint import Recipe, Tensors, strip_names
+from specdec.io.blueprint import Recipe, StackRecipe, Tensors, strip_names
 from specdec.io.tensors import FLOAT_TYPES, StoredTensor
 from specdec.models import Mamba, MambaConfig, Transformer
 from specdec.models.config import TransformerConfig, declare_parameters
@@ -23,9 +24,10 @@ class Naming:
     prefix: str
     """What may or may not precede every name."""
     modules: Mapping[str, str]
-    """`{}` stands for the layer's number, and a second one for ".experts.N" if it has experts.
+    """`{}` stands for the layer's number, and a second one for an expert's.
 
-    Several names, apart by spaces, are fused."""
+    Several names, apart by spaces, are fused. Experts without a second `{}` are stacked in one
+    tensor, gates before values, whose name is complete. So is a name under "module.role"."""
     buffers: str = ""
     """A pattern for saved constants that are not weights."""
     inputs_first: bool = False
@@ -38,6 +40,31 @@ class Naming:
     """Modules whose one tensor has no ".weight" after its name."""
     converters: Mapping[str, Callable[[Recipe], Recipe]] = dataclasses.field(default_factory=dict)
     """Amends the recipes, by "module.role", of tensors that are stored in another arrangement."""
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """What some checkpoints have in place of an entry of `modules`."""
+
+    def with_experts(
+        self, router: str, experts: str = "layers.{}.mlp.experts", *, stacked: bool = False
+    ) -> "Naming":
+        """Adds a mixture's modules. Both layouts are read, and `stacked` says which is written."""
+        apart = {
+            "experts_up": f"{experts}.{{}}.gate_proj {experts}.{{}}.up_proj",
+            "experts_down": f"{experts}.{{}}.down_proj",
+        }
+        together = {"experts_up": f"{experts}.gate_up_proj", "experts_down": f"{experts}.down_proj"}
+        usual, other = (together, apart) if stacked else (apart, together)
+        modules = {**self.modules, "router": router, **usual}
+        return dataclasses.replace(self, modules=modules, aliases={**self.aliases, **other})
+
+    def resolved(self, names: Collection[str]) -> "Naming":
+        """With the aliases that a checkpoint with these tensors uses."""
+
+        def is_used(alias: str) -> bool:
+            pattern = re.escape(alias.split()[0]).replace(r"\{\}", r"\d+") + r"(\.weight)?"
+            return any(map(re.compile(pattern).fullmatch, names))
+
+        used = {module: alias for module, alias in self.aliases.items() if is_used(alias)}
+        return dataclasses.replace(self, modules={**self.modules, **used})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,29 +81,54 @@ class TransformerBlueprint:
 
     def adapt(self, tensors: Tensors) -> tuple["TransformerBlueprint", Tensors]:
         found = strip_names(tensors, self.naming.prefix, self.naming.buffers)
+        adapted = dataclasses.replace(self, naming=self.naming.resolved(found))
         embedding, head = (f"{self.naming.modules[x]}.weight" for x in ("embedding", "head"))
         if not self.config.tied_head or head not in found:
-            return self, found
+            return adapted, found
         # A tied table may be saved under either name or both. If the two differ, both count.
         if embedding in found and not _equal(found[embedding], found[head]):
             untied = dataclasses.replace(self.config, tied_head=False)
-            return dataclasses.replace(self, config=untied), found
+            return dataclasses.replace(adapted, config=untied), found
         found[embedding] = found.pop(head)
-        return self, found
+        return adapted, found
 
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Transformer:
         kind = Mamba if isinstance(self.config, MambaConfig) else Transformer
         return kind(params, self.config, precision.native, precision.activations, info)
 
-    def _names(self, path: tuple[Any, ...]) -> list[str]:
-        """The tensors that make up the parameter at `path`."""
+    def _names(self, path: tuple[Any, ...], expert: int = 0) -> list[str]:
+        """The tensors that make up the parameter at `path`, or one expert of it."""
         module, role = path[-2].key, path[-1].key
         layer = path[1].idx if path[0].key == "layers" else None
-        expert = f".experts.{path[3].idx}" if len(path) > 4 else ""
+        if complete := self.naming.modules.get(f"{module}.{role}"):
+            return [complete.format(layer)]
         suffix = "" if module in self.naming.bare else f".{role}"
         return [name.format(layer, expert) + suffix for name in self.naming.modules[module].split()]
 
     def _recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
+        module, role = path[-2].key, path[-1].key
+        make = self._stack_recipe if parameter.kind == "stack" else self._plain_recipe
+        convert = self.naming.converters.get(f"{module}.{role}", lambda same: same)
+        return convert(make(path, parameter))
+
+    def _stack_recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
+        count, outputs, inputs = parameter.shape
+        axis, names = parameter.axes[1], self._names(path)
+        groups = axis.units if axis else outputs
+        is_stacked = names == self._names(path, 1)
+        if is_stacked:
+            sources = {names[0].removesuffix(".weight"): parameter.shape}
+        else:
+            every = (name for expert in range(count) for name in self._names(path, expert))
+            sources = dict.fromkeys(every, (outputs // len(names), inputs))
+
+        def combine(*parts: np.ndarray) -> np.ndarray:
+            halves = np.split(parts[0], outputs // groups) if is_stacked else list(parts)
+            return interleave(halves, groups)
+
+        return StackRecipe(parameter, sources, combine, moves_rows=True, is_stacked=is_stacked)
+
+    def _plain_recipe(self, path: tuple[Any, ...], parameter: Parameter) -> Recipe:
         module, role = path[-2].key, path[-1].key
         names, config, naming = self._names(path), self.config, self.naming
         outputs, *inputs = parameter.shape
@@ -98,8 +150,7 @@ class TransformerBlueprint:
             return values
 
         moves_rows = parameter.kind != "plain" and not flip
-        recipe = Recipe(parameter, dict(zip(names, shapes, strict=True)), combine, moves_rows)
-        return naming.converters.get(f"{module}.{role}", lambda same: same)(recipe)
+        return Recipe(parameter, dict(zip(names, shapes, strict=True)), combine, moves_rows)
 
 
 def interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:

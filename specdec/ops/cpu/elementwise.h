@@ -53,6 +53,12 @@ INLINE Floats activate(Activation activation, Floats x) {
   }
 }
 
+INLINE Floats clamped_swiglu(Floats gate, Floats up, float limit, float alpha) {
+  gate = min(splat(limit), gate);
+  up = min(splat(limit), max(splat(-limit), up));
+  return gate / (1.f + exponential(-alpha * gate)) * (up + 1.f);
+}
+
 // Writes `size` floats to `out`: `x` normalized, or as it is if there is no norm.
 void normalize(const Norm& norm, const float* x, int64_t size, float* out) {
   if (!norm.scale) {

@@ -18,11 +18,13 @@ using Floats3 = ffi::Buffer<ffi::F32, 3>;
 using Floats4 = ffi::Buffer<ffi::F32, 4>;
 using Floats5 = ffi::Buffer<ffi::F32, 5>;
 using Words3 = ffi::Buffer<ffi::U32, 3>;
+using Words4 = ffi::Buffer<ffi::U32, 4>;
 using Ints1 = ffi::Buffer<ffi::S32, 1>;
 using Ints2 = ffi::Buffer<ffi::S32, 2>;
+using Ints3 = ffi::Buffer<ffi::S32, 3>;
 
 enum NormFlags { kNormScale = 1, kNormBias = 2, kNormCenter = 4 };
-enum LinearFlags { kCount = 1, kBias = 2, kResidual = 4, kGated = 8 };
+enum LinearFlags { kCount = 1, kBias = 2, kResidual = 4, kGated = 8, kDownBias = 16 };
 
 Isa best_isa() {
 #if defined(__x86_64__)
@@ -95,7 +97,7 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
                       int32_t format, int32_t activation, int32_t flags, int32_t norm, float eps) {
   Optionals optionals(rest);
   const int64_t width = out->dimensions()[2];
-  Linear op;
+  Linear op{};
   op.batch = x.dimensions()[0];
   op.tokens = x.dimensions()[1];
   op.inputs = x.dimensions()[2];
@@ -116,6 +118,62 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
   }
   Pool pool = pool_of(threads);
   kernels_for(isa).linear(op, pool);
+  return ffi::Error::Success();
+}
+
+bool holds(const Words4& stack, int64_t experts, const Linear& op) {
+  const int64_t strips = (op.inputs + kStrip - 1) / kStrip;
+  const int64_t lines = strips * kStripLines[static_cast<int>(op.format)];
+  return has_shape(stack, {experts, (op.outputs + kPanel - 1) / kPanel, lines, kPanel});
+}
+
+// The results after `out` are scratch memory.
+ffi::Error run_experts(ffi::ThreadPool threads, Floats3 x, Ints3 chosen, Floats3 shares, Words4 up,
+                       Words4 down, ffi::RemainingArgs rest, ffi::Result<Floats3> out,
+                       ffi::Result<Floats4> inner, ffi::Result<Floats4> outputs,
+                       ffi::Result<Ints3> order, ffi::Result<Ints1> ends, int32_t isa,
+                       int32_t up_format, int32_t down_format, int32_t activation, float limit,
+                       float alpha, int32_t flags, int32_t norm, float eps) {
+  Optionals optionals(rest);
+  const int64_t batch = x.dimensions()[0], tokens = x.dimensions()[1], width = out->dimensions()[2];
+  Experts op{};
+  op.experts = ends->dimensions()[0];
+  op.per_token = order->dimensions()[2];
+  op.up.batch = batch;
+  op.up.tokens = tokens;
+  op.up.inputs = x.dimensions()[2];
+  op.up.gated = flags & kGated;
+  op.down.inputs = inner->dimensions()[3];
+  op.up.outputs = op.up.gated ? 2 * op.down.inputs : op.down.inputs;
+  op.down.outputs = width;
+  op.up.x = x.typed_data();
+  op.down.x = op.up.out = inner->typed_data();
+  op.down.out = outputs->typed_data();
+  op.up.panels = up.typed_data();
+  op.down.panels = down.typed_data();
+  op.up.format = static_cast<Format>(up_format);
+  op.down.format = static_cast<Format>(down_format);
+  op.up.activation = static_cast<Activation>(activation);
+  op.up.limit = limit;
+  op.up.alpha = alpha;
+  op.up.norm = optionals.take_norm(norm, eps, op.up.inputs);
+  op.up.count = optionals.take<int32_t>(flags & kCount, {batch});
+  op.up.bias = optionals.take<float>(flags & kBias, {op.experts, op.up.outputs});
+  op.down.bias = optionals.take<float>(flags & kDownBias, {op.experts, width});
+  op.residual = optionals.take<float>(flags & kResidual, {batch, tokens, width});
+  op.chosen = chosen.typed_data();
+  op.shares = shares.typed_data();
+  op.order = order->typed_data();
+  op.ends = ends->typed_data();
+  op.out = out->typed_data();
+  const auto choices = {batch, tokens, op.per_token};
+  if (!optionals.fit() || op.experts == 0 || !holds(up, op.experts, op.up) ||
+      !holds(down, op.experts, op.down) || !has_shape(chosen, choices) ||
+      !has_shape(shares, choices)) {
+    return misfit("experts");
+  }
+  Pool pool = pool_of(threads);
+  kernels_for(isa).experts(op, pool);
   return ffi::Error::Success();
 }
 
@@ -212,6 +270,30 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_linear, run_linear,
                                   .Attr<int32_t>("isa")
                                   .Attr<int32_t>("format")
                                   .Attr<int32_t>("activation")
+                                  .Attr<int32_t>("flags")
+                                  .Attr<int32_t>("norm")
+                                  .Attr<float>("eps"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_experts, run_experts,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<Floats3>()
+                                  .Arg<Ints3>()
+                                  .Arg<Floats3>()
+                                  .Arg<Words4>()
+                                  .Arg<Words4>()
+                                  .RemainingArgs()
+                                  .Ret<Floats3>()
+                                  .Ret<Floats4>()
+                                  .Ret<Floats4>()
+                                  .Ret<Ints3>()
+                                  .Ret<Ints1>()
+                                  .Attr<int32_t>("isa")
+                                  .Attr<int32_t>("up_format")
+                                  .Attr<int32_t>("down_format")
+                                  .Attr<int32_t>("activation")
+                                  .Attr<float>("limit")
+                                  .Attr<float>("alpha")
                                   .Attr<int32_t>("flags")
                                   .Attr<int32_t>("norm")
                                   .Attr<float>("eps"));

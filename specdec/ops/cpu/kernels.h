@@ -12,9 +12,9 @@ namespace specdec {
 constexpr int kInterfaceVersion = 4;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
-enum class Format { kFloat32, kBfloat16, kInt8, kInt4 };
+enum class Format { kFloat32, kBfloat16, kInt8, kInt4, kMxfp4 };
 enum class Source { kFloat32, kBfloat16, kFloat16 };
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kClampedSwiglu };
 
 // A packed weight is a sequence of panels of 64 outputs, padded with zeros. A panel is a sequence
 // of strips of 64 inputs, and a strip a sequence of lines, each with one 32-bit word per output:
@@ -24,12 +24,13 @@ enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 //   int8      a line of scales, then 16 lines of four signed inputs
 //   int4      a line of scales, then 8 lines of eight inputs offset by 8: the first four in the low
 //             halves of the bytes, the others in the high halves
+//   mxfp4     a line of scales, then 8 lines of eight E2M1 numbers, the first in the lowest bits
 //
 // A word of scales holds two bfloat16 numbers, one for each group of 32 inputs.
 constexpr int kPanel = 64;
 constexpr int kStrip = 64;
 constexpr int kGroup = 32;
-constexpr int kStripLines[] = {64, 32, 17, 9};  // By Format.
+constexpr int kStripLines[] = {64, 32, 17, 9, 9};  // By Format.
 
 struct Norm {
   const float* scale;  // Null for no norm.
@@ -47,8 +48,20 @@ struct Linear {
   Norm norm;
   const float* bias;
   Activation activation;
+  float limit, alpha;  // Of kClampedSwiglu.
   bool gated;
   const float* residual;
+  float* out;
+};
+
+// The panels and biases of `up` and `down` hold one matrix after another, one for each expert.
+struct Experts {
+  Linear up, down;  // Their `out` has a row for each token and each of its experts.
+  int64_t experts, per_token;
+  const int32_t* chosen;
+  const float* shares;
+  const float* residual;  // May be null.
+  int32_t *order, *ends;  // Scratch: an entry for each of `chosen`, and one for each expert.
   float* out;
 };
 
@@ -80,6 +93,7 @@ struct Pool;
 
 struct Kernels {
   void (*linear)(const Linear&, Pool&);
+  void (*experts)(const Experts&, Pool&);
   void (*attention)(const Attention&, Pool&);
   void (*pack)(const Matrix&, Format, uint32_t* panels);
 };

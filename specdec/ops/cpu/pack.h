@@ -101,6 +101,32 @@ void quantize_strip(const Floats* weights, uint32_t* lines) {
   store(lines, scales);
 }
 
+// With a power of two that puts the peak in [4, 8), weights that were MXFP4 keep their values.
+void encode_mxfp4_strip(const Floats* weights, uint32_t* lines) {
+  constexpr float kMidpoints[] = {.25f, .75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.f};  // As in packing.py.
+  Words scales{};
+  uint32_t* line = lines + kPanel;
+  for (int g = 0; g < kStrip / kGroup; ++g, weights += kGroup) {
+    Floats peak{};
+    for (int i = 0; i < kGroup; ++i) peak = max(peak, magnitude(weights[i]));
+    Floats scale = (Floats)((Words)peak & 0x7f800000u) * .25f;
+    const Floats inverse = reciprocal(scale);
+    for (int k = 0; k < kGroup; k += 8, line += kPanel) {
+      Words word{};
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const Floats weight = weights[k + i], size = magnitude(weight) * inverse;
+        Words code = (Words)weight >> 31 << 3;
+        UNROLL for (const float midpoint : kMidpoints) code -= (Words)(size > midpoint);
+        word |= code << 4 * i;
+        scale += weight - weight;
+      }
+      store(line, word);
+    }
+    scales |= to_bfloat16(scale) << 16 * g;
+  }
+  store(lines, scales);
+}
+
 void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format, uint32_t* lines) {
   Floats weights[kStrip];
   for (int k = 0; k < kStrip; k += kLanes) {
@@ -122,6 +148,8 @@ void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format, u
       return quantize_strip<8>(weights, lines);
     case Format::kInt4:
       return quantize_strip<4>(weights, lines);
+    case Format::kMxfp4:
+      return encode_mxfp4_strip(weights, lines);
   }
 }
 

@@ -59,6 +59,45 @@ struct FloatProduct {
   }
 };
 
+// Widens each weight to its exact value, so the sums have the bits that float32 weights give.
+struct Mxfp4Product : FloatProduct<Format::kFloat32> {
+  static constexpr int kLines = kStripLines[static_cast<int>(Format::kMxfp4)];
+  static constexpr int kBlockStrips = 5;
+
+  template <int Rows, int Vectors>
+  static __attribute__((noinline)) void multiply(const Block<Strip>& block, int64_t row, int column,
+                                                 Prefetcher& prefetcher) {
+    float* sums = block.sums + row * kPanel + column;
+    Tile<Rows, Vectors> tile(sums, kPanel, block.fresh);
+    Prefetcher ahead = prefetcher;
+    const uint32_t* w = block.weights + column;
+    for (int64_t s = 0; s < block.strips; ++s) {
+      const float* x = block.x[s * block.rows + row].values;
+      const uint32_t* scale_line = w;
+      w += kPanel;
+      ahead.advance<Vectors>();
+      NO_UNROLL for (int g = 0; g < kStrip / kGroup; ++g) {
+        Floats scales[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          scales[v] = low_bfloat16(load<Words>(scale_line + v * kLanes) >> 16 * g);
+        }
+        NO_UNROLL for (int k = 0; k < kGroup; k += 8, w += kPanel) {
+          ahead.advance<Vectors>();
+          NO_UNROLL for (int shift = 0; shift < 32; shift += 4) {
+            const uint32_t* line = reloaded(w);
+            const Floats* scale = reloaded(scales);
+            tile.add(x++, kStrip, [&](int v) {
+              return widen_e2m1(load<Words>(line + v * kLanes) >> shift) * scale[v];
+            });
+          }
+        }
+      }
+    }
+    tile.save(sums, kPanel);
+    prefetcher = ahead;
+  }
+};
+
 template <Format F>
 struct IntegerProduct {
   static constexpr int kLines = kStripLines[static_cast<int>(F)];

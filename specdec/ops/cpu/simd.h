@@ -240,6 +240,23 @@ INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) {
 #endif
 #endif
 
+// The number in each word's lowest four bits: a sign, two bits of exponent and one of mantissa.
+INLINE Floats widen_e2m1(Words code) {
+#if defined(SPECDEC_AVX512)
+  const Floats values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+  return _mm512_permutexvar_ps((__m512i)code, values);
+#elif defined(SPECDEC_AVX2)
+  // The shift that places the sign brings the other three bits along, so the table cancels them.
+  const Floats sizes = {0, .5f, 1, 1.5f, 2, 3, 4, 6};
+  const Words table = (Words)sizes ^ Words{0, 1, 2, 3, 4, 5, 6, 7} << 28;
+  return (Floats)((Words)_mm256_permutevar8x32_epi32((__m256i)table, (__m256i)code) ^ code << 28);
+#else
+  // Read as normal numbers, the two smallest are 0.5 and 0.75.
+  const Floats normal = (Floats)(((code & 7u) << 22) + (126u << 23));
+  return (Floats)((Words)min(normal, normal + normal - 1.f) | (code & 8u) << 28);
+#endif
+}
+
 // sum = fma(a, b, sum), in the register that holds `sum`. Left to itself, GCC reorders a tile's
 // products and moves their results about, until sums spill.
 INLINE void accumulate(Floats& sum, Floats a, Floats b) {

@@ -1,0 +1,230 @@
+"""A mixture of MLPs that reads only the experts which some token chose."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.errors import SpecdecError
+from specdec.ops import native as kernels
+from specdec.ops.linear import ACTIVATIONS, activate, check_activation, precision_for
+from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize, sum_in_order
+from specdec.ops.weights import FORMATS, Packed, Quantized, Weight, take_floats
+
+_TILE_ROWS = 16
+"""A product of up to this many rows costs about as much as reading its matrix."""
+_WEIGHTS_AT_ONCE = 1 << 28
+"""Bounds the copies of chosen matrices that XLA holds."""
+
+
+class ClampedSwiglu(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` and `abs(up)` cut off at `limit`."""
+
+    limit: float
+    alpha: float
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertWeights:
+    """Each expert's MLP. Every array of `up` and `down` has a leading axis of experts."""
+
+    up: Weight
+    down: Weight
+    up_bias: Float[Array, "E N"] | None = None
+    down_bias: Float[Array, "E H"] | None = None
+    activation: str | ClampedSwiglu = dataclasses.field(default="silu", metadata={"static": True})
+    gated: bool = dataclasses.field(default=True, metadata={"static": True})
+    """As in `linear`: the outputs of `up` alternate gate and up."""
+
+    @property
+    def count(self) -> int:
+        return jax.tree.leaves(self.up)[0].shape[0]
+
+
+def experts(
+    x: Float[Array, "B T H"],
+    chosen: Int[Array, "B T K"],
+    shares: Float[Array, "B T K"],
+    weights: ExpertWeights,
+    *,
+    count: Int[Array, " B"] | None = None,
+    norm: Norm | None = None,
+    residual: Float[Array, "B T H"] | None = None,
+) -> Float[Array, "B T H"]:
+    """Computes `residual + sum(shares[k] * mlp[chosen[k]](norm(x)))` in float32.
+
+    `Packed` weights run on the native kernel, where a token's bits do not depend on the other
+    tokens. Any others run on XLA, and floats can be differentiated.
+
+    Args:
+      chosen: Each token's experts, which must all differ. Numbers out of range are clipped.
+      count: How many leading tokens of each row are live. The native kernel reads no expert for the
+        others and gives zeros for them; XLA computes them like the rest.
+    """
+    (inputs, outputs), inner = weights.up.shape[-2:], weights.down.shape[-2]
+    if not (isinstance(weights.activation, ClampedSwiglu) and weights.gated):
+        check_activation(weights.activation)
+    if outputs != inner * (1 + weights.gated):
+        raise SpecdecError(f"The {outputs} outputs of up do not fit the {inner} inputs of down.")
+    if x.ndim != 3 or x.shape[2] != inputs:
+        raise SpecdecError(f"x must be [batch, tokens, {inputs}], not {list(x.shape)}.")
+    if chosen.shape != shares.shape or chosen.shape[:-1] != x.shape[:2]:
+        raise SpecdecError(
+            f"chosen and shares must both be [{len(x)}, {x.shape[1]}, experts per token], not "
+            f"{list(chosen.shape)} and {list(shares.shape)}."
+        )
+    if isinstance(weights.up, Packed):
+        isa = kernels.isa_index()
+        return _native_experts(x, chosen, shares, weights, count, norm, residual, isa)
+    return _xla_experts(x, chosen, shares, weights, norm, residual)
+
+
+@functools.partial(jax.jit, static_argnames="isa")
+def _native_experts(
+    x: Array,
+    chosen: Array,
+    shares: Array,
+    weights: Any,
+    count: Array | None,
+    norm: Norm | None,
+    residual: Array | None,
+    isa: int,
+) -> Array:
+    up, down, activation = weights.up, weights.down, weights.activation
+    operands = [x.astype(jnp.float32), chosen.astype(jnp.int32), shares.astype(jnp.float32)]
+    operands += [up.panels, down.panels, *kernel_operands(norm)]
+    # The bits of `LinearFlags` in cpu/handlers.cc.
+    flags = 8 * weights.gated
+    for bit, operand in {1: count, 2: weights.up_bias, 16: weights.down_bias, 4: residual}.items():
+        if operand is not None:
+            operands.append(operand.astype(jnp.int32 if bit == 1 else jnp.float32))
+            flags |= bit
+    is_clamped = isinstance(activation, ClampedSwiglu)
+    limit, alpha = activation if is_clamped else (0, 0)
+    results = [
+        jax.ShapeDtypeStruct((*x.shape[:2], down.shape[1]), jnp.float32),
+        # Scratch memory: the outputs of both matrices, the sorted choices and each group's end.
+        *(jax.ShapeDtypeStruct((*chosen.shape, size), jnp.float32) for size in down.shape),
+        *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in (chosen.shape, (weights.count,))),
+    ]
+    return kernels.call(
+        "specdec_experts",
+        results,
+        operands,
+        isa=np.int32(isa),
+        up_format=np.int32(list(FORMATS).index(up.format)),
+        down_format=np.int32(list(FORMATS).index(down.format)),
+        activation=np.int32(len(ACTIVATIONS) if is_clamped else [*ACTIVATIONS].index(activation)),
+        limit=np.float32(limit),
+        alpha=np.float32(alpha),
+        flags=np.int32(flags),
+        norm=np.int32(kernel_flags(norm)),
+        eps=np.float32(norm.eps if norm else 0),
+    )[0]
+
+
+@jax.jit
+def _xla_experts(
+    x: Array,
+    chosen: Array,
+    shares: Array,
+    weights: ExpertWeights,
+    norm: Norm | None,
+    residual: Array | None,
+) -> Array:
+    rows = lax.collapse(x if norm is None else normalize(x, norm), 0, 2)
+    operands = rows, jnp.clip(lax.collapse(chosen, 0, 2), 0, weights.count - 1), weights
+    if isinstance(weights.up, Quantized):
+        outputs = _by_tiles(*operands)  # `ragged_dot` would need every expert dequantized.
+    else:
+        # Only a TPU has a ragged product. Elsewhere XLA multiplies every row by every expert.
+        outputs = lax.platform_dependent(*operands, tpu=_by_ragged_dot, default=_by_tiles)
+    total = sum_in_order(shares[..., None] * outputs.reshape(*shares.shape, -1), 2)
+    return total if residual is None else total + residual
+
+
+def _by_ragged_dot(
+    x: Float[Array, "R H"], chosen: Int[Array, "R K"], weights: Any
+) -> Float[Array, "R*K H"]:
+    order, places, sizes = _group(chosen, weights.count)
+    owners = chosen.ravel()[order]
+
+    def product(rows: Array, stack: Array, bias: Array | None) -> Array:
+        y = lax.ragged_dot(
+            rows.astype(x.dtype),
+            stack.astype(x.dtype),
+            sizes,
+            precision=precision_for(x.dtype),
+            preferred_element_type=jnp.float32,
+        )
+        return y if bias is None else y + bias[owners]
+
+    inner = _activate(product(x[order // chosen.shape[1]], weights.up, weights.up_bias), weights)
+    return product(inner, weights.down, weights.down_bias)[places]
+
+
+def _by_tiles(
+    x: Float[Array, "R H"], chosen: Int[Array, "R K"], weights: Any
+) -> Float[Array, "R*K H"]:
+    """Cuts each expert's rows into tiles of one height, and gathers a matrix for each tile."""
+    choices, count = chosen.size, weights.count
+    height = min(len(x), max(_TILE_ROWS, -(-choices // count)))
+    # An expert has a row at most once, and only its last tile has room left.
+    used = min(choices, count)
+    tiles = used if height == len(x) else (choices + used * (height - 1)) // height
+
+    _, places, sizes = _group(chosen, count)
+    heights = -(-sizes // height) * height
+    padding = jnp.cumsum(heights - sizes) - (heights - sizes)
+    slots = places + padding[chosen.ravel()]
+    rows = jnp.zeros(tiles * height, int).at[slots].set(jnp.arange(choices) // chosen.shape[1])
+    # A tile that is left over takes an expert that is read anyway.
+    owners = jnp.full(tiles, chosen[0, 0]).at[slots // height].set(chosen.ravel())
+
+    def product(tile: Array, owner: Array, stack: Any, bias: Array | None) -> Array:
+        if isinstance(stack, Quantized):
+            matrix = jax.tree.map(lambda leaf: leaf[owner], stack).dequantize()
+        else:
+            matrix = take_floats(stack, owner, 0)
+        y = jnp.matmul(
+            tile.astype(x.dtype),
+            matrix.astype(x.dtype),
+            precision=precision_for(x.dtype),
+            preferred_element_type=jnp.float32,
+        )
+        return y if bias is None else y + bias[owner]
+
+    def mlp(inputs: tuple[Array, Array]) -> Array:
+        tile, owner = inputs
+        inner = _activate(product(tile, owner, weights.up, weights.up_bias), weights)
+        return product(inner, owner, weights.down, weights.down_bias)
+
+    inputs = x[rows].reshape(tiles, height, -1), owners
+    at_once = max(1, _WEIGHTS_AT_ONCE // math.prod(weights.up.shape[-2:]))
+    outputs = (
+        jax.vmap(mlp)(inputs) if tiles <= at_once else lax.map(mlp, inputs, batch_size=at_once)
+    )
+    return lax.collapse(outputs, 0, 2)[slots]
+
+
+def _group(chosen: Int[Array, "R K"], count: int) -> tuple[Array, Array, Array]:
+    """The choices sorted by expert, each choice's place in that order, and the groups' sizes."""
+    order = jnp.argsort(chosen.ravel())
+    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)))
+    return order, places, (chosen.reshape(-1, 1) == jnp.arange(count)).sum(0, dtype=jnp.int32)
+
+
+def _activate(y: Array, weights: ExpertWeights) -> Array:
+    if not isinstance(weights.activation, ClampedSwiglu):
+        return activate(y, weights.activation, weights.gated)
+    limit, alpha = weights.activation
+    gate, up = jnp.unstack(y.reshape(*y.shape[:-1], -1, 2), axis=-1)
+    gate = jnp.minimum(gate, limit)
+    return gate * jax.nn.sigmoid(alpha * gate) * (jnp.clip(up, -limit, limit) + 1)
