@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -28,6 +28,7 @@ class Recipe:
     combine: Callable[..., np.ndarray]
     moves_rows: bool = False
     """`combine` only reorders the rows of matrices, so a shard can be read without the rest."""
+    source_types: ClassVar[tuple[str, ...]] = tuple(FLOAT_TYPES.values())
 
     def dtype(self, tensors: Tensors | None) -> str:
         """The type of the values. Without `tensors`, the smallest that they could have."""
@@ -130,8 +131,9 @@ def strip_names(tensors: Tensors, prefix: str, buffers: str) -> dict[str, Stored
 
 def check_tensors(recipes: Collection[Recipe], tensors: Tensors) -> None:
     """Requires exactly the tensors that the recipes name, with their shapes."""
+    types = {name: recipe.source_types for recipe in recipes for name in recipe.sources}
     for name, tensor in tensors.items():
-        if tensor.dtype not in FLOAT_TYPES.values():
+        if tensor.dtype not in types.get(name, Recipe.source_types):
             raise quantized_elsewhere(f"the tensor {name!r:.100} has type {tensor.dtype}")
     wanted = {name: shape for recipe in recipes for name, shape in recipe.sources.items()}
     remedy = "Check that config.json and the weights belong to the same complete model."

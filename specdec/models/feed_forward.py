@@ -88,8 +88,9 @@ class Experts(FeedForward):
         count, inner, width = self.count, self.expert.width, stream.width
         # Every device takes a part of every expert, so all are busy whichever ones are chosen.
         axis = Blocks("mlp", inner, pads=True, block=GROUP)
-        up = Parameter("stack", (count, inner * (1 + self.expert.gated), width), (None, axis, None))
-        down = Parameter("stack", (count, width, inner), (None, None, axis))
+        outputs, active = inner * (1 + self.expert.gated), self.per_token / count
+        up = Parameter("stack", (count, outputs, width), (None, axis, None), active)
+        down = Parameter("stack", (count, width, inner), (None, None, axis), active)
         return {
             "router": module(Parameter("gate", (count, width)), self.router_bias),
             "experts_up": module(up, self.expert.bias),

@@ -23,6 +23,8 @@ class Parameter:
     shape: tuple[int, ...]
     axes: tuple[Axis | None, ...] = ()
     """Along which axes it may be split over a mesh. With none, every device has a copy."""
+    active: float = 1.0
+    """The share of it that one token reads."""
 
     @property
     def size(self) -> int:

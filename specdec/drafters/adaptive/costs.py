@@ -1,5 +1,7 @@
 """What forward passes cost on this device, for drafters that weigh tokens against time."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,7 @@ from specdec.drafters.adaptive.pass_times import (
     roofline_curve,
 )
 from specdec.errors import SpecdecError, check_integer
+from specdec.models.traffic import bytes_read
 from specdec.pytrees import pytree, static
 
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
@@ -62,8 +65,10 @@ class Costs:
         # XLA picks its matrix kernel by the width, so its times do not follow a roofline.
         widths = rising_curve(verifying, _WIDTHS[-1])
         if target.skips_dead_tokens:
-            fitted = fit_roofline({batch_size * width: time for width, time in verifying.items()})
-            widths = roofline_curve(fitted, batch_size * np.arange(1, _WIDTHS[-1] + 1))
+            seconds = {batch_size * width: time for width, time in verifying.items()}
+            reads = functools.partial(bytes_read, target)  # More tokens choose more experts.
+            tokens = batch_size * np.arange(1, _WIDTHS[-1] + 1)
+            widths = roofline_curve(fit_roofline(seconds, reads), tokens, reads)
         step = steps[0][1] if steps else 0.0
         return cls(widths / widths[0], step / widths[0], batch_size)
 

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +16,12 @@ from specdec.decoding.hosts import from_first_host
 
 _ROOFLINE_POWER = 4
 """How sharply a pass turns from the limit of memory to that of arithmetic."""
+_NOVELTIES = np.linspace(1, 0, 11)
 _CACHED_TOKENS = 64
 _READING_SECONDS, _MOST_PASSES = 0.03, 16
+
+Reads = Callable[[Any], np.ndarray]
+"""How much a pass reads, in any unit, by the number of its tokens."""
 
 
 class PassTimer:
@@ -27,6 +31,7 @@ class PassTimer:
         self._model, self._batch, self._widest = model, batch, widest
         self._cache = _filled_cache(model, batch, widest)
         self._passes: dict[int, int] = {}
+        self._rng = np.random.default_rng(0)
 
     def __call__(self, width: int) -> float:
         slots = width
@@ -42,8 +47,8 @@ class PassTimer:
         return self._run(slots, width, self._passes[slots]) / self._passes[slots]
 
     def _run(self, slots: int, live: int, passes: int) -> float:
-        ids = np.arange(self._batch * slots, dtype=np.int32) % self._model.vocab_size
-        tokens = ids.reshape(self._batch, slots)
+        # Neighbouring ids may be reserved ones, which are alike and would choose the same experts.
+        tokens = self._rng.integers(0, self._model.vocab_size, (self._batch, slots), np.int32)
         began = time.perf_counter()
         _, self._cache = jax.block_until_ready(
             _passes(self._model, self._cache, tokens, live, passes)
@@ -80,21 +85,28 @@ def rising_curve(seconds: dict[int, float], widest: int) -> np.ndarray:
     return np.interp(every, list(seconds), rising) * np.maximum(every / max(seconds), 1)
 
 
-def fit_roofline(seconds: dict[int, float]) -> np.ndarray:
-    """The seconds that memory allows a pass, and those that arithmetic allows each of its tokens.
+def fit_roofline(seconds: dict[int, float], reads: Reads = np.ones_like) -> np.ndarray:
+    """The seconds that memory allows one token's pass, and those that arithmetic allows each token.
 
-    With only these two to find, one disturbed reading moves them little.
+    With only these to find, one disturbed reading moves them little. A third number says how far a
+    token counts as a new one for `reads`, since a real router favours some experts.
     """
-    slopes = np.geomspace(1 / 64, 4, 256) / min(seconds)
-    shapes = np.array([roofline_curve([1, slope], list(seconds)) for slope in slopes])
-    levels = np.log(list(seconds.values()) / shapes)
-    best = levels.var(1).argmin()
-    return np.exp(levels[best].mean()) * np.array([1, slopes[best]])
+    tokens = np.array(list(seconds))
+    slopes = np.geomspace(1 / 64, 4, 256) / tokens.min()
+    curves = [
+        roofline_curve([1, slopes[:, None], novelty], tokens, reads) for novelty in _NOVELTIES
+    ]
+    levels = np.log(list(seconds.values()) / np.array(curves))
+    novelty, slope = np.unravel_index(levels.var(2).argmin(), levels.shape[:2])
+    memory = np.exp(levels[novelty, slope].mean())
+    return np.array([memory, memory * slopes[slope], _NOVELTIES[novelty]])
 
 
-def roofline_curve(roofline: Any, tokens: Any) -> Any:
+def roofline_curve(roofline: Any, tokens: Any, reads: Reads = np.ones_like) -> Any:
     """The seconds of passes over that many tokens."""
-    memory, arithmetic = roofline[0], roofline[1] * np.asarray(tokens)
+    tokens = np.asarray(tokens)
+    memory = roofline[0] * reads(1 + roofline[2] * (tokens - 1)) / reads(1)
+    arithmetic = roofline[1] * tokens
     return (memory**_ROOFLINE_POWER + arithmetic**_ROOFLINE_POWER) ** (1 / _ROOFLINE_POWER)
 
 
@@ -113,7 +125,8 @@ def _passes(
     def one(_: Array, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:
         tokens, cache = carry
         scores, cache = model.extend(cache, Nodes.chain(tokens, rows + _CACHED_TOKENS, rows + live))
-        # Each pass feeds the next, so that XLA can drop none.
-        return tokens * (scores.logits.max() > -jnp.inf), cache
+        # Each pass feeds the next, so that XLA can drop none. With other tokens, the next one does
+        # not find its experts in the processor's cache.
+        return (tokens + (scores.logits.max() > -jnp.inf)) % model.vocab_size, cache
 
     return lax.fori_loop(0, passes, one, (tokens, cache))

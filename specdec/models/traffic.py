@@ -1,0 +1,29 @@
+"""How much of a model's weights a forward pass reads, which with experts depends on its tokens."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from specdec.models.config import declare_parameters
+from specdec.models.transformer import Transformer
+from specdec.pytrees import tree_bytes
+
+
+def bytes_read(model: Any, tokens: Any) -> np.ndarray:
+    """The weights that passes over that many tokens read, if each picks its experts at random.
+
+    Looks inside wrappers. A model that holds no `Transformer` counts as reading one byte.
+    """
+    tokens = np.asarray(tokens)
+    total = np.zeros(tokens.shape)
+    for part in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Transformer)):
+        if isinstance(part, Transformer):
+            declared = declare_parameters(part.config)
+            # Of the other tables, a pass only looks up a few rows.
+            for name in ("layers", part.config.output_table):
+                parameters, structure = jax.tree.flatten(declared[name])
+                arrays = structure.flatten_up_to(part.params[name])
+                for parameter, array in zip(parameters, arrays, strict=True):
+                    total += tree_bytes(array) * (1 - (1 - parameter.active) ** tokens)
+    return np.maximum(total, 1)
