@@ -2,6 +2,7 @@
 
     python experiments/kernel_speed.py --model=1.7B --formats=bfloat16,int8 --rows=1,6,16,128
     python experiments/kernel_speed.py --model=1.7B --formats= --entries=4000 --rows=1,6
+    python experiments/kernel_speed.py --formats= --experts=8/8,8/32,8/128,16/64 --rows=1,2,4,8
 
 A forward pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
 """
@@ -21,6 +22,10 @@ from common.launcher import launch
 from jax import lax
 
 from specdec import ops
+from specdec.drafters.adaptive.pass_times import pass_seconds
+from specdec.models import TransformerConfig, random_transformer
+from specdec.models.feed_forward import Experts, Mlp
+from specdec.models.traffic import bytes_read
 from specdec.ops.memory import allocate
 
 HEAD_SIZE = 64
@@ -50,6 +55,7 @@ MODEL = flags.DEFINE_enum("model", "1.7B", list(MODELS), "Whose shapes to use.")
 FORMATS = flags.DEFINE_list("formats", "bfloat16,int8,int4", "Weight formats for linear.")
 ROWS = flags.DEFINE_list("rows", "1,4,6,8,16,128", "Live tokens in a forward pass.")
 ENTRIES = flags.DEFINE_list("entries", "", "KV cache lengths at which to time attention.")
+EXPERTS = flags.DEFINE_list("experts", "", "Mixtures to time, as in 8/128 for 8 experts of 128.")
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timings for each median.", lower_bound=1)
 
 # Runs a number of passes with a number of live tokens.
@@ -153,6 +159,29 @@ def time_attention(shapes: Shapes, entries: int, native: bool) -> None:
     report(f"attention, {entries} long", passes, 4 * floats, floats * shapes.group)
 
 
+def time_mixtures(shapes: Shapes, mixtures: list[str]) -> None:
+    """Times whole passes of two-layer bfloat16 models in turn. Eight experts equal the MLP."""
+    heads = shapes.width // HEAD_SIZE
+    dense = TransformerConfig(4096, shapes.width, 2, heads, shapes.kv_heads, HEAD_SIZE)
+    models = []
+    for name in mixtures:
+        per_token, count = map(int, name.split("/"))
+        mixture = Experts(Mlp(shapes.hidden // 8), count, per_token, renormalize=True)
+        layer = dataclasses.replace(dense.layer(0), feed_forward=mixture)
+        config = dataclasses.replace(dense, stack=(layer,))
+        models.append(random_transformer(config, dtype="bfloat16"))
+    counts = sorted(map(int, ROWS.value))
+    timings = pass_seconds([(model, counts) for model in models], 1, REPEATS.value)
+    for name, model, seconds in zip(mixtures, models, timings, strict=True):
+        for rows, median in seconds.items():
+            size = bytes_read(model, rows)
+            print(
+                f"{'experts, ' + name:>22} {rows:4} rows {median * 1e3:8.2f} ms "
+                f"{median / seconds[counts[0]]:6.2f}x {size / median / 1e9:6.1f} GB/s "
+                f"{size / 1e6:6.0f} of {model.nbytes / 1e6:.0f} MB"
+            )
+
+
 def main(_: Experiment) -> None:
     shapes, native = MODELS[MODEL.value], ops.native_available()
     print(f"The {MODEL.value} shapes on {ops.instruction_set()}, JAX {jax.__version__}")
@@ -160,6 +189,7 @@ def main(_: Experiment) -> None:
         time_linear(shapes, format, native)
     for entries in ENTRIES.value:
         time_attention(shapes, int(entries), native)
+    time_mixtures(shapes, EXPERTS.value)
 
 
 if __name__ == "__main__":

@@ -124,7 +124,8 @@ class Experts(FeedForward):
         )
         x = hidden.astype(weights.dtype)
         if not weights.is_split:
-            return ops.experts(x, *route, stacks, count=weights.count, norm=norm, residual=residual)
+            options: dict[str, Any] = dict(count=weights.count, norm=norm, residual=residual)
+            return whole(ops.experts(x, *route, stacks, **options))
         total = _mix_on_mesh(x if norm is None else ops.normalize(x, norm), route, stacks)
         return total if residual is None else total + residual
 
@@ -136,6 +137,9 @@ def _mix_on_mesh(x: Hidden, route: Route, stacks: ops.ExpertWeights) -> Hidden:
     """
 
     def on_device(x: Hidden, route: Route, own: ops.ExpertWeights) -> Hidden:
+        if isinstance(own.down, ops.Quantized):  # It still states the inputs of all devices.
+            down = dataclasses.replace(own.down, inputs=own.down.scales.shape[1] * GROUP)
+            own = dataclasses.replace(own, down=down)
         if own.down_bias is not None:
             once = jnp.where(lax.axis_index(MODEL) == 0, own.down_bias, 0)
             own = dataclasses.replace(own, down_bias=once)

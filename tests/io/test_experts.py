@@ -88,16 +88,22 @@ def test_loading_holds_one_expert_at_a_time(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
-def test_int8_stays_close_and_speculates_exactly(tmp_path, family):
+def test_int8_stays_close(tmp_path, family):
     write_checkpoint(tmp_path, family)
     exact, model = (specdec.load(tmp_path, quantize=quantize) for quantize in (None, "int8"))
     errors = np.abs(full_pass(model, TOKENS) - np.asarray(full_pass(exact, TOKENS)))
     # Rounding may change a token's experts, so a few logits move far.
     assert 0 < np.median(errors) < 0.05
+
+
+@pytest.mark.slow
+def test_a_quantized_mixture_drafts_for_itself(tmp_path):
+    write_checkpoint(tmp_path, "qwen3_moe")
+    target, draft = (specdec.load(tmp_path, quantize=quantize) for quantize in ("int8", "int4"))
     options = dict(sampling=specdec.Sampling(0.7), seed=0, max_new_tokens=24, eos_ids=())
-    fast = specdec.generate(model, [5, 17], drafter=specdec.drafters.DraftTree(exact), **options)
-    assert fast.tokens == specdec.generate(model, [5, 17], **options).tokens
-    assert fast.stats.accepted > 0
+    fast = specdec.generate(target, [5, 17], drafter=specdec.drafters.DraftTree(draft), **options)
+    assert fast.tokens == specdec.generate(target, [5, 17], **options).tokens
+    assert 0 < fast.stats.accepted < fast.stats.drafted
 
 
 def test_a_missing_expert_is_named(tmp_path):

@@ -251,9 +251,9 @@ def test_offload():
 
 
 def test_kernel_speed():
-    printed = quick("kernel_speed", "--formats=bfloat16,int8")
+    printed = quick("kernel_speed", "--formats=bfloat16,int8", "--experts=2/4")
     timed = re.findall(r"^ *(\w+, \w+).* (\d+) rows .* GB/s", printed, re.MULTILINE)
-    kernels = ("linear, bfloat16", "linear, int8", "attention, 64")
+    kernels = ("linear, bfloat16", "linear, int8", "attention, 64", "experts, 2")
     assert timed == [(kernel, rows) for kernel in kernels for rows in ("1", "4")]
 
 

@@ -97,7 +97,9 @@ def test_both_xla_forms_have_the_right_gradients(monkeypatch, form):
     def ours(x, up, down):
         stacks = dataclasses.replace(weights, up=up.mT, down=down.mT)
         stacks = jax.tree.map(lambda leaf: leaf[: EXPERTS - 1], stacks)
-        outputs = getattr(module, form)(x.reshape(-1, WIDTH), jnp.array(CHOSEN).reshape(-1, 3), stacks)
+        outputs = getattr(module, form)(
+            x.reshape(-1, WIDTH), jnp.array(CHOSEN).reshape(-1, 3), stacks
+        )
         return ((SHARES[..., None] * outputs.reshape(*SHARES.shape, -1)).sum(2) * X).sum()
 
     def plainly(x, up, down):
