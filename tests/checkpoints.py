@@ -1,6 +1,7 @@
 """Tiny random checkpoints that transformers writes, and its logits for them."""
 
 import json
+import shutil
 
 import numpy as np
 import tokenizers
@@ -43,6 +44,9 @@ SETTINGS = {
         eos_token_id=2,
     ),
     "gpt_neox": _SIZES | dict(num_attention_heads=2),
+    "gpt_oss": _GROUPED
+    | dict(hidden_size=64, intermediate_size=96, sliding_window=8)
+    | dict(num_local_experts=5, num_experts_per_tok=2, swiglu_limit=1.5),
     "mamba": dict(vocab_size=VOCAB, hidden_size=35, num_hidden_layers=2, state_size=5),
     # A state space with experts, and then attention with one MLP.
     "jamba": _SIZES
@@ -75,6 +79,27 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="
             weight.copy_(weight + noise if weight.ndim == 1 else noise)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     return folder
+
+
+def write_mxfp4(folder, dequantized):
+    """Saves a gpt-oss as it is published, and a copy with the values that transformers decodes."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    shutil.copytree(write_checkpoint(folder, "gpt_oss"), dequantized)
+    tensors, decoded = load_file(folder / "model.safetensors"), {}
+    rng = np.random.default_rng(0)
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = rng.integers(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
+        scales = rng.integers(120, 125, blocks.shape[:-1], np.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        values = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales))
+        decoded[name] = values.float().numpy()
+    edit_tensors(folder, lambda _: tensors)
+    edit_tensors(dequantized, lambda others: others | decoded)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    return folder, dequantized
 
 
 def reference_model(name_or_folder):

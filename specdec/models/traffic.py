@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from specdec.models.config import declare_parameters
+from specdec.models.parameters import Parameter
 from specdec.models.transformer import Transformer
 from specdec.pytrees import tree_bytes
 
@@ -15,15 +16,15 @@ def bytes_read(model: Any, tokens: Any) -> np.ndarray:
 
     Looks inside wrappers. A model that holds no `Transformer` counts as reading one byte.
     """
-    tokens = np.asarray(tokens)
-    total = np.zeros(tokens.shape)
+
+    def read(parameter: Parameter, weight: Any) -> np.ndarray:
+        return tree_bytes(weight) * (1 - (1 - parameter.active) ** np.asarray(tokens))
+
+    total = np.zeros(np.shape(tokens))
     for part in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Transformer)):
         if isinstance(part, Transformer):
             declared = declare_parameters(part.config)
             # Of the other tables, a pass only looks up a few rows.
             for name in ("layers", part.config.output_table):
-                parameters, structure = jax.tree.flatten(declared[name])
-                arrays = structure.flatten_up_to(part.params[name])
-                for parameter, array in zip(parameters, arrays, strict=True):
-                    total += tree_bytes(array) * (1 - (1 - parameter.active) ** tokens)
+                total += sum(jax.tree.leaves(jax.tree.map(read, declared[name], part.params[name])))
     return np.maximum(total, 1)

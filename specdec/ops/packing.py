@@ -20,7 +20,7 @@ from specdec.ops.weights import FORMATS, GROUP, PANEL, STRIP, Packed, Quantized,
 _SOURCES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
 # The int4 levels tried for a group's largest weight, as in cpu/pack.h. -8 is the lowest stored.
 _INT4_PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0)
-_E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # Codes 8 to 15 are their negatives.
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)  # Codes 8 to 15 are their negatives.
 _ELEMENTS_PER_TASK = 1 << 18
 
 

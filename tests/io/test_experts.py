@@ -12,7 +12,16 @@ from specdec import SpecdecError
 from specdec.io.export import export
 from specdec.io.families import read_blueprint
 from specdec.models.config import declare_parameters
-from tests.checkpoints import SETTINGS, edit_tensors, reference_model, write_checkpoint
+from specdec.models.precision import Precision
+from tests.checkpoints import (
+    SETTINGS,
+    edit_json,
+    edit_tensors,
+    reference_logits,
+    reference_model,
+    write_checkpoint,
+    write_mxfp4,
+)
 from tests.models.passes import TOKENS, full_pass
 
 QWEN3_30B = dict(
@@ -32,6 +41,17 @@ MIXTRAL_8X7B = dict(
     num_hidden_layers=32,
     num_attention_heads=32,
 )
+GPT_OSS_20B = dict(
+    model_type="gpt_oss",
+    vocab_size=201_088,
+    hidden_size=2880,
+    intermediate_size=2880,
+    num_hidden_layers=24,
+    num_attention_heads=64,
+    num_local_experts=32,
+    quantization_config={"quant_method": "mxfp4"},
+)
+MIXTURES = ["qwen3_moe", "mixtral", "gpt_oss"]
 
 
 def assert_same_weights(first, second):
@@ -58,7 +78,7 @@ def test_experts_may_be_stored_apart_or_stacked(tmp_path, family):
     assert_same_weights(specdec.load(stacked), specdec.load(apart))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", MIXTURES)
 def test_an_export_is_the_checkpoint_again(tmp_path, family):
     base = write_checkpoint(tmp_path / "base", family)
     export(specdec.load(base, native=False), tmp_path)
@@ -87,13 +107,14 @@ def test_loading_holds_one_expert_at_a_time(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", MIXTURES)
 def test_int8_stays_close(tmp_path, family):
     write_checkpoint(tmp_path, family)
     exact, model = (specdec.load(tmp_path, quantize=quantize) for quantize in (None, "int8"))
-    errors = np.abs(full_pass(model, TOKENS) - np.asarray(full_pass(exact, TOKENS)))
+    logits = np.asarray(full_pass(exact, TOKENS))
+    errors = np.abs(full_pass(model, TOKENS) - logits)
     # Rounding may change a token's experts, so a few logits move far.
-    assert 0 < np.median(errors) < 0.05
+    assert 0 < np.median(errors) < 0.06 * logits.std()
 
 
 @pytest.mark.slow
@@ -104,6 +125,38 @@ def test_a_quantized_mixture_drafts_for_itself(tmp_path):
     fast = specdec.generate(target, [5, 17], drafter=specdec.drafters.DraftTree(draft), **options)
     assert fast.tokens == specdec.generate(target, [5, 17], **options).tokens
     assert 0 < fast.stats.accepted < fast.stats.drafted
+
+
+def test_gpt_oss_20b_stays_as_small_as_it_is_published():
+    recipes, precision = (
+        jax.tree.leaves(read_blueprint(GPT_OSS_20B).recipes()),
+        Precision(True, None, None),
+    )
+    assert sum(recipe.parameter.size for recipe in recipes) == 20_914_757_184
+    # The files take 13.8 GB, with 8 bits for each scale where specdec has 16.
+    assert (
+        sum(precision.nbytes(recipe.parameter, recipe.dtype(None)) for recipe in recipes) < 14.5e9
+    )
+
+
+def test_mxfp4_gives_the_logits_of_transformers(tmp_path):
+    published, dequantized = write_mxfp4(tmp_path / "published", tmp_path / "dequantized")
+    model = specdec.load(published)
+    logits = full_pass(model, TOKENS)
+    np.testing.assert_allclose(logits, reference_logits(dequantized, TOKENS), atol=5e-5)
+    if model.native:
+        assert model.params["layers"][0]["experts_up"]["weight"].format == "mxfp4"
+    assert_same_weights(specdec.load(published, offload=tmp_path), model)
+    small = specdec.load(published, native=False, quantize="int8")
+    assert small.params["layers"][0]["experts_down"]["weight"].format == "mxfp4"
+
+    # Training needs float32, and saves the dequantized layout.
+    export(specdec.load(published, native=False, dtype="float32"), tmp_path)
+    assert_same_weights(specdec.load(tmp_path), specdec.load(dequantized))
+
+    edit_json(published / "config.json", drop=["quantization_config"])
+    with pytest.raises(SpecdecError, match=r"quantized by another tool.*U8"):
+        specdec.load(published)
 
 
 def test_a_missing_expert_is_named(tmp_path):
@@ -120,6 +173,8 @@ def test_a_missing_expert_is_named(tmp_path):
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok must be from 1 to 4"),
         ("qwen3_moe", {"mlp_only_layers": "0"}, "mlp_only_layers must be a list"),
         ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "another tool.*'awq'"),
+        ("gpt_oss", GPT_OSS_20B | {"intermediate_size": 40}, "multiples of 32"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(family, fields, message):

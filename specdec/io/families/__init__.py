@@ -10,6 +10,7 @@ from specdec.io.families import (
     gemma3,
     gpt2,
     gpt_neox,
+    gpt_oss,
     jamba,
     llama,
     mamba,
@@ -33,6 +34,7 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "gemma3_text": gemma3.read,
     "gpt2": gpt2.read,
     "gpt_neox": gpt_neox.read,
+    "gpt_oss": gpt_oss.read,
     "mamba": mamba.read,
     "jamba": jamba.read,
 }
