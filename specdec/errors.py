@@ -4,6 +4,7 @@ import math
 import numbers
 
 import jax
+import numpy as np
 
 
 class SpecdecError(ValueError):
@@ -25,6 +26,12 @@ def check_number(name: str, value: object, low: float, high: float = math.inf) -
     if not (math.isfinite(value) and low <= float(value) <= high):
         wanted = f"from {low} to {high}" if math.isfinite(high) else f"finite and at least {low}"
         raise SpecdecError(f"{name} must be {wanted}, not {value}.")
+
+
+def check_switch(name: str, value: object) -> None:
+    """Refuses anything but True and False, since a string such as "false" would count as true."""
+    if not isinstance(value, bool | np.bool_):
+        raise SpecdecError(f"{name} must be True or False, not {value!r:.60}.")
 
 
 def set_number(record: object, name: str, low: float, high: float = math.inf) -> None:

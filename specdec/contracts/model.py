@@ -18,7 +18,11 @@ Cache = Any
 
 
 class TextCodec(Protocol):
-    """A tokenizer with its chat template."""
+    """A tokenizer with its chat template.
+
+    An implementation of your own gets messages whose content is a string, and no `chat_options`.
+    Its `decode` is called on a few tokens at a time.
+    """
 
     @property
     def has_chat_template(self) -> bool:
@@ -62,6 +66,8 @@ class ModelInfo:
     """The tokens that end an answer, unless the caller gives others."""
     folder: str | None = dataclasses.field(default=None, compare=False)
     """Where its config and tokenizer lie, if it came from a checkpoint."""
+    sampling: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
+    """The sampling settings in its generation_config.json, which `sampling="checkpoint"` uses."""
 
 
 @pytree

@@ -18,8 +18,9 @@ from specdec.io.families.multimodal import text_config
 from specdec.io.families.naming import TransformerBlueprint
 from specdec.io.files import read_json, write_json
 from specdec.io.hub import CONFIG
+from specdec.io.model_info import GENERATION_CONFIG
 from specdec.io.tensors import SINGLE
-from specdec.io.tokenizer import Tokenizer
+from specdec.io.tokenizer import NAMED_TEMPLATES, Tokenizer
 from specdec.models import Transformer
 from specdec.models.parameters import Parameter
 
@@ -87,9 +88,16 @@ def export(model: Transformer, folder: Path) -> None:
     write_tensors(folder / SINGLE, tensors)
 
     if model.info.folder is not None:
-        for name in (*_TOKENIZER_FILES, "generation_config.json"):
+        for name in _TOKENIZER_FILES:
             if (source := Path(model.info.folder) / name).exists():
                 shutil.copyfile(source, folder / name)
+        for source in Path(model.info.folder, NAMED_TEMPLATES).glob("*.jinja"):
+            (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / NAMED_TEMPLATES / source.name)
+        # transformers stops only at the ids in this file, so it gets the end of a turn too.
+        settings = read_json(Path(model.info.folder) / GENERATION_CONFIG)
+        ends = {"eos_token_id": list(model.info.eos_ids)} if model.info.eos_ids else {}
+        write_json(folder / GENERATION_CONFIG, settings | ends)
     elif isinstance(model.info.tokenizer, Tokenizer):
         model.info.tokenizer.save(folder)
     write_json(folder / CONFIG, entries)

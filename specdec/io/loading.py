@@ -10,17 +10,16 @@ from typing import Any, cast
 import jax
 from jax.sharding import Mesh
 
-from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io import memory, saved
 from specdec.io import offload as offloading
 from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
-from specdec.io.families.multimodal import text_config, text_names
-from specdec.io.files import damaged, read_json
+from specdec.io.families.multimodal import text_names
+from specdec.io.files import read_json
 from specdec.io.hub import CONFIG, find_checkpoint
+from specdec.io.model_info import read_info
 from specdec.io.tensors import list_tensors
-from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import QUANTIZATIONS, Precision, choices
@@ -78,8 +77,7 @@ def load(
         raise SpecdecError(f"Cannot load {name}. {error}") from None
     if not paged:
         _check_memory(name, blueprint, placement, tensors)
-    eos_ids = _eos_ids(folder, blueprint.vocab_size)
-    info = ModelInfo(name, Tokenizer.from_folder(folder), eos_ids, str(folder.absolute()))
+    info = read_info(name, folder, blueprint.vocab_size)
 
     if paged:
         arrays = _page_in(recipes, tensors, precision, folder, None if offload is True else offload)
@@ -166,15 +164,3 @@ def _check_memory(
             + (f"quantize={choices(smaller)}, " if smaller else "")
             + "offload=True, a mesh of more devices or a smaller model."
         )
-
-
-def _eos_ids(folder: Path, vocab_size: int) -> tuple[int, ...]:
-    """The ids that end an answer, less those that the model cannot produce."""
-    for path in (folder / "generation_config.json", folder / CONFIG):
-        entry = text_config(read_json(path)).get("eos_token_id")
-        if entry is not None:
-            ids = entry if isinstance(entry, list) else [entry]
-            if any(type(token) is not int for token in ids):
-                raise damaged(path, f"eos_token_id must be an id or a list of ids, not {entry!r}")
-            return tuple(token for token in dict.fromkeys(ids) if 0 <= token < vocab_size)
-    return ()

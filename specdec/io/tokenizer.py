@@ -1,18 +1,26 @@
 """A checkpoint's tokenizer and chat template."""
 
+import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.chat import render_chat
 from specdec.io.files import damaged, read_json, read_text
+from specdec.io.markers import Markers
+from specdec.io.messages import Message, checked_messages, checked_options, text_of
+from specdec.io.spellings import BREAK, EscapedEncoder
 
+NAMED_TEMPLATES = "additional_chat_templates"
+_CONTROLS = ("chat_template", "add_generation_prompt", "continue_final_message")
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -21,7 +29,7 @@ class Tokenizer:
 
     Args:
         backend: Its truncation and padding are switched off.
-        templates: Chat templates by name. The one called "default" is used.
+        templates: Chat templates by name. "default" is used, or with tools "tool_use".
         special_tokens: What a template may refer to, such as `bos_token`.
     """
 
@@ -61,6 +69,8 @@ class Tokenizer:
             raise damaged(settings_path, reason) from error
         if (folder / "chat_template.jinja").exists():
             templates = {"default": read_text(folder / "chat_template.jinja")}
+        for file in sorted((folder / NAMED_TEMPLATES).glob("*.jinja")):
+            templates[file.stem] = read_text(file)
         return cls(backend, templates, special_tokens)
 
     def save(self, folder: Path) -> None:
@@ -90,38 +100,139 @@ class Tokenizer:
     def longest_token(self) -> int:
         return max(map(len, self.vocabulary), default=1)
 
+    @property
+    def turn_end(self) -> int | None:
+        """The id with which the chat template ends the assistant's answer."""
+        return self._id_of(self._markers.turn_end)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._id_of(self._special_tokens.get("eos_token"))
+
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise SpecdecError(f"Only a string can be tokenized, not {type(text).__name__}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise SpecdecError(
-                f"The text has a lone surrogate, {text[error.start]!a}, at character "
-                f"{error.start:,}. It was probably decoded wrongly: supply it as valid UTF-8."
-            ) from error
-        try:
-            return self._backend.encode(text, add_special_tokens=special_tokens).ids
-        except Exception as error:  # Such as a word outside a vocabulary with no unknown token.
-            raise SpecdecError(
-                f"The tokenizer cannot encode this text ({error}). Change it, or pass token ids."
-            ) from error
+        """Raw text, which may spell special tokens. A BOS or EOS that it has is not added again."""
+        with _encoding(text):
+            found = self._backend.encode(text, add_special_tokens=special_tokens)
+        ids, sources = found.ids, found.sequence_ids
+        if not special_tokens or 0 not in sources:
+            return ids
+        first, end = sources.index(0), len(ids) - sources[::-1].index(0)
+        before, own, after = ids[:first], ids[first:end], ids[end:]
+        return before * (own[:first] != before) + own + after * (own[-len(after) :] != after)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if "default" not in self._templates:
-            others = f", only {list(self._templates)}" if self._templates else ""
-            raise SpecdecError(
-                f"This model has no default chat template{others}. Pass plain text with "
-                "chat=False, or put a chat_template.jinja in the model's folder."
-            )
-        text = render_chat(self._templates["default"], messages, self._special_tokens)
-        # The template writes its own BOS.
-        return self.encode(text, special_tokens=False)
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids of a conversation. Only the template can write special tokens."""
+        chat, options = checked_messages(messages), checked_options(options)
+        template = self._template(options)
+        self._warn_of_mistakes(template, chat, options)
+        try:
+            variables = self._special_tokens | {
+                name: value if name in self._special_tokens else self._markers.in_prompts(value)
+                for name, value in options.items()
+            }
+            text = render_chat(template, chat, variables, self._markers.escaped)
+        except RecursionError:
+            raise SpecdecError("The messages or chat_options are nested too deeply.") from None
+        return self._encode_escaped(text)
 
-    def decode(self, tokens: Sequence[int]) -> str:
+    def encode_answer(self, text: str) -> list[int]:
+        """The ids of the assistant's words, in which nothing can end the turn."""
+        with _encoding(text):
+            return self._encode_escaped(self._markers.in_answers(text))
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         # The library skips ids that it lacks, but only if they fit its integer type.
         ids = [token for token in map(int, tokens) if 0 <= token < 2**32]
-        return self._backend.decode(ids, skip_special_tokens=True)
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def decode_stream(self, skip_special_tokens: bool) -> Callable[[int], str | None]:
+        """Takes one id after another, and returns their text whenever a character ends."""
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=skip_special_tokens)
+        return functools.partial(stream.step, self._backend)
+
+    def spelling(self, token: int) -> str:
+        """A token's entry in the vocabulary, or nothing if there is none."""
+        return self._backend.id_to_token(token) or ""
+
+    @functools.cached_property
+    def _markers(self) -> Markers:
+        added = self._backend.get_added_tokens_decoder().values()
+        return Markers(added, self._templates, self._special_tokens)
+
+    @functools.cached_property
+    def _escaped_encoder(self) -> EscapedEncoder:
+        return EscapedEncoder(self._backend)
+
+    def _id_of(self, spelling: str | None) -> int | None:
+        return self._backend.token_to_id(spelling) if spelling else None
+
+    def _encode_escaped(self, text: str) -> list[int]:
+        """Adds no BOS, since a template writes its own."""
+        if BREAK not in text:
+            return self.encode(text, special_tokens=False)
+        with _encoding(text):
+            return self._escaped_encoder.encode(text)
+
+    def _template(self, options: Mapping[str, Any]) -> str:
+        has_tools = options.get("tools") is not None and "tool_use" in self._templates
+        name = options.get("chat_template") or ("tool_use" if has_tools else "default")
+        if isinstance(name, str) and name in self._templates:
+            return self._templates[name]
+        if not self._templates:
+            raise SpecdecError(
+                "This model has no default chat template. Pass plain text with chat=False, or put "
+                "a chat_template.jinja in the model's folder."
+            )
+        raise SpecdecError(
+            f"This model has no {name!s:.40} chat template, only {list(self._templates)}. Name one "
+            "as chat_template in chat_options."
+        )
+
+    def _warn_of_mistakes(
+        self, template: str, chat: list[Message], options: Mapping[str, Any]
+    ) -> None:
+        given = {name for name, value in options.items() if value not in (None, [])}
+        given |= {"tool_calls" for message in chat if message.get("tool_calls")}
+        if unread := sorted(name for name in given - {*_CONTROLS} if name not in template):
+            warnings.warn(
+                f"The model's chat template ignores {' and '.join(unread)}.", stacklevel=1
+            )
+        if chat[-1]["role"] == "user" and self._markers.is_formatted(text_of(chat[-1])):
+            warnings.warn(
+                "A prompt seems to have the chat template's markers already. They are read as the "
+                "user's plain text. To keep them as markers, pass chat=False or --nochat.",
+                stacklevel=1,
+            )
+
+
+@contextlib.contextmanager
+def _encoding(text: Any) -> Iterator[None]:
+    """Refuses a text that cannot be tokenized, beforehand or when the library fails."""
+    if not isinstance(text, str):
+        raise SpecdecError(f"Only a string can be tokenized, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SpecdecError(
+            f"The text has a lone surrogate, {text[error.start]!a}, at character "
+            f"{error.start:,}. It was probably decoded wrongly: supply it as valid UTF-8."
+        ) from error
+    try:
+        yield
+    except SpecdecError:
+        raise
+    except Exception as error:  # Such as a word outside a vocabulary with no unknown token.
+        raise SpecdecError(
+            f"The tokenizer cannot encode this text ({error}). Change it, or pass token ids."
+        ) from error
+
+
+def turn_end(info: ModelInfo) -> int | None:
+    """The id that ends an answer in a chat: the template's if it is an EOS, else the first EOS."""
+    own = info.tokenizer.turn_end if isinstance(info.tokenizer, Tokenizer) else None
+    return own if own in info.eos_ids else next(iter(info.eos_ids), None)
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -9,7 +9,9 @@ import numpy as np
 
 from specdec.contracts import History, Model
 from specdec.decoding.loop import Request
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_switch
+from specdec.io.messages import Chat, checked_messages, checked_options, text_of
+from specdec.io.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
@@ -37,8 +39,16 @@ def as_list(prompts: Any) -> tuple[list[Any], bool]:
     return [prompts], True
 
 
-def encode(model: Model, prompt: Any, chat: bool, label: str = "The prompt") -> list[int]:
+def encode(
+    model: Model,
+    prompt: Any,
+    chat: bool,
+    label: str = "The prompt",
+    chat_options: Mapping[str, Any] | None = None,
+) -> list[int]:
     """The ids of one prompt, which leave room for at least one more."""
+    check_switch("chat", chat)
+    options = checked_options(chat_options) | (prompt.options if isinstance(prompt, Chat) else {})
     if isinstance(prompt, np.ndarray | jax.Array):
         prompt = prompt.tolist()
     if not isinstance(prompt, str | list | tuple):
@@ -46,7 +56,7 @@ def encode(model: Model, prompt: Any, chat: bool, label: str = "The prompt") -> 
     if not prompt:
         raise SpecdecError(f"{label} is empty. The model needs at least one token to continue.")
     is_text = isinstance(prompt, str) or isinstance(prompt[0], Mapping)
-    tokens = _encode_text(model, prompt, chat, label) if is_text else prompt
+    tokens = _encode_text(model, prompt, chat, label, options) if is_text else prompt
     if len(tokens) == 0:
         raise SpecdecError(f"{label} has no tokens. The model needs at least one to continue.")
     if len(tokens) >= model.max_context:
@@ -56,24 +66,20 @@ def encode(model: Model, prompt: Any, chat: bool, label: str = "The prompt") -> 
     return [int(token) for token in tokens]
 
 
-def _encode_text(model: Model, prompt: Any, chat: bool, label: str) -> list[int]:
+def _encode_text(
+    model: Model, prompt: Any, chat: bool, label: str, options: dict[str, Any]
+) -> list[int]:
     tokenizer = model.info.tokenizer
     if tokenizer is None:
         raise SpecdecError(
             f"{model.info.name} has no tokenizer.json, so it cannot read text. Pass token ids."
         )
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    for message in messages:
-        if not (
-            isinstance(message, Mapping)
-            and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        ):
-            raise SpecdecError(
-                f"{label} has a message that is not like {{'role': 'user', 'content': 'Hi'}}: "
-                f"{message!r:.80}."
-            )
+    try:
+        messages = checked_messages(as_messages(prompt))
+    except SpecdecError as error:
+        raise SpecdecError(f"{label} cannot be read. {error}") from None
     # Refused by its size alone, since tokenizing a huge text takes minutes and gigabytes.
-    characters = sum(len(message["content"]) for message in messages)
+    characters = sum(len(text_of(message)) for message in messages)
     if characters > model.max_context * tokenizer.longest_token:
         raise _too_long(model, label, f"{characters:,} characters")
     if characters > _MOST_CHARACTERS:
@@ -81,9 +87,29 @@ def _encode_text(model: Model, prompt: Any, chat: bool, label: str) -> list[int]
             f"{label} has {characters:,} characters, and the limit for text is "
             f"{_MOST_CHARACTERS:,}. Shorten it, or pass token ids."
         )
-    if isinstance(prompt, str) and not (chat and tokenizer.has_chat_template):
+    if not gets_template(model, prompt, chat):
+        if options:
+            cause = "chat is off" if tokenizer.has_chat_template else f"{model.info.name} has none"
+            raise SpecdecError(f"chat_options are for the chat template, but {cause}.")
         return tokenizer.encode(prompt)
-    return tokenizer.encode_chat(messages)
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.encode_chat(messages, options)
+    if options:
+        raise SpecdecError(
+            f"The tokenizer of {model.info.name} takes no chat_options. Apply its template "
+            "yourself, and pass token ids."
+        )
+    return tokenizer.encode_chat([message | {"content": text_of(message)} for message in messages])
+
+
+def as_messages(prompt: Any) -> Any:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def gets_template(model: Model, prompt: Any, chat: bool) -> bool:
+    """Whether a string or a list of messages goes through the chat template."""
+    tokenizer = model.info.tokenizer
+    return not isinstance(prompt, str) or bool(chat and tokenizer and tokenizer.has_chat_template)
 
 
 def _too_long(model: Model, label: str, size: str) -> SpecdecError:

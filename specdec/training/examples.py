@@ -4,18 +4,19 @@ import dataclasses
 import hashlib
 import os
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from specdec.contracts import Model
+from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
 from specdec.io.identity import hashed_fields
 from specdec.io.prompts.fields import BadRecord, Fields, checked_text
 from specdec.io.prompts.formats import read_rows
 from specdec.io.prompts.source import Source
-from specdec.runtime import inputs
+from specdec.training.exchanges import encode_exchange
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +64,25 @@ def read_pairs(
     return pairs
 
 
-def encode_pairs(model: Model, pairs: Iterable[Pair], *, chat: bool = True) -> list[Example]:
-    """Prompts as `generate` encodes them, and answers with the model's first EOS id."""
+def encode_pairs(
+    model: Model,
+    pairs: Iterable[Pair],
+    *,
+    chat: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+) -> list[Example]:
+    """Prompts as `generate` encodes them, and answers as plain text with the end of their turn."""
+    check_plugin("model", model, Model, "specdec.load(name)")
+    if isinstance(pairs, str) or not isinstance(pairs, Iterable):
+        raise SpecdecError(f"pairs must be a list of Pair, as from read_pairs, not {pairs!r:.60}.")
     examples = []
     for number, pair in enumerate(pairs, 1):
-        prompt = inputs.encode(model, pair.prompt, chat, f"The prompt of example {number}")
-        assert model.info.tokenizer is not None
-        answer = model.info.tokenizer.encode(pair.answer, special_tokens=False)
-        examples.append(Example(prompt, [*answer, *model.info.eos_ids[:1]], pair.group))
+        if not (hasattr(pair, "prompt") and hasattr(pair, "answer")):
+            raise SpecdecError(f"Example {number} is a {type(pair).__name__}, and not a Pair.")
+        ids = encode_exchange(
+            model, pair.prompt, pair.answer, chat, chat_options, f"example {number}"
+        )
+        examples.append(Example(*ids, pair.group))
     return examples
 
 

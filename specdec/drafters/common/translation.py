@@ -11,6 +11,7 @@ from specdec.contracts import Cache, Model, ModelInfo, Nodes, Scores, TextCodec
 from specdec.contracts.model import ModelWrapper
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
+from specdec.io.tokenizer import turn_end
 from specdec.pytrees import pytree, static
 
 
@@ -42,9 +43,9 @@ class Translated(ModelWrapper):
 def translate(draft: Model, target: Model) -> Model:
     """`draft` as a model over the target's tokens. Drafting with it leaves the output as it is.
 
-    It proposes only tokens that spell the same text in both vocabularies, and the target's first
-    EOS for its own. It reads a token that it lacks as the longest ending that it has, or else as
-    its EOS.
+    It proposes only tokens that spell the same text in both vocabularies, and the target's end
+    of a turn for its own. It reads a token that it lacks as the longest ending that it has, or
+    else as its EOS.
     """
     check_plugin("draft", draft, Model, "specdec.load(name)")
     check_plugin("target", target, Model, "specdec.load(name)")
@@ -55,15 +56,15 @@ def translate(draft: Model, target: Model) -> Model:
         raise SpecdecError(
             f"{draft.info.name} shares no token with {target.info.name}. Use another draft."
         )
-    boundary = next(iter(draft.info.eos_ids), 0)
+    boundary, end = turn_end(draft.info) or 0, turn_end(target.info)
     ids, shared = np.full(target.vocab_size, boundary, np.int32), np.zeros(target.vocab_size, bool)
     for index, (text, is_text) in wanted.items():
         endings = ((text[i:], is_text) for i in range(len(text) if is_text else 1))
         ids[index] = next((own_ids[ending] for ending in endings if ending in own_ids), boundary)
     shared[[wanted_ids[spelling] for spelling in common]] = True
-    if draft.info.eos_ids and target.info.eos_ids:
+    if draft.info.eos_ids and end is not None:
         shared[ids == boundary] = False
-        ids[target.info.eos_ids[0]], shared[target.info.eos_ids[0]] = boundary, True
+        ids[end], shared[end] = boundary, True
     name = f"{draft.info.name} (translated)"
     info = ModelInfo(name, target.info.tokenizer, target.info.eos_ids)
     return Translated(draft, jnp.asarray(ids), jnp.asarray(shared), info)

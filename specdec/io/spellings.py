@@ -1,0 +1,91 @@
+"""Keeps users' text from becoming special tokens on its way through a chat template.
+
+Before the template runs, `BREAK` is put inside every spelling of such a token. The tokenizer then
+finds only the tokens that the template wrote, and the text between them is encoded without `BREAK`.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import tokenizers
+
+
+def unique_mark() -> str:
+    """Digits survive trimming, changes of case, JSON and `repr`. No text holds these by chance."""
+    return str(10**24 + secrets.randbelow(10**24))
+
+
+BREAK = unique_mark()
+_START = f"<{unique_mark()}>"
+
+
+class Escaper:
+    """Breaks the spellings of some tokens."""
+
+    def __init__(self, spellings: Collection[str]) -> None:
+        heads = (f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in sorted(spellings))
+        self._pattern = re.compile("|".join(heads) or "(?!)")
+        self._longest = max(map(len, spellings), default=0)
+        self._beginnings = {
+            each[:end] for each in spellings if not each[0].isalnum() for end in range(1, len(each))
+        }
+
+    def __call__(self, value: Any) -> Any:
+        """A copy of a string, or of lists and dicts of them, that spells none of the tokens."""
+        if isinstance(value, Mapping):
+            return {self._key(key): self(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        # A template may join this text to another, which could complete a spelling.
+        end = len(value.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if value[start:end] in self._beginnings:
+                value = value[: start + 1] + BREAK + value[start + 1 :]
+                break
+        return self._pattern.sub(rf"\g<0>{BREAK}", value)
+
+    def _key(self, key: Any) -> Any:
+        return self(key) if isinstance(key, str) and not key.isidentifier() else key
+
+
+class EscapedEncoder:
+    """Encodes text with `BREAK` in it. The library can only match all special tokens, or none."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._added = backend.get_added_tokens_decoder()
+        # One tokenizer knows only the added tokens, and the other knows everything else.
+        self._finder = tokenizers.Tokenizer(tokenizers.models.WordLevel({_START: 0}, _START))
+        self._plain = tokenizers.Tokenizer(backend.model)
+        if backend.normalizer is not None:
+            self._finder.normalizer = self._plain.normalizer = backend.normalizer
+        if backend.pre_tokenizer is not None:
+            self._plain.pre_tokenizer = backend.pre_tokenizer
+        self._finder.add_tokens(list(self._added.values()))
+        self._plain.add_tokens([tokenizers.AddedToken(_START, normalized=False)])
+        self._ids = {self._finder.token_to_id(t.content): i for i, t in self._added.items()}
+
+    def encode(self, text: str) -> list[int]:
+        found, ids, done = self._finder.encode(text), [], 0
+        for token, (start, end) in zip(found.ids, found.offsets, strict=True):
+            # A token of one character has its `BREAK` behind it.
+            if token in self._ids and not text.startswith(BREAK, end):
+                ids += [*self._encode_plain(text[done:start], done == 0), self._ids[token]]
+                done = end
+        return ids + self._encode_plain(text[done:], done == 0)
+
+    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
+        # Some tokenizers add a space at the very start only, so later text follows a stand-in.
+        text = ("" if is_first else _START) + text.replace(BREAK, "")
+        found, ids = self._plain.encode(text), []
+        for token, (start, end) in list(zip(found.ids, found.offsets, strict=True))[not is_first :]:
+            added = self._added.get(token)
+            if added is not None and added.special and added.content == text[start:end].strip():
+                # Unigram and word vocabularies hold the special tokens as ordinary entries too.
+                ids += [part.id for c in added.content for part in self._plain.model.tokenize(c)]
+            else:
+                ids.append(token)
+        return ids
