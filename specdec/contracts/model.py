@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from specdec.contracts.history import History
 from specdec.contracts.noise import Noise
 from specdec.contracts.sampling import Sampling
+from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
 
 Cache = Any
@@ -263,6 +265,37 @@ class Model(abc.ABC):
         """
         return self.extend(begun.cache, nodes, taps)
 
+    def embed(self, nodes: Nodes, *, raw: bool = False) -> Float[Array, "B T H"]:
+        """Embeds tokens. Optional: only heads that borrow the target's embedding call it.
+
+        Args:
+            nodes: `[B, T]` tokens, with their positions.
+            raw: Gives the table's rows as they are stored, without any scale or positions.
+
+        Returns:
+            `[B, T, H]` the hidden states that enter the first layer.
+        """
+        raise self._lacks("embed", "embedding")
+
+    def logits(
+        self,
+        hidden: Float[Array, "B T H"],
+        count: Int[Array, " B"] | None = None,
+        *,
+        raw: bool = False,
+    ) -> Float[Array, "B T V"]:
+        """Applies the output head. Optional: only heads that borrow the target's call it.
+
+        Args:
+            hidden: `[B, T, H]` states like those after the last layer.
+            count: `[B]` how many leading states of each row are live. None means all.
+            raw: Applies the output matrix alone, without the final norm or any cap.
+
+        Returns:
+            `[B, T, V]` logits in float32.
+        """
+        raise self._lacks("logits", "output matrix")
+
     def report(self, cache: Cache) -> dict[str, Array]:
         """Gives figures that join the drafter's in `result.stats.drafter`, if this is the target.
 
@@ -273,6 +306,18 @@ class Model(abc.ABC):
             Arrays by name, each with a leading batch axis.
         """
         return {}
+
+    def _lacks(self, method: str, table: str) -> SpecdecError:
+        return SpecdecError(
+            f"The drafter borrows the target's {table}, and {type(self).__name__} does not "
+            f"implement `Model.{method}`. Add that method, or use another drafter."
+        )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A subclass may have a field of such a name, whose default must not become the method.
+        for name in inspect.get_annotations(cls).keys() & {"embed", "logits"} - vars(cls).keys():
+            setattr(cls, name, dataclasses.field())
 
 
 @pytree

@@ -14,6 +14,7 @@ from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
 from specdec.drafters.function import Function
 from specdec.drafters.jacobi import Jacobi
+from specdec.drafters.loading import load
 from specdec.drafters.lookahead import Lookahead
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa
@@ -41,5 +42,6 @@ __all__ = [
     "Recycling",
     "auto",
     "lengths",
+    "load",
     "translate",
 ]

@@ -64,7 +64,7 @@ class Eagle(HeadBased):
         state, root = self._read(state, context, length, self.depth + 1)
 
         def children(hidden: _Hidden, depth: Array | int, count: Array | None) -> Children:
-            logits = context.target.logits(hidden, count)  # type: ignore[attr-defined]
+            logits = context.target.logits(hidden, count)
             return self._children(logits, length + depth, context)
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:

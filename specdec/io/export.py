@@ -83,7 +83,7 @@ def export(model: Transformer, folder: Path) -> None:
     head = blueprint.naming.modules["head"]
     pairs = zip(jax.tree.leaves(blueprint.recipes()), jax.tree.leaves(model.params), strict=True)
     for recipe, array in pairs:
-        for name, values in _take_apart(recipe, declared_layout(recipe.parameter, array)).items():
+        for name, values in take_apart(recipe, declared_layout(recipe.parameter, array)).items():
             tensors[name if name.startswith(head) else blueprint.naming.prefix + name] = values
     write_tensors(folder / SINGLE, tensors)
 
@@ -120,7 +120,7 @@ def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
     return cast(TransformerBlueprint, read_blueprint(entries))
 
 
-def _take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:
+def take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:
     """Undoes a recipe. It only moves entries and adds a constant, so it can be run on indices."""
     if isinstance(recipe, StackRecipe):
         experts = [_take_apart(recipe.expert(i), matrix) for i, matrix in enumerate(values)]

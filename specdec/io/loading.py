@@ -17,6 +17,7 @@ from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
 from specdec.io.families.multimodal import text_names
 from specdec.io.files import read_json
+from specdec.io.heads import refuse_head
 from specdec.io.hub import CONFIG, find_checkpoint
 from specdec.io.model_info import read_info
 from specdec.io.tensors import list_tensors
@@ -82,7 +83,7 @@ def load(
     if paged:
         arrays = _page_in(recipes, tensors, precision, folder, None if offload is True else offload)
     else:
-        arrays = _convert(recipes, tensors, placement)
+        arrays = read_weights(recipes, tensors, placement)
     params = jax.tree.unflatten(structure, arrays)
     model = blueprint.build(params, precision, info)
     if isinstance(model, Transformer):
@@ -117,7 +118,7 @@ def _page_in(
     )
 
 
-def _convert(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> list[Any]:
+def read_weights(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> list[Any]:
     def convert(i: int) -> Any:
         recipe = recipes[i]
         if placement.is_default:
@@ -134,6 +135,7 @@ def _convert(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> l
 def _describe(name: str, placement: Placement | None, folder: Path) -> Blueprint:
     """Reads config.json, and refuses all that can be refused without the weights."""
     config = read_json(folder / CONFIG)
+    refuse_head(name, config)
     try:
         blueprint = read_blueprint(config)
     except SpecdecError as error:

@@ -57,6 +57,10 @@ class StoredTensor:
             raise damaged(self.path, error) from error
 
 
+class PickleOnlyError(SpecdecError):
+    """A checkpoint has no safetensors. The remedy differs between models and heads."""
+
+
 def weight_files(
     folder: Path, present: Collection[str], name: str, select: Select = select_all
 ) -> list[str]:
@@ -66,7 +70,7 @@ def weight_files(
     if INDEX in present:
         return _shards(folder / INDEX, select)
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for file in present):
-        raise SpecdecError(
+        raise PickleOnlyError(
             f"{name} has its weights only as pickle files, which can run code and are never "
             "opened. Use a revision with safetensors, or, if you trust the files, load them with "
             "transformers and call `save_pretrained`."
@@ -81,7 +85,7 @@ def list_tensors(folder: Path, select: Select = select_all) -> dict[str, StoredT
     """The selected tensors of the folder's checkpoint. Reads only the headers."""
     tensors: dict[str, StoredTensor] = {}
     for file in weight_files(folder, files_in(folder), str(folder), select):
-        for name, tensor in _read_header(folder / file).items():
+        for name, tensor in read_header(folder / file).items():
             if name in tensors:
                 raise damaged(tensor.path, f"{name!r} is also in {tensors[name].path.name}")
             tensors[name] = tensor
@@ -110,7 +114,8 @@ def _shards(index: Path, select: Select) -> list[str]:
     return sorted({places[name] for name in select(places)})
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of one file."""
     if not path.is_file():
         raise SpecdecError(f"The shard {path} is missing. Download or copy the model again.")
     try:

@@ -117,8 +117,10 @@ class Transformer(Model):
             tip = jnp.where(count > 0, ROOT, tip)
         return KVCache(tuple(layers.values()), cache.length + count, tip)
 
-    def embed(self, nodes: Nodes) -> Hidden:
+    def embed(self, nodes: Nodes, *, raw: bool = False) -> Hidden:
         """The hidden states that enter the first layer."""
+        if raw:
+            return whole(ops.embed(self.params["embedding"]["weight"], nodes.tokens))
         return _embed(self.config, self._outer, nodes.tokens, nodes.positions).astype(
             self.hidden_dtype
         )
@@ -154,12 +156,14 @@ class Transformer(Model):
         return states, KVCache(tuple(caches), cache.length, tip)
 
     def logits(
-        self, hidden: Hidden, count: Int[Array, " B"] | None = None
+        self, hidden: Hidden, count: Int[Array, " B"] | None = None, *, raw: bool = False
     ) -> Float[Array, "B T V"]:
         """The final norm and the output head, for the first `count` states of each row."""
         weights = self.weights(self._outer, count)
         if self.config.residual_dtype is None:  # Training picks its precision by that of `hidden`.
             weights = dataclasses.replace(weights, dtype=hidden.dtype.name)
+        if raw:
+            return whole(weights.dense(self.config.output_table, hidden, out_dtype=jnp.float32))
         return _logits(self.config, weights, hidden)
 
     def weights(self, arrays: dict[str, Any], count: Int[Array, " B"] | None = None) -> Weights:

@@ -14,6 +14,7 @@ ADDED = {
     "specdec": "Decoded Distributions History ModelInfo Noise Piece ROOT Round Stats "
     "register_method",
     "specdec.ops": "ClampedSwiglu ExpertWeights FORMATS Mask experts make_stack",
+    "specdec.drafters": "load",
     "specdec.testing": "check_verifier",
 }
 """The names that have become public since. Each is a promise, so adding one is a decision."""

@@ -10,15 +10,18 @@ from specdec.contracts import Context, Model
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.tree_growth import SHORTLIST, Children, TreeDrafter, shortlist
 from specdec.errors import SpecdecError, set_integer
+from specdec.models.heads import DraftHead
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 
 @pytree
 class HeadBased(TreeDrafter):
-    """Grows a draft tree from the target's last hidden state."""
+    """Grows a draft tree from the target's hidden states."""
 
     kind: ClassVar[str]
+    other_kinds: ClassVar[tuple[str, ...]] = ()
+    """The kinds of head that it also takes."""
 
     heads: Any
     nodes: int = static(default=7)
@@ -27,7 +30,7 @@ class HeadBased(TreeDrafter):
     beam: int = static(default=3)
 
     def __post_init__(self) -> None:
-        if getattr(self.heads, "kind", None) != self.kind:
+        if not self.takes(self.heads):
             raise SpecdecError(
                 f"{type(self).__name__} needs {self.kind} heads, not {type(self.heads).__name__}. "
                 f"Train them with objective={self.kind!r}, and open the folder with specdec.load."
@@ -36,9 +39,17 @@ class HeadBased(TreeDrafter):
         set_integer(self, "branching", 1, min(SHORTLIST, self.heads.config.vocab_size))
         set_integer(self, "beam", 1, 64)
 
+    @classmethod
+    def takes(cls, heads: Any) -> bool:
+        return getattr(heads, "kind", None) in (cls.kind, *cls.other_kinds)
+
+    @property
+    def branches(self) -> bool:
+        return self.branching > 1
+
     @property
     def taps(self) -> tuple[int, ...]:
-        return (self.heads.config.layers,)
+        return self.heads.taps if isinstance(self.heads, DraftHead) else (self.heads.config.layers,)
 
     def check(self, target: Model) -> None:
         self.heads.check(target)
@@ -47,7 +58,8 @@ class HeadBased(TreeDrafter):
         self, logits: Float[Array, "B W V"], position: Int[Array, " B"], context: Context
     ) -> Children:
         """The best draft tokens for `position`, chosen with the target's noise if it is shared."""
-        scores, ids = shortlist(logits, context.sampling, context.noise, position)
+        vocabulary = getattr(self.heads, "token_ids", None), context.target.vocab_size
+        scores, ids = shortlist(logits, context.sampling, context.noise, position, *vocabulary)
         probs, order = lax.top_k(acceptance_probs(scores, context.sampling), self.branching)
         # A row with room for only one token gets that as its bonus token, so it drafts nothing.
         probs = jnp.where(context.room[:, None, None] > 1, probs.reshape(*logits.shape[:2], -1), 0)

@@ -70,19 +70,26 @@ class Frontier:
 
 
 def shortlist(
-    logits: Float[Array, "B W V"], sampling: Sampling, noise: Noise, position: Int[Array, " B"]
+    logits: Float[Array, "B W V"],
+    sampling: Sampling,
+    noise: Noise,
+    position: Int[Array, " B"],
+    token_ids: Int[Array, " V"] | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Float[Array, "B*W K"], Int[Array, "B*W K"]]:
     """The scores and ids of each node's likeliest tokens, in the order of their logits.
 
-    When sampling, the scores are filtered, and include the target's noise if it is shared.
+    When sampling, the scores are filtered, and include the target's noise if it is shared. Logits
+    over a small vocabulary come with their `token_ids` among the target's `vocab_size`.
     """
     batch, _, size = logits.shape
     top, ids = top_k(logits.reshape(-1, size), min(SHORTLIST, size))
+    ids = ids if token_ids is None else token_ids[ids]
 
     def sampled() -> Array:
         if not noise.shared:
             return sampling.filtered(top)
-        gumbel = pick(noise.gumbel(position, size), ids.reshape(batch, -1))
+        gumbel = pick(noise.gumbel(position, vocab_size or size), ids.reshape(batch, -1))
         return sampling.filtered(top) + gumbel.reshape(ids.shape)
 
     return lax.cond(sampling.is_greedy, lambda: top, sampled), ids
@@ -175,4 +182,6 @@ def grow(
     pool, _, _, carry = lax.while_loop(lambda loop: loop[1].count.any(), deepen, loop)
     tokens, parents, probs, _, notes = pool
     proposal, order = best_nodes(tokens, parents, probs, slots)
+    if not drafter.branches:
+        proposal = Proposal.chain(proposal.tokens, proposal.count, chances=proposal.chances)
     return proposal, jax.tree.map(lambda values: pick(values, order), notes), carry

@@ -76,8 +76,9 @@ class TransformerBlueprint:
     def vocab_size(self) -> int:
         return self.config.vocab_size
 
-    def recipes(self) -> Any:
-        return jax.tree.map_with_path(self._recipe, declare_parameters(self.config))
+    def recipes(self, declared: Any = None) -> Any:
+        """A head passes its own tree of parameters."""
+        return jax.tree.map_with_path(self._recipe, declared or declare_parameters(self.config))
 
     def adapt(self, tensors: Tensors) -> tuple["TransformerBlueprint", Tensors]:
         found = strip_names(tensors, self.naming.prefix, self.naming.buffers)

@@ -43,6 +43,12 @@ class Signature:
         slack = abs(ours).max(initial=0) * ops.FORMATS[weight.format].error if is_formatted else 0
         return ours.shape == theirs.shape and np.allclose(ours, theirs, _ROUNDING, slack)
 
+    def accepts(self, model: Any) -> bool:
+        """`matches`, also under `jit`, where traced weights cannot be read and so pass."""
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(model))
+        with jax.ensure_compile_time_eval():
+            return is_traced or self.matches(model)
+
 
 def _sampled(model: Transformer) -> list[Any]:
     """The last layer's first and last matrices."""
@@ -67,7 +73,7 @@ class Heads(abc.ABC):
 
     params: dict[str, Any] = dataclasses.field(repr=False)
     config: TransformerConfig = static(repr=False)
-    """The target's."""
+    """The target's, except in a `DraftHead`."""
     trained_for: Signature = static(default=Signature())
 
     @abc.abstractmethod
@@ -92,11 +98,9 @@ class Heads(abc.ABC):
 
     def check(self, target: Model) -> None:
         """Refuses a target that these heads were not trained for."""
-        if isinstance(target, Transformer) and target.config == self.config:
-            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(target))
-            with jax.ensure_compile_time_eval():
-                if is_traced or self.trained_for.matches(target):
-                    return
+        is_alike = isinstance(target, Transformer) and target.config == self.config
+        if is_alike and self.trained_for.accepts(target):
+            return
         raise SpecdecError(
             f"These {self.kind} heads were trained for {self.trained_for.name}, and "
             f"{target.info.name} has other weights. Use that model, or train heads for this one."
