@@ -20,6 +20,7 @@ nav:
       - api.md
       - flags.md
       - models.md
+      - heads.md
       - prompt-files.md
       - corpus.md
       - benchmarking.md

@@ -1,12 +1,11 @@
-"""A draft tree from an EAGLE head.
+"""A draft tree from an autoregressive head: EAGLE, EAGLE-3, or multi-token prediction.
 
-The head's input is shifted by one: at position `i`, it reads token `i` together with the hidden
-state of position `i - 1`, and predicts the hidden state of position `i`. So it can read the root,
-which the target has not read yet. Below the root, its own predictions stand in for the target's.
+The head's input is shifted by one: it reads token `i` together with a feature of position `i - 1`,
+which comes from the target's hidden states. So it can read the root, which the target has not read
+yet. Below the root, its own features stand in for the target's.
 """
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -30,17 +29,17 @@ class _HeadState:
 
     cache: Cache
     read: Int[Array, " B"]
-    """How many tokens of the history the cache holds."""
+    """How many tokens of the history it has read. The cache lacks the `skipped` first ones."""
     before: Float[Array, "B C H"]
-    """For each token of the history, the target's hidden state at the token before it."""
+    """For each token of the history, the target's feature of the token before it."""
 
 
 @pytree
 class Eagle(HeadBased):
-    """One layer drafts hidden states, and a tree grows by path probability (as in EAGLE-2).
+    """A layer drafts token by token, and a tree grows by path probability (as in EAGLE-2).
 
     Attributes:
-        heads: What `training.Eagle` trained for the target, from `specdec.load`.
+        heads: An EAGLE, EAGLE-3 or multi-token prediction head. See `drafters.load`.
         nodes: The most draft tokens a round.
         length: The greatest depth, which is the most passes of the head.
         branching: Children a node.
@@ -48,14 +47,16 @@ class Eagle(HeadBased):
     """
 
     kind = "eagle"
+    other_kinds = ("eagle3", "mtp")
 
     def init(self, context: Context) -> _HeadState:
         batch, capacity = context.history.tokens.shape
         slots = max(chunk_size(capacity), self.depth + 1, self.depth * self.beam)
-        cache = self._layer(context).init_cache(batch, capacity, slots)
+        cache = self.heads.decoder(context.target).init_cache(batch, capacity, slots)
+        features = self.heads.target_features(context.taps, context.history.length - 1)
         # The shift by one. The first token has no state before it, and gets zeros.
-        before = jnp.pad(context.taps[0][:, :-1], ((0, 0), (1, 0), (0, 0)))
-        state = _HeadState(cache, jnp.zeros(batch, jnp.int32), before)
+        before = jnp.pad(features[:, :-1], ((0, 0), (1, 0), (0, 0)))
+        state = _HeadState(cache, jnp.full(batch, self.heads.skipped, jnp.int32), before)
         return self._read(state, context, context.history.length - 1, chunk_size(capacity))[0]
 
     def propose(self, state: _HeadState, context: Context) -> tuple[Proposal, _HeadState]:
@@ -64,7 +65,7 @@ class Eagle(HeadBased):
         state, root = self._read(state, context, length, self.depth + 1)
 
         def children(hidden: _Hidden, depth: Array | int, count: Array | None) -> Children:
-            logits = context.target.logits(hidden, count)
+            logits = self.heads.logits(context.target, hidden, count)
             return self._children(logits, length + depth, context)
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
@@ -73,7 +74,8 @@ class Eagle(HeadBased):
             cache, tree, slots, hidden = carry
             start, count = jnp.full_like(length, (frontier.depth - 1) * self.beam), frontier.count
             tree = write_rows(tree, start, pick(slots, frontier.origins), count)
-            positions = jnp.broadcast_to((length - 1 + frontier.depth)[:, None], slots.shape)
+            position = length - 1 - self.heads.skipped + frontier.depth
+            positions = jnp.broadcast_to(position[:, None], slots.shape)
             nodes = Nodes(frontier.tokens, positions, tree, start, count)
             hidden, cache = self._extend(context, cache, pick(hidden, frontier.origins), nodes)
             slots = start[:, None] + jnp.arange(self.beam)
@@ -92,23 +94,26 @@ class Eagle(HeadBased):
         start = review.distributions.history.length
         # The new tokens follow the root (tap 0) and the accepted slots (tap `slot + 1`), so those
         # states are already shifted by one.
-        hidden = pick(review.taps[0], with_root(review.path + 1, 0))
-        before = write_rows(state.before, start, hidden, context.history.length - start)
+        taps = tuple(pick(tap, with_root(review.path + 1, 0)) for tap in review.taps)
+        count = context.history.length - start
+        before = write_rows(state.before, start, self.heads.target_features(taps, count), count)
         return dataclasses.replace(state, before=before)
 
     def _read(
         self, state: _HeadState, context: Context, stop: Int[Array, " B"], width: int
     ) -> tuple[_HeadState, Float[Array, "B 1 H"]]:
-        """Commits the history before `stop`, and returns the head's state at its last token."""
+        """Commits the history before `stop`, and returns the head's feature of its last token."""
         stop = jnp.where(context.room > 0, stop, state.read)
 
         def step(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
             cache, read, last = carry
             count = jnp.clip(stop - read, 0, width)
-            nodes = Nodes.chain(jnp.maximum(context.history.window(read, width), 0), read, count)
-            hidden, cache = self._extend(context, cache, pick(state.before, nodes.positions), nodes)
+            tokens = jnp.maximum(context.history.window(read, width), 0)
+            nodes = Nodes.chain(tokens, read - self.heads.skipped, count)
+            before = pick(state.before, read[:, None] + jnp.arange(width))
+            hidden, cache = self._extend(context, cache, before, nodes)
             last = jnp.where(count[:, None, None] > 0, pick(hidden, count[:, None] - 1), last)
-            return self._layer(context).commit(cache, count), read + count, last
+            return self.heads.decoder(context.target).commit(cache, count), read + count, last
 
         cache, read, last = lax.while_loop(
             lambda carry: (carry[1] < stop).any(),
@@ -120,10 +125,7 @@ class Eagle(HeadBased):
     def _extend(
         self, context: Context, cache: Cache, before: _Hidden, nodes: Nodes
     ) -> tuple[_Hidden, Cache]:
-        layer = self._layer(context)
-        fused = self.heads.fuse(context.target, before, nodes).astype(layer.dtype)
-        states, cache = layer.run_layers(fused, cache, nodes, [0])
-        return states[-1].astype(before.dtype), cache
-
-    def _layer(self, context: Context) -> Any:
-        return self.heads.layer(context.target.dtype)  # type: ignore[attr-defined]
+        decoder = self.heads.decoder(context.target)
+        fused = self.heads.fuse(context.target, before, nodes).astype(decoder.dtype)
+        states, cache = decoder.run_layers(fused, cache, nodes, range(decoder.config.layers))
+        return self.heads.own_features(states[-1]).astype(before.dtype), cache

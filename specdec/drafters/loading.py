@@ -66,7 +66,7 @@ def drafter_for(draft: Model | Heads, **options: Any) -> Drafter:
     elif options.get("branching") == 1 and not options.keys() & {"nodes", "beam", "floor"}:
         kind = DraftModel
         del options["branching"]
-    fields = {field.name: field.default for field in dataclasses.fields(kind)[1:]}
+    fields: Any = {field.name: field.default for field in dataclasses.fields(kind)[1:]}
     if unknown := sorted(options.keys() - fields.keys()):
         raise SpecdecError(
             f"{kind.__name__} has no option {unknown[0]!r}. Its options are {', '.join(fields)}."

@@ -39,7 +39,7 @@ def load_draft(
     strict: bool = True,
 ) -> Model | Heads:
     """Whatever the checkpoint holds: a head or a draft model. See `drafters.load`."""
-    settings = _like(target) | {"quantize": None if quantize == "auto" else quantize}
+    settings: Any = _like(target) | {"quantize": None if quantize == "auto" else quantize}
     try:
         draft = load(
             name_or_folder, revision=revision, replicate=bool(settings["mesh"]), **settings

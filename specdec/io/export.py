@@ -123,7 +123,7 @@ def _blueprint(entries: dict[str, Any]) -> TransformerBlueprint:
 def take_apart(recipe: Recipe, values: np.ndarray) -> dict[str, np.ndarray]:
     """Undoes a recipe. It only moves entries and adds a constant, so it can be run on indices."""
     if isinstance(recipe, StackRecipe):
-        experts = [_take_apart(recipe.expert(i), matrix) for i, matrix in enumerate(values)]
+        experts = [take_apart(recipe.expert(i), matrix) for i, matrix in enumerate(values)]
         if recipe.is_stacked:
             return {name: np.stack([each[name] for each in experts]) for name in recipe.sources}
         return {name: tensor for each in experts for name, tensor in each.items()}

@@ -6,6 +6,7 @@ from specdec.training.objective import HeadTraining, Objective, Tuning
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
 from specdec.training.objectives.eagle import Eagle
+from specdec.training.objectives.eagle3 import Eagle3
 from specdec.training.objectives.exit_classifier import ExitClassifier
 from specdec.training.objectives.exit_probe import ExitProbe
 from specdec.training.objectives.layer_skip import LayerSkip
@@ -13,7 +14,7 @@ from specdec.training.objectives.medusa import Medusa
 from specdec.training.objectives.next_token import NextToken
 from specdec.training.objectives.ponder import Ponder
 from specdec.training.objectives.tuned_lens import TunedLens
-from specdec.training.recording import record
+from specdec.training.recording import record, record_taps
 from specdec.training.runs import read_metrics
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings
@@ -32,6 +33,7 @@ __all__ = [  # noqa: RUF022
     "encode_pairs",
     "collect",
     "record",
+    "record_taps",
     "Pair",
     "Example",
     "Trajectory",
@@ -41,6 +43,7 @@ __all__ = [  # noqa: RUF022
     "Distillation",
     "Medusa",
     "Eagle",
+    "Eagle3",
     "LayerSkip",
     "TunedLens",
     "ExitClassifier",

@@ -6,6 +6,7 @@ text and a student's guesses through one pass.
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +14,13 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import ROOT, Nodes
 from specdec.contracts.trees import fold_paths
+from specdec.errors import SpecdecError
 from specdec.models import Transformer
 from specdec.models.layers import Hidden
 from specdec.models.masked import Sight, masked_layer
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
+from specdec.training.examples import Recorded
 
 
 class Row:
@@ -33,6 +36,8 @@ class Row:
         self.nodes: dict[tuple[int, int], int] = {}
         """The index of each pair of parent and token, in order."""
         self.marks: dict[str, list[tuple[int, ...]]] = {}
+        self.recorded: list[tuple[list[int], Recorded]] = []
+        """Texts whose hidden states are known."""
 
     def add(self, tokens: Iterable[int], after: int = ROOT) -> list[int]:
         """The nodes that spell `tokens` after a node. Those that are already there are reused."""
@@ -50,6 +55,15 @@ class Row:
         """Adds a text, and returns the node that predicts each token of the answer."""
         return self.add([*prompt, *answer[:-1]])[len(prompt) - 1 :]
 
+    def find(self, tokens: Iterable[int]) -> list[int]:
+        """The nodes that spell as much of `tokens` as the row has."""
+        path = [ROOT]
+        for token in tokens:
+            if (node := self.nodes.get((path[-1], int(token)))) is None:
+                break
+            path.append(node)
+        return path[1:]
+
     @property
     def overflows(self) -> bool:
         return len(self.nodes) > self.length or any(
@@ -58,7 +72,7 @@ class Row:
 
     def copy(self) -> "Row":
         other = Row(self.length, self.scored)
-        other.nodes = dict(self.nodes)
+        other.nodes, other.recorded = dict(self.nodes), list(self.recorded)
         other.marks = {term: list(marks) for term, marks in self.marks.items()}
         return other
 
@@ -89,6 +103,8 @@ class Batch:
     marks: dict[str, Marks]
     remat: bool = static(default=False)
     dtype: str = static(default="float32")
+    recorded: dict[int, Float[Array, "B T H"]] | None = None
+    """The hidden states by layer, if the examples come from `record_taps`."""
 
     @classmethod
     def of(cls, rows: Sequence[Row], terms: Mapping[str, int]) -> "Batch":
@@ -108,7 +124,7 @@ class Batch:
                     table[i, : len(entries)], weights[i, : len(entries)] = entries, 1
             weights /= max(weights.sum(), 1)
             marks[term] = Marks(table[..., 0], table[..., 1:], weights)  # type: ignore[arg-type]
-        return cls(tokens, parents, marks)  # type: ignore[arg-type]
+        return cls(tokens, parents, marks, recorded=_recorded(rows))  # type: ignore[arg-type]
 
     @property
     def sight(self) -> Sight:
@@ -131,3 +147,28 @@ class Batch:
         for layer in range(model.config.layers):
             states.append(masked_layer(model, layer, states[-1], sight, remat=self.remat))
         return states
+
+    def taps(self, model: Transformer, layers: Sequence[int]) -> list[Hidden]:
+        """The hidden states after each of `layers`: recorded ones, or else from running `model`."""
+        if self.recorded is None:
+            states = self.states(model)
+            return [states[layer] for layer in layers]
+        if not self.recorded.keys() >= set(layers):
+            raise SpecdecError(
+                f"The objective reads the taps {sorted(set(layers))}, and the examples hold "
+                f"{sorted(self.recorded)}. Record them again, with the objective's `taps`."
+            )
+        return [jnp.asarray(self.recorded[layer], self.dtype) for layer in layers]
+
+
+def _recorded(rows: Sequence[Row]) -> dict[int, Any] | None:
+    """Reads the rows' recorded states from disk. Other nodes get zeros."""
+    first = next((recorded for row in rows for _, recorded in row.recorded), None)
+    if first is None:
+        return None
+    states = np.zeros((len(rows), rows[0].length, *first.stored.shape[1:]), first.stored.dtype)
+    for i, row in enumerate(rows):
+        for text, recorded in row.recorded:
+            nodes = row.find(text)
+            states[i, nodes] = recorded.stored.read()[: len(nodes)]
+    return {layer: states[:, :, k] for k, layer in enumerate(first.layers)}

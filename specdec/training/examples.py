@@ -16,6 +16,8 @@ from specdec.io.identity import hashed_fields
 from specdec.io.prompts.fields import BadRecord, Fields, checked_text
 from specdec.io.prompts.formats import read_rows
 from specdec.io.prompts.source import Source
+from specdec.io.tensors import StoredTensor
+from specdec.models.heads import Signature
 from specdec.training.exchanges import encode_exchange
 
 
@@ -35,6 +37,30 @@ class Example:
     prompt: Sequence[int]
     answer: Sequence[int]
     group: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recorded:
+    """A model's hidden states after `layers`, at each token of one text. They stay on disk."""
+
+    layers: tuple[int, ...]
+    source: Signature
+    stored: StoredTensor
+    """Of shape `[tokens, layers, width]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TappedExample(Example):
+    """An example from `record_taps`, whose states `Batch.taps` reads in place of the model."""
+
+    taps: dataclasses.InitVar[Recorded | None] = None  # Not a field, which `digest` would hash.
+
+    def __post_init__(self, taps: Recorded | None) -> None:
+        object.__setattr__(self, "taps", taps)
+
+
+def recorded_taps(example: Example) -> Recorded | None:
+    return vars(example)["taps"] if isinstance(example, TappedExample) else None
 
 
 def read_pairs(
@@ -107,6 +133,21 @@ def check_examples(examples: Sequence[Example], model: Model) -> None:
                 f"Example {number} has {len(ids):,} tokens, and the context of {model.info.name} "
                 f"holds {model.max_context:,}. Shorten it."
             )
+
+
+def check_recorded(examples: Sequence[Example], model: Model) -> None:
+    """Refuses a mixture of recordings, and states that another model gave."""
+    records = [recorded_taps(example) for example in examples]
+    if len({each and (each.layers, each.source.sample) for each in records}) > 1:
+        raise SpecdecError(
+            "The examples must all have recorded taps, of the same model and layers, or none. "
+            "Record them with one call of record_taps."
+        )
+    if records[0] and not records[0].source.accepts(model):
+        raise SpecdecError(
+            f"The taps were recorded from {records[0].source.name}, which was quantized or has "
+            f"other weights than {model.info.name}. Record them with that model."
+        )
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -1,11 +1,17 @@
-"""A model's hidden states on its own answers, written to disk once, for heads to train on."""
+"""A model's hidden states, written to disk once, for heads to train on.
+
+`record` keeps those of its own answers at unit scale, which is all that exit heads need.
+`record_taps` keeps those of whole texts as they are, for draft heads, which attend to the text.
+"""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -13,14 +19,16 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from specdec.api import generate
-from specdec.contracts import Context, Model, Review, State
+from specdec.contracts import Context, History, Model, Review, State
+from specdec.decoding.prefill import chunk_size, prefill
 from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
-from specdec.errors import check_integer
+from specdec.errors import SpecdecError, check_integer
 from specdec.io.export import write_tensors
 from specdec.io.files import atomic_write, damaged
+from specdec.io.tensors import StoredTensor, read_header
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
 from specdec.ops.rows import write_rows
@@ -28,7 +36,7 @@ from specdec.pytrees import pytree, static
 from specdec.runtime import inputs
 from specdec.runtime.scoring import predictions
 from specdec.training import runs
-from specdec.training.examples import Example, digest
+from specdec.training.examples import Example, Recorded, TappedExample, check_examples, digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +107,71 @@ def record(
         runs.finish(folder)
     arrays: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return Recording(layers, Signature.of(model), **arrays)
+
+
+def record_taps(
+    model: Transformer,
+    examples: Sequence[Example],
+    out: str | os.PathLike[str],
+    taps: Iterable[int],
+    *,
+    batch_size: int = 8,
+) -> list[Example]:
+    """Reads each example once, and returns examples on which heads train without running `model`.
+
+    The states after `taps` and after the last layer go to `out` in bfloat16, and are read from
+    there for each batch. The same call resumes, and returns at once if it has finished.
+    """
+    check_transformer(model)
+    check_examples(examples, model)
+    check_integer("batch_size", batch_size, 1)
+    layers = tuple(sorted({*checked_taps(taps, model), model.config.layers}))
+    texts = [[*example.prompt, *example.answer] for example in examples]
+    identity = {"model": runs.identify(model), "data": digest(examples)}
+    stored: list[StoredTensor] = []
+    with runs.claim(out, identity | {"taps": [layers, batch_size]}) as folder:
+        for first in range(0, len(texts), batch_size):
+            path, batch = folder / f"{first}.safetensors", texts[first : first + batch_size]
+            if not path.exists():
+                with atomic_write(path) as partial:
+                    write_tensors(partial, _tap_texts(model, batch, layers))
+            found = read_header(path)
+            for i, text in enumerate(batch):
+                shape = len(text), len(layers), model.config.width
+                if getattr(found.get(str(i)), "shape", None) != shape:
+                    raise damaged(path, f"it lacks the states of example {first + i + 1}")
+                stored.append(found[str(i)])
+        runs.finish(folder)
+    source = Signature.of(model)
+    return [
+        TappedExample(each.prompt, each.answer, each.group, Recorded(layers, source, states))
+        for each, states in zip(examples, stored, strict=True)
+    ]
+
+
+def checked_taps(taps: Iterable[int], model: Transformer) -> tuple[int, ...]:
+    """Numbers of layers from 0 to all, in the order given."""
+    if not isinstance(taps, Iterable) or not (taps := tuple(taps)):
+        raise SpecdecError(f"taps must be a list of layer numbers, not {taps!r:.60}.")
+    for tap in taps:
+        check_integer("A tap", tap, 0, model.config.layers)
+    return tuple(map(int, taps))
+
+
+def _tap_texts(model: Model, texts: list[list[int]], taps: tuple[int, ...]) -> dict[str, Any]:
+    lengths = np.array([len(text) for text in texts], np.int32)
+    capacity = 1 << int(lengths.max() - 1).bit_length()  # Few shapes, so few compilations.
+    tokens: Any = np.array([np.pad(text, (0, capacity - len(text))) for text in texts], np.int32)
+    states = np.asarray(_prefilled(model, History(tokens, jnp.asarray(lengths)), taps))
+    return {str(i): np.ascontiguousarray(states[i, :length]) for i, length in enumerate(lengths)}
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _prefilled(model: Model, history: History, taps: tuple[int, ...]) -> Float[Array, "B C K H"]:
+    batch, capacity = history.tokens.shape
+    cache = model.init_cache(batch, capacity, chunk_size(capacity))
+    _, states = prefill(model, cache, history, jnp.zeros(batch, jnp.int32), history.length, taps)
+    return jnp.stack(states, 2).astype(jnp.bfloat16)  # Some states overflow float16.
 
 
 @pytree

@@ -10,7 +10,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError
 from specdec.training.batches import Batch, Row
-from specdec.training.examples import Example
+from specdec.training.examples import Example, recorded_taps
 from specdec.training.objective import Objective
 from specdec.training.settings import Settings
 
@@ -60,7 +60,10 @@ class Stream:
 
     def _with(self, row: Row, index: int, epoch: int) -> Row:
         row, rng = row.copy(), np.random.default_rng([self._settings.seed, _LAYOUT, epoch, index])
-        self._objective.lay_out(row, self._examples[index], rng)
+        example = self._examples[index]
+        self._objective.lay_out(row, example, rng)
+        if recorded := recorded_taps(example):
+            row.recorded.append(([*example.prompt, *example.answer], recorded))
         return row
 
     def _check_fit(self, index: int, epoch: int) -> None:

@@ -10,7 +10,9 @@ from specdec import drafters
 from specdec.drafters import lengths
 from specdec.early_exit import SelfDraft, View
 from specdec.models import random_transformer
-from specdec.models.heads import EagleHead, MedusaHeads, Signature
+from specdec.models.heads import Eagle3Head, EagleHead, MedusaHeads, Signature
+from specdec.models.heads.draft_head import TargetSpec
+from specdec.models.heads.eagle3 import with_paired_input
 from specdec.models.precision import Precision
 
 COSTS = drafters.Costs([1 + 0.03 * drafted for drafted in range(32)], draft_step=0.05)
@@ -27,10 +29,29 @@ def _corpus(target):
 def _heads(kind, target):
     """Heads with random weights, made for a copy of the target on one device."""
     signature = Signature.of(random_transformer(target.config, native=False))
-    empty, rng = kind({}, target.config, signature), np.random.default_rng(0)
-    store = Precision.choose(target.dtype, None, target.native).store
+    return _filled(kind({}, target.config, signature), target)
+
+
+def _filled(empty, target):
+    store, rng = Precision.choose(target.dtype, None, target.native).store, np.random.default_rng(0)
     params = jax.tree.map(lambda p: store(p, rng.random(p.shape, "f") - 0.5), empty.declare())
     return dataclasses.replace(empty, params=params)
+
+
+def _eagle3(target):
+    """A random head with a small vocabulary, which borrows the target's embedding."""
+    config = with_paired_input(dataclasses.replace(target.config, layers=1))
+    empty = Eagle3Head(
+        {},
+        config,
+        taps=(1, 0, 1),
+        target=TargetSpec(config.width),
+        output_size=24,
+        token_ids=jnp.arange(24) * 4 // 3,
+        native=target.native,
+        dtype=target.dtype,
+    )
+    return drafters.Eagle(_filled(empty, target))
 
 
 DRAFTERS = {
@@ -55,7 +76,8 @@ DRAFTERS = {
     ),
     "medusa": lambda target, draft: drafters.Medusa(_heads(MedusaHeads, target)),
     "eagle": lambda target, draft: drafters.Eagle(_heads(EagleHead, target)),
+    "eagle3": lambda target, draft: _eagle3(target),
     "self": lambda target, draft: SelfDraft(View(target, ["0.mlp"])),
 }
-NEED_A_TRANSFORMER = {"medusa", "eagle", "self"}
+NEED_A_TRANSFORMER = {"medusa", "eagle", "eagle3", "self"}
 """They read the target's hidden states or layers, which a `TableModel` lacks."""

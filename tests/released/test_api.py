@@ -15,7 +15,8 @@ ADDED = {
     "register_method",
     "specdec.ops": "ClampedSwiglu ExpertWeights FORMATS Mask experts make_stack",
     "specdec.drafters": "load",
-    "specdec.testing": "check_verifier",
+    "specdec.testing": "check_taps check_verifier",
+    "specdec.training": "Eagle3 record_taps",
 }
 """The names that have become public since. Each is a promise, so adding one is a decision."""
 

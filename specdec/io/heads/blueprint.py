@@ -50,7 +50,7 @@ class HeadBlueprint:
         adapted = self.with_head(
             has_embedding=embedding is not None, output_size=size, token_ids=token_ids
         )
-        return adapted, found
+        return dataclasses.replace(adapted, naming=self.naming.resolved(found)), found
 
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Any:
         settings: Any = {"native": precision.native, "dtype": precision.activations}
@@ -62,7 +62,8 @@ class HeadBlueprint:
 
     def save(self, config: dict[str, Any], folder: Path) -> None:
         """Writes a head that has plain XLA weights, with `config` and its weight signature."""
-        head, tensors = self.head, {}
+        head = self.head
+        tensors: dict[str, np.ndarray] = {}
         pairs = zip(jax.tree.leaves(self.recipes()), jax.tree.leaves(head.params), strict=True)
         for recipe, array in pairs:
             tensors |= take_apart(recipe, declared_layout(recipe.parameter, array))

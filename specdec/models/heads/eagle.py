@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from specdec import ops
-from specdec.contracts import Nodes
+from specdec.contracts import Model, Nodes
 from specdec.models.config import declare_parameters
 from specdec.models.heads.base import Heads, unit_scale
 from specdec.models.layers import Hidden
@@ -19,10 +20,12 @@ from specdec.pytrees import pytree
 class EagleHead(Heads):
     """One layer that predicts a token's last hidden state (Li et al., arXiv 2401.15077).
 
-    It reads the token's embedding and the last hidden state of the token before it.
+    It reads the token's embedding and the last hidden state of the token before it. Its methods
+    are those of `AutoregressiveHead`, with the target's last hidden states as features.
     """
 
     kind = "eagle"
+    skipped = 0  # The first token reads zeros in place of a state.
 
     def declare(self) -> Any:
         width = self.config.width
@@ -35,7 +38,19 @@ class EagleHead(Heads):
         native = isinstance(self.params["fuse"]["weight"], ops.Packed)
         return Transformer(self.params, config, native, "float32" if native else dtype)
 
-    def fuse(self, target: Transformer, before: Hidden, nodes: Nodes) -> Hidden:
+    def decoder(self, target: Any) -> Transformer:
+        return self.layer(target.dtype)
+
+    def target_features(self, taps: tuple[Hidden, ...], count: Any) -> Hidden:
+        return taps[0]
+
+    def own_features(self, hidden: Hidden) -> Hidden:
+        return hidden
+
+    def logits(self, target: Model, features: Hidden, count: Any = None) -> Array:
+        return target.logits(features, count)
+
+    def fuse(self, target: Model, before: Hidden, nodes: Nodes) -> Hidden:
         """The layer's input."""
         both = jnp.concatenate([unit_scale(before), unit_scale(target.embed(nodes))], -1)
         return ops.linear(both, self.params["fuse"]["weight"], count=nodes.count)

@@ -1,0 +1,239 @@
+"""An EAGLE-3 head for a frozen model, by training-time test (Li et al., arXiv 2503.01840).
+
+Step `j` is the head's `j + 1`-th pass of a round, run for every possible root at once. Its entry at
+a node reads that node's true token and the feature that step `j - 1` gave at the parent. So all
+steps at a node predict the same token, from a root that lies `j` tokens back.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from specdec.errors import SpecdecError, check_integer, set_integer, set_number
+from specdec.io.export import describe
+from specdec.io.heads import eagle3 as layout
+from specdec.models import Rope, TransformerConfig
+from specdec.models.heads import Eagle3Head
+from specdec.models.heads.draft_head import TargetSpec
+from specdec.models.heads.eagle3 import with_paired_input
+from specdec.models.layers import Hidden, Weights
+from specdec.ops.linear import precision_for
+from specdec.ops.reductions import first_argmax
+from specdec.ops.rows import pick
+from specdec.pytrees import pytree, static
+from specdec.training.batches import Batch
+from specdec.training.examples import Example, check_examples
+from specdec.training.losses import DIVERGENCES
+from specdec.training.objective import HeadTraining, Metrics, Params, check_choice
+from specdec.training.recording import checked_taps
+from specdec.training.scratch import fresh_parameters
+
+_HIDDEN = -1e30  # Finite, since a row's first token sees nothing.
+_KeysAndValues = Float[Array, "B T Hkv 2 D"]
+
+
+@pytree
+class Eagle3(HeadTraining):
+    """Learns the target's next-token distribution at each depth of a draft, from its own features.
+
+    The head is one Llama layer of the target's sizes. Its embedding and its output matrix are the
+    target's, and stay frozen. Open the trained folder with `drafters.load`.
+
+    Attributes:
+        taps: The target's states that it reads. By default, those after 2, L // 2 and L - 3 layers.
+        depth: The steps of training-time test, which is the longest draft that it learns.
+        decay: Each step counts this much of the one before it.
+        divergence: "forward_kl", "reverse_kl" or "total_variation".
+        normalized: Adds the norms of EAGLE-3.1, on each tap and on the head's own features.
+        token_ids: The tokens that it may draft. By default, all. See `with_vocabulary`.
+    """
+
+    taps: tuple[int, ...] = static(default=())
+    depth: int = static(default=7)
+    decay: float = 0.8
+    divergence: str = static(default="forward_kl")
+    normalized: bool = static(default=True)
+    token_ids: Any = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        layers = self.model.config.layers
+        default = [min(max(tap, 0), layers) for tap in layout.default_taps(layers)]
+        object.__setattr__(self, "taps", checked_taps(self.taps or default, self.model))
+        set_integer(self, "depth", 1, 64)
+        set_number(self, "decay", 1e-6, 1)
+        check_choice("divergence", self.divergence, tuple(DIVERGENCES))
+        check_choice("normalized", self.normalized, (False, True))
+        if self.token_ids is not None:
+            ids, size = np.unique(self.token_ids), self.model.vocab_size
+            if ids.dtype.kind not in "iu" or not ids.size or ids[0] < 0 or ids[-1] >= size:
+                raise SpecdecError(f"token_ids must be a list of token ids below {size:,}.")
+            object.__setattr__(self, "token_ids", None if len(ids) == size else np.int32(ids))
+
+    def with_vocabulary(self, examples: Sequence[Example], size: int = 32_000) -> "Eagle3":
+        """This objective, for a head that drafts only the answers' `size` commonest tokens."""
+        check_examples(examples, self.model)
+        answers = np.concatenate([example.answer for example in examples])
+        counts = np.bincount(answers, minlength=self.model.vocab_size)
+        check_integer("size", size, 1)
+        return dataclasses.replace(self, token_ids=np.argsort(-counts, kind="stable")[:size])
+
+    def heads(self, params: Params) -> Eagle3Head:
+        config, name = self.model.config, self.model.info.name
+        head = Eagle3Head(
+            params,
+            with_paired_input(_llama_layer(config)),
+            taps=self.taps,
+            target=TargetSpec(config.width, config.layers, name),
+            tap_norms=bool(self.normalized),
+            norm_output=bool(self.normalized),
+        )
+        if params is None:
+            return head
+        table = self.model.params[config.output_table]["weight"]
+        table = table if self.token_ids is None else table[:, self.token_ids]
+        params = params | {"head": {"weight": lax.stop_gradient(table)}}
+        return dataclasses.replace(
+            head, params=params, output_size=table.shape[1], token_ids=self.token_ids
+        )
+
+    def init(self, seed: int) -> Params:
+        # The frozen output matrix expects the scale of the target's own final norm.
+        scale = {"weight": self.model.params["final_norm"]["weight"]}
+        return fresh_parameters(self.heads(None).declare(), seed) | {"final_norm": scale}
+
+    def save(self, result: Any, folder: Path) -> None:
+        layout.save(result, self.depth, describe(self.model).get("architectures", []), folder)
+
+    def loss(self, params: Params, batch: Batch, key: Array) -> Metrics:
+        model, marks = lax.stop_gradient(self.model), batch.marks["answer"]
+        *taps, last = batch.taps(model, (*self.taps, model.config.layers))
+        teacher = model.logits(marks.read(last))
+        best = first_argmax(teacher)
+        if self.token_ids is not None:
+            teacher = teacher[..., self.token_ids]
+        tokens = jnp.arange(model.vocab_size) if self.token_ids is None else self.token_ids
+        # Where the target's best token cannot be drafted, there is nothing to learn.
+        is_draftable = tokens[first_argmax(teacher)] == best
+        head, positions = self.heads(params), marks.read(batch.sight.positions)
+
+        @jax.checkpoint  # Otherwise the backward pass would keep every step's logits.
+        def judge(features: Hidden, counts: Bool[Array, "B R"]) -> tuple[Array, Array]:
+            student = dataclasses.replace(head, dtype=batch.dtype).logits(model, features)
+            losses = DIVERGENCES[self.divergence](teacher, student)
+            agrees = tokens[first_argmax(student)] == best
+            return marks.mean(jnp.where(counts, losses, 0)), marks.mean(counts & agrees)
+
+        steps = self.unrolled(head, batch, tuple(taps))
+        losses, agreements = lax.map(
+            lambda j: judge(marks.read(steps[j]), is_draftable & (positions > j)),
+            jnp.arange(self.depth),
+        )
+        weights = self.decay ** jnp.arange(self.depth)
+        return {
+            "loss": (weights * losses).sum() / weights.sum(),
+            "agreement": agreements[0],
+            "last_agreement": agreements[-1],
+        }
+
+    def unrolled(
+        self, head: Eagle3Head, batch: Batch, taps: tuple[Hidden, ...]
+    ) -> Float[Array, "depth B T H"]:
+        """The head's features at each step. Step `j` holds only at positions after `j`."""
+        head, sight = dataclasses.replace(head, dtype=batch.dtype), batch.sight
+        layer: Any = head.config.layer(0)
+        weights = dataclasses.replace(
+            head.stack.weights(head.params["layers"][0]), is_training=True
+        )
+        embedded = head.embed(lax.stop_gradient(self.model), batch.nodes(sight))
+        angles = layer.mixer.rope.angles(sight.positions - head.skipped, layer.mixer.head_dim)
+        parents = jnp.asarray(batch.parents)
+
+        def project(weights: Weights, features: Hidden) -> tuple[Array, Hidden]:
+            paired = jnp.concatenate([embedded, pick(features, parents)], -1)
+            qkv, residual = layer.mixer.project(weights, paired)
+            return _rotated(qkv, angles), residual
+
+        features = head.target_features(taps, None)
+        committed = project(weights, features)[0][..., -2:, :]
+
+        def step(carry: tuple[Hidden, Array], j: Array) -> tuple[tuple[Hidden, Array], Hidden]:
+            features, drafted = carry
+            qkv, residual = project(weights, features)
+            # `drafted[k]` is the entry that step `k` made on the way to each node.
+            drafted = jax.vmap(pick, (0, None))(drafted, parents).at[j].set(qkv[..., -2:, :])
+            # The committed entries are those up to the root, `j` tokens back.
+            sees = sight.mask & (sight.positions[:, None] <= sight.positions[..., None] - j)
+            sees &= sight.positions[:, None] >= head.skipped
+            is_drafted = (jnp.arange(self.depth) > 0) & (jnp.arange(self.depth) <= j)
+            queries = qkv[..., :-2, :] * layer.mixer.scale
+            hidden = weights.add(
+                "out", _attend(queries, committed, sees, drafted, is_drafted), residual
+            )
+            features = head.own_features(layer.feed_forward(weights, hidden, hidden))
+            return (features, drafted), features
+
+        drafted = jnp.zeros((self.depth, *committed.shape), committed.dtype)
+        run = jax.checkpoint(step) if batch.remat else step
+        return lax.scan(run, (features, drafted), jnp.arange(self.depth))[1]
+
+
+def _llama_layer(config: TransformerConfig) -> TransformerConfig:
+    """A layer of the target's sizes. Llama's configs need a width that the heads divide."""
+    heads = max(n for n in range(1, config.heads + 1) if config.width % n == 0)
+    return TransformerConfig(
+        vocab_size=config.vocab_size,
+        width=config.width,
+        layers=1,
+        heads=heads,
+        kv_heads=math.gcd(heads, config.kv_heads),
+        head_dim=config.head_dim,
+        mlp_width=config.mlp_width,
+        max_context=config.max_context,
+        rope=Rope(config.rope.theta) if config.rope else Rope(),
+        norm_eps=config.norm_eps,
+    )
+
+
+def _rotated(qkv: Float[Array, "B T Hkv G+2 D"], angles: tuple[Array, Array]) -> Array:
+    cos, sin = (table[:, :, None, None] for table in angles)
+    low, high = jnp.split(qkv[..., :-1, :], 2, -1)
+    turned = jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1)
+    return jnp.concatenate([turned.astype(qkv.dtype), qkv[..., -1:, :]], -2)
+
+
+def _attend(
+    queries: Float[Array, "B T Hkv G D"],
+    committed: _KeysAndValues,
+    sees: Bool[Array, "B T T"],
+    drafted: Float[Array, "depth B T Hkv 2 D"],
+    is_drafted: Bool[Array, " depth"],
+) -> Float[Array, "B T Hq*D"]:
+    """One softmax over the committed entries and each node's own few drafted ones.
+
+    `ops.attention` would need a mask over all steps' tokens, which costs `depth` times as much.
+    """
+    dtype = queries.dtype
+    einsum = functools.partial(
+        jnp.einsum, precision=precision_for(dtype), preferred_element_type=jnp.float32
+    )
+    old = einsum("bthgd,bchd->bthgc", queries, committed[..., 0, :])
+    new = (queries[None] * drafted[..., :1, :]).sum(-1, dtype=jnp.float32)
+    scores = [
+        jnp.where(sees[:, :, None, None], old, _HIDDEN),
+        jnp.where(is_drafted, jnp.moveaxis(new, 0, -1), _HIDDEN),
+    ]
+    shares = jax.nn.softmax(jnp.concatenate(scores, -1)).astype(dtype)
+    old, new = jnp.split(shares, [sees.shape[-1]], -1)
+    mixed = einsum("bthgc,bchd->bthgd", old, committed[..., 1, :])
+    mixed += (jnp.moveaxis(new, -1, 0)[..., None] * drafted[..., 1:, :]).sum(0)
+    return lax.collapse(mixed, 2).astype(dtype)
