@@ -1,5 +1,6 @@
 """Tiny random checkpoints that transformers writes, and its logits for them."""
 
+import copy
 import json
 import shutil
 
@@ -24,6 +25,9 @@ _SIZES = dict(
 )
 _GROUPED = _SIZES | dict(num_key_value_heads=2, head_dim=10)
 _GEMMA = _GROUPED | dict(sliding_window=8, query_pre_attn_scalar=7)
+_HYBRID = _GROUPED | dict(head_dim=16, layer_types=["linear_attention", "full_attention"])
+_HYBRID |= dict(linear_num_key_heads=3, linear_num_value_heads=6)
+_HYBRID |= dict(linear_key_head_dim=9, linear_value_head_dim=11)
 SETTINGS = {
     "llama": _GROUPED,
     "mistral": _GROUPED | dict(sliding_window=8),
@@ -32,6 +36,7 @@ SETTINGS = {
     "qwen3_moe": _GROUPED
     | dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=41, norm_topk_prob=True),
     "mixtral": _GROUPED | dict(sliding_window=8, num_local_experts=4),
+    "qwen3_5_text": _HYBRID,
     "gemma2": _GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=5.0),
     "gemma3_text": _GEMMA | dict(layer_types=["sliding_attention", "full_attention"]),
     "gpt2": dict(
@@ -54,9 +59,12 @@ SETTINGS = {
     | dict(num_experts=3, expert_layer_offset=0),
 }
 _TOWER = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+_QWEN_TOWER = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, patch_size=2)
+_QWEN_TOWER |= dict(out_hidden_size=36, num_position_embeddings=4)
 # The outer config of a multimodal checkpoint. Its text model gets the settings above.
 WRAPPERS = {
     "gemma3": dict(vision_config=_TOWER | dict(image_size=8, patch_size=4), mm_tokens_per_image=4),
+    "qwen3_5": dict(vision_config=_QWEN_TOWER),
 }
 
 
@@ -72,6 +80,8 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="
     else:
         config = transformers.AutoConfig.for_model(family, **SETTINGS[family] | settings)
         model = transformers.AutoModelForCausalLM.from_config(config)
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        model.mtp = _prediction_head(model.model.language_model)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in model.parameters():
@@ -100,6 +110,18 @@ def write_mxfp4(folder, dequantized):
     edit_tensors(dequantized, lambda others: others | decoded)
     edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     return folder, dequantized
+
+
+def _prediction_head(text_model):
+    """The `mtp.*` tensors of a published Qwen3.5, for which transformers has no module."""
+    import torch
+
+    width = text_model.config.hidden_size
+    layer = next(layer for layer in text_model.layers if hasattr(layer, "self_attn"))
+    norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+    modules = {name: copy.deepcopy(text_model.norm) for name in norms}
+    modules["fc"] = torch.nn.Linear(2 * width, width, bias=False)
+    return torch.nn.ModuleDict(modules | {"layers": torch.nn.ModuleList([copy.deepcopy(layer)])})
 
 
 def reference_model(name_or_folder):

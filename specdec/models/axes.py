@@ -37,17 +37,20 @@ class Heads(Axis):
 
     queries: int = 1
     kv_parts: int = 0
+    query_parts: int = 1
+    """2 if a gate of the same size follows each query."""
 
     def cut(self, size: int, shards: int) -> np.ndarray:
         def heads_on_a_shard(copies: int) -> int:
             return _ceil(self.units * copies, shards) * (_ceil(self.queries, copies) + 1)
 
         copies = min(range(1, self.queries + 1), key=heads_on_a_shard)
-        heads = np.arange(size).reshape(self.units, self.queries + self.kv_parts, -1)
+        parts = self.queries * self.query_parts
+        heads = np.arange(size).reshape(self.units, parts + self.kv_parts, -1)
         groups = [
-            np.concatenate([group, head[self.queries :].ravel()])
+            np.concatenate([group, head[parts:].ravel()])
             for head in heads
-            for group in _deal(head[: self.queries], copies)
+            for group in _deal(head[:parts].reshape(self.queries, -1), copies)
         ]
         return _deal(np.stack(groups), shards)
 

@@ -1,6 +1,8 @@
 """The shapes of some published models, for `random_transformer`."""
 
 from specdec.models.config import TransformerConfig
+from specdec.models.delta_rule import DeltaRule, hybrid
+from specdec.models.rotary import Rope
 
 
 def _llama(
@@ -26,3 +28,22 @@ SHAPES = {
     "llama-3-8b": _llama(128_256, 4096, 32, 32, 8, 14_336, tied=False),
     "llama-3-70b": _llama(128_256, 8192, 80, 64, 8, 28_672, tied=False),
 }
+
+QWEN3_5_0_8B = hybrid(
+    TransformerConfig(
+        vocab_size=248_320,
+        width=1024,
+        layers=24,
+        heads=8,
+        kv_heads=2,
+        head_dim=256,
+        mlp_width=3584,
+        max_context=262_144,
+        tied_head=True,
+        rope=Rope(1e7, 0.25),
+        head_norms=True,
+    ),
+    DeltaRule(conv_size=4, key_heads=16, value_heads=16, key_size=128, value_size=128),
+    attends=[False, False, False, True],
+)
+"""Apart from `SHAPES`, whose users expect a KV cache in every layer."""

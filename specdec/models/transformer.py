@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, Int
 from specdec import ops
 from specdec.contracts import ROOT, HeadStart, Model, ModelInfo, Nodes, Scores
 from specdec.errors import check_integer
-from specdec.models import recurrence
 from specdec.models.config import TransformerConfig
 from specdec.models.layers import Hidden, Layer, Weights
+from specdec.models.recurrence import Path, Recurrence
 from specdec.models.sharding import fetch, mesh_of, whole
 from specdec.pytrees import pytree, static, tree_bytes
 
@@ -110,10 +110,13 @@ class Transformer(Model):
             kvs = {i: kv for i, kv in layers.items() if isinstance(kv, ops.KV)}
             moved = ops.keep_path([*kvs.values()], cache.length, path, count, native=self.native)
             layers.update(zip(kvs, moved, strict=True))
-        if own := [i for i, x in layers.items() if isinstance(x, recurrence.Recurrence)]:
-            assert tip is not None
-            steps = [(layers[i], self._mixer(i).step(self.params["layers"][i])) for i in own]
-            layers.update(zip(own, recurrence.keep_path(steps, tip, path, count), strict=True))
+        recurrent = {i: self._mixer(i) for i, x in layers.items() if isinstance(x, Recurrence)}
+        for mixer in dict.fromkeys(recurrent.values()):
+            own = [i for i in recurrent if recurrent[i] == mixer]
+            caches, arrays = [layers[i] for i in own], [self.params["layers"][i] for i in own]
+            kept = mixer.commit(caches, arrays, Path.of(caches[0], path, count, tip), self.native)
+            layers.update(zip(own, kept, strict=True))
+        if tip is not None:
             tip = jnp.where(count > 0, ROOT, tip)
         return KVCache(tuple(layers.values()), cache.length + count, tip)
 
@@ -138,7 +141,8 @@ class Transformer(Model):
         `kind` may put something else in each layer's place, such as half of it. Returns `hidden`
         followed by the state after each of the layers.
         """
-        layout = ops.Layout(cache.length, nodes.start, nodes.count, nodes.parents, nodes.positions)
+        place = cache.length, nodes.start, nodes.count, nodes.parents, nodes.positions
+        layout = ops.Layout(*place, is_chain=nodes.is_chain)
         plan = functools.cache(lambda mixer: mixer and mixer.plan(layout, cache.tip))
         states, caches, tip = [hidden], list(cache.layers), cache.tip
         for i in layers:

@@ -39,6 +39,7 @@ class Layout:
       positions: `length` plus each token's depth in the tree.
       is_causal: If False, the slots must be a chain, and a token sees the call's later live tokens
         too. A window then only limits how far back it sees.
+      is_chain: A promise that each slot's parent is the slot before it.
     """
 
     length: Int[Array, " B"]
@@ -47,6 +48,7 @@ class Layout:
     parents: Int[Array, "B S"]
     positions: Int[Array, "B T"]
     is_causal: bool = dataclasses.field(default=True, metadata={"static": True})
+    is_chain: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

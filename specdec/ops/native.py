@@ -17,13 +17,22 @@ from specdec.errors import SpecdecError
 
 LIBRARY_PATH = Path(__file__).parent / "cpu" / "libspecdec_kernels.so"
 # Covers the handlers' signatures and the panel layout. Equals kInterfaceVersion in cpu/kernels.h.
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 # Covers only the panel layout, which is all that offloaded weights depend on.
 PANEL_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
-_HANDLERS = ("specdec_linear", "specdec_experts", "specdec_attention", "specdec_keep_path")
+_HANDLERS = (
+    "specdec_linear",
+    "specdec_experts",
+    "specdec_attention",
+    "specdec_keep_path",
+    "specdec_delta_rule",
+    "specdec_commit_delta_rule",
+    "specdec_state_space",
+    "specdec_commit_state_space",
+)
 _loading = threading.Lock()
 
 

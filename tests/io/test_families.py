@@ -48,6 +48,11 @@ VARIANTS = {family: (family, {}, None) for family in [*FAMILIES, *MULTIMODAL]} |
             sliding_window_pattern=3, rope_theta=900, rope_local_base_freq=20, rope_scaling=LINEAR
         ),
     ),
+    "qwen3.5, biases and a tied head": (
+        "qwen3_5_text",
+        dict(attention_bias=True, tie_word_embeddings=True, linear_conv_kernel_dim=2),
+        dict(full_attention_interval=2, rope_theta=300, partial_rotary_factor=0.5),
+    ),
     "gpt2, other scales": (
         "gpt2",
         dict(

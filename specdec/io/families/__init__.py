@@ -19,6 +19,7 @@ from specdec.io.families import (
     qwen2,
     qwen3,
     qwen3_moe,
+    qwen3_5,
 )
 from specdec.io.families.fields import Fields
 from specdec.io.families.multimodal import MULTIMODAL, text_config
@@ -30,6 +31,7 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
     "qwen3_moe": qwen3_moe.read,
+    "qwen3_5_text": qwen3_5.read,
     "gemma2": gemma2.read,
     "gemma3_text": gemma3.read,
     "gpt2": gpt2.read,

@@ -8,6 +8,7 @@ from specdec.io.families.fields import Fields
 
 MULTIMODAL = {
     "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
 }
 """The `model_type` of the text model, by that of the whole checkpoint."""
 

@@ -356,3 +356,5 @@ void specdec_pack(const char* data, uint32_t* panels, int64_t outputs, int64_t i
 #pragma GCC visibility pop
 
 }  // namespace specdec
+
+#include "recurrent_handlers.h"

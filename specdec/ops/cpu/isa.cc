@@ -1,18 +1,24 @@
 // The kernels, compiled once for each instruction set. All their functions have internal linkage
 // and use none of the standard library's, so no instruction can leak from one copy to another.
 #include "attention.h"
+#include "delta_rule.h"
 #include "experts.h"
 #include "linear.h"
 #include "pack.h"
+#include "state_space.h"
 
 namespace specdec {
 
+constexpr Kernels kAll = {
+    linear, experts, attention, pack, delta_rule, commit_delta_rule, state_space, commit_state_space,
+};
+
 #if defined(SPECDEC_AVX512)
-const Kernels avx512_kernels = {linear, experts, attention, pack};
+const Kernels avx512_kernels = kAll;
 #elif defined(SPECDEC_AVX2)
-const Kernels avx2_kernels = {linear, experts, attention, pack};
+const Kernels avx2_kernels = kAll;
 #else
-const Kernels portable_kernels = {linear, experts, attention, pack};
+const Kernels portable_kernels = kAll;
 #endif
 
 }  // namespace specdec

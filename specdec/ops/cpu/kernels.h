@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt8, kInt4, kMxfp4 };
@@ -83,6 +83,39 @@ struct Attention {
   float* out;
 };
 
+// Where the tokens of a pass lie among the tentative slots.
+struct Tree {
+  int64_t tokens, slots;
+  const int32_t *start, *count, *parents;
+};
+
+// The slots that a commit keeps.
+struct Path {
+  int64_t steps;
+  const int32_t *slots, *count;
+};
+
+// ops/delta_rule.py gives the shapes. The convolution reads `past` tokens before its own.
+struct DeltaRuleCache {
+  int64_t batch, heads, group, key_size, value_size, past, slots;
+  float *state, *window, *log_decays, *keys, *updates;
+};
+
+struct DeltaRule {
+  DeltaRuleCache cache;
+  Tree tree;
+  const float *x, *conv, *log_rates, *step_bias;
+  Norm norm;
+  float* out;
+};
+
+// ops/state_space.py gives the shapes.
+struct StateSpace {
+  int64_t batch, entries, channels, slots;
+  float* state;
+  const float *rates, *sizes, *drives, *writes;
+};
+
 struct Matrix {
   const char* data;
   int64_t outputs, inputs, output_stride, input_stride;  // Strides are in bytes.
@@ -96,6 +129,10 @@ struct Kernels {
   void (*experts)(const Experts&, Pool&);
   void (*attention)(const Attention&, Pool&);
   void (*pack)(const Matrix&, Format, uint32_t* panels);
+  void (*delta_rule)(const DeltaRule&, Pool&);
+  void (*commit_delta_rule)(const DeltaRuleCache&, const Path&, Pool&);
+  void (*state_space)(const StateSpace&, const Tree&, const float* reads, float* out, Pool&);
+  void (*commit_state_space)(const StateSpace&, const Path&, Pool&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
