@@ -28,6 +28,8 @@ _GEMMA = _GROUPED | dict(sliding_window=8, query_pre_attn_scalar=7)
 _HYBRID = _GROUPED | dict(head_dim=16, layer_types=["linear_attention", "full_attention"])
 _HYBRID |= dict(linear_num_key_heads=3, linear_num_value_heads=6)
 _HYBRID |= dict(linear_key_head_dim=9, linear_value_head_dim=11)
+_SPARSE_HYBRID = _HYBRID | dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=41)
+_SPARSE_HYBRID |= dict(shared_expert_intermediate_size=29)
 SETTINGS = {
     "llama": _GROUPED,
     "mistral": _GROUPED | dict(sliding_window=8),
@@ -37,6 +39,8 @@ SETTINGS = {
     | dict(num_experts=5, num_experts_per_tok=3, moe_intermediate_size=41, norm_topk_prob=True),
     "mixtral": _GROUPED | dict(sliding_window=8, num_local_experts=4),
     "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _SPARSE_HYBRID,
+    "qwen3_next": _SPARSE_HYBRID | dict(norm_topk_prob=False),
     "gemma2": _GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=5.0),
     "gemma3_text": _GEMMA | dict(layer_types=["sliding_attention", "full_attention"]),
     "gpt2": dict(
@@ -65,6 +69,7 @@ _QWEN_TOWER |= dict(out_hidden_size=36, num_position_embeddings=4)
 WRAPPERS = {
     "gemma3": dict(vision_config=_TOWER | dict(image_size=8, patch_size=4), mm_tokens_per_image=4),
     "qwen3_5": dict(vision_config=_QWEN_TOWER),
+    "qwen3_5_moe": dict(vision_config=_QWEN_TOWER),
 }
 
 
@@ -84,7 +89,10 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="
         model.mtp = _prediction_head(model.model.language_model)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for weight in model.parameters():
+        for name, weight in model.named_parameters():
+            if name.endswith("linear_attn.A_log"):
+                # transformers draws rates without our seed, and most forget within a token.
+                weight.copy_(torch.linspace(-5, 0, len(weight)))
             noise = 0.2 * torch.randn(weight.shape, generator=generator)
             weight.copy_(weight + noise if weight.ndim == 1 else noise)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)

@@ -22,7 +22,7 @@ def test_it_exports_for_tpu_and_cuda_as_target_and_draft(tmp_path, family):
     assert "stablehlo.while" in exported.mlir_module()
 
 
-@pytest.mark.parametrize("family", ["mamba", "jamba", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["mamba", "jamba", "qwen3_5_moe"])
 def test_a_sharded_state_rolls_back(tmp_path, family):
     folder, prompts = write_checkpoint(tmp_path, family), [[5, 17, 40, 3], [7], [9, 9]]
     options = dict(sampling=specdec.Sampling(0.7), seed=0, max_new_tokens=24, eos_ids=())

@@ -17,7 +17,7 @@ from specdec.models.shapes import QWEN3_5_0_8B
 from specdec.ops.native import INSTRUCTION_SETS
 from specdec.testing import check_model
 from tests.checkpoints import SETTINGS, reference_logits, write_checkpoint
-from tests.models.passes import commit, extend, full_pass, need_kernels, text_nodes
+from tests.models.passes import TOKENS, commit, extend, full_pass, need_kernels, text_nodes
 
 # Keys and values end in a part of a vector, and the states are large enough for two threads.
 MIXER = DeltaRule(conv_size=4, key_heads=2, value_heads=4, key_size=41, value_size=43)
@@ -25,10 +25,20 @@ CONFIG = hybrid(TransformerConfig(vocab_size=32, head_norms=True), MIXER, [False
 PROMPT = [5, 17, 30, 3, 9]
 
 
-@pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.slow)])
-def test_a_token_has_the_same_bits_in_any_pass(quantize):
+def test_a_token_has_the_same_bits_in_any_pass():
     need_kernels()
-    check_model(random_transformer(CONFIG, quantize=quantize), length=24, tolerance=0)
+    check_model(random_transformer(CONFIG), length=24, tolerance=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_int8_keeps_those_bits_and_stays_near_transformers(tmp_path, family):
+    need_kernels()
+    model = specdec.load(write_checkpoint(tmp_path, family), quantize="int8")
+    check_model(model, length=24, tolerance=0)
+    expected = reference_logits(tmp_path, TOKENS)
+    # The median, since rounding may send a token to another expert.
+    assert 0 < np.median(np.abs(full_pass(model, TOKENS) - expected)) < 0.05 * expected.std()
 
 
 @pytest.mark.slow
@@ -133,6 +143,8 @@ def test_the_shape_for_benchmarks_has_the_published_size():
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
+        ({"model_type": "qwen3_next", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_next", "decoder_sparse_step": 2}, "decoder_sparse_step"),
         ({"hidden_act": "relu"}, "silu"),
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"linear_num_value_heads": 4}, "4 value heads .* cannot share 3"),

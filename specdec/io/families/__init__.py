@@ -18,8 +18,9 @@ from specdec.io.families import (
     mixtral,
     qwen2,
     qwen3,
-    qwen3_moe,
     qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
 )
 from specdec.io.families.fields import Fields
 from specdec.io.families.multimodal import MULTIMODAL, text_config
@@ -32,6 +33,8 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "qwen3": qwen3.read,
     "qwen3_moe": qwen3_moe.read,
     "qwen3_5_text": qwen3_5.read,
+    "qwen3_5_moe_text": qwen3_5_moe.read,
+    "qwen3_next": qwen3_5_moe.read_next,
     "gemma2": gemma2.read,
     "gemma3_text": gemma3.read,
     "gpt2": gpt2.read,

@@ -9,6 +9,7 @@ from specdec.io.families.fields import Fields
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 """The `model_type` of the text model, by that of the whole checkpoint."""
 
