@@ -1,11 +1,16 @@
 """Training checkpoints, through orbax. Import this lazily: orbax is slow to load."""
 
+import contextlib
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 
 from specdec.errors import SpecdecError
+from specdec.io.export import to_host
 
 
 class Checkpoints:
@@ -16,27 +21,51 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        with self._reading(but=OSError):
+            self._manager = ocp.CheckpointManager(self._folder, options=options)
 
     @property
     def step(self) -> int | None:
         return self._manager.latest_step()
 
     def save(self, step: int, state: Any) -> None:
+        args, metadata = ocp.args.StandardSave(state), {"crc32": _checksums(state)}
         try:
-            self._manager.save(step, args=ocp.args.StandardSave(state), force=True)
+            self._manager.save(step, args=args, force=True, custom_metadata=metadata)
         except ValueError as error:  # How tensorstore reports a full disk.
             raise OSError(f"{error!s:.300}") from error
 
     def restore(self, like: Any) -> Any:
         """The newest state, with the structure and the shardings of `like`."""
+        with self._reading():
+            state = self._manager.restore(self.step, args=ocp.args.StandardRestore(like))
+            metadata: Any = self._manager.metadata(self.step)
+            # orbax does not check the arrays. The checkpoints of release 0.1.0 have no checksums.
+            if stored := (metadata.custom_metadata or {}).get("crc32"):
+                for name, checksum in _checksums(state).items():
+                    if stored.get(name) != checksum:
+                        raise ValueError(f"it is damaged, since {name} does not match its checksum")
+        return state
+
+    def close(self) -> None:
+        self._manager.close()
+
+    @contextlib.contextmanager
+    def _reading(self, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
         try:
-            return self._manager.restore(self.step, args=ocp.args.StandardRestore(like))
+            yield
+        except but:
+            raise
         except Exception as error:  # orbax and tensorstore raise many kinds.
             raise SpecdecError(
                 f"Cannot read the checkpoint in {self._folder}: {error!s:.300}. Restore it from a "
                 "backup, or delete that folder to train from the start."
             ) from error
 
-    def close(self) -> None:
-        self._manager.close()
+
+def _checksums(state: Any) -> dict[str, int]:
+    """Of whole arrays, so that they hold under another sharding."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): zlib.crc32(to_host(leaf).tobytes())
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }

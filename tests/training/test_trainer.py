@@ -75,6 +75,23 @@ def test_a_stopped_run_resumes_to_the_same_weights(finished, tmp_path):
     assert curve(run) == curve(finished)
 
 
+def test_a_flipped_bit_in_a_checkpoint_is_named(finished, tmp_path):
+    with pytest.raises(Stop):
+        training.train(OBJECTIVE, EXAMPLES, tmp_path, SETTINGS, progress=stop_after(3))
+    files = [path for path in tmp_path.glob("checkpoints/**/*") if path.is_file()]
+    largest = max(files, key=lambda path: path.stat().st_size)
+    whole = largest.read_bytes()
+    middle = len(whole) // 2
+    largest.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
+    with pytest.raises(SpecdecError, match=r"checkpoint in .*: it is damaged.*checksum"):
+        training.train(OBJECTIVE, EXAMPLES, tmp_path, SETTINGS)
+
+    largest.write_bytes(whole)
+    edit_json(tmp_path / "checkpoints/2/_CHECKPOINT_METADATA", custom_metadata={})  # As released.
+    training.train(OBJECTIVE, EXAMPLES, tmp_path, SETTINGS)
+    assert np.array_equal(weights(tmp_path), weights(finished))
+
+
 SHARDED = """
 import os, signal, sys, jax
 from specdec import training
