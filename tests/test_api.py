@@ -122,6 +122,15 @@ def test_a_different_tokenizer_is_named():
             run(MODEL, "Hi", drafter=drafters.DraftModel(reciter([1], tokenizer)))
 
 
+def test_a_draft_may_have_other_special_tokens():
+    def model(*special):
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}))
+        backend.add_special_tokens(list(special))
+        return reciter([1], Tokenizer(backend))
+
+    drafters.DraftModel(model("<eos>", "<r0>", "<r1>")).check(model("<end>", "<think>", "<r0>"))
+
+
 def test_prompts_come_in_every_form():
     ids = [72, 105]
     one = run(MODEL, "Hi")

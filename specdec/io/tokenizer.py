@@ -33,6 +33,9 @@ class Tokenizer:
         special_tokens: What a template may refer to, such as `bos_token`.
     """
 
+    folder: Path | None = None
+    """Where it was read from."""
+
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
@@ -71,7 +74,9 @@ class Tokenizer:
             templates = {"default": read_text(folder / "chat_template.jinja")}
         for file in sorted((folder / NAMED_TEMPLATES).glob("*.jinja")):
             templates[file.stem] = read_text(file)
-        return cls(backend, templates, special_tokens)
+        tokenizer = cls(backend, templates, special_tokens)
+        tokenizer.folder = folder.absolute()
+        return tokenizer
 
     def save(self, folder: Path) -> None:
         """Writes the files that `from_folder` and transformers read."""
@@ -91,6 +96,11 @@ class Tokenizer:
     @functools.cached_property
     def vocabulary(self) -> Mapping[str, int]:
         return self._backend.get_vocab(with_added_tokens=True)
+
+    @property
+    def added_ids(self) -> frozenset[int]:
+        """The ids of the special, reserved and other tokens that were added to the learned ones."""
+        return frozenset(self._backend.get_added_tokens_decoder())
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from specdec.contracts import Cache, Model, Nodes, Scores
+from specdec.contracts import Cache, Model, Nodes, Scores, TextCodec
 from specdec.contracts.model import ModelWrapper
 from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
@@ -14,13 +14,18 @@ _RENAMED_SHARE = 0.01
 
 
 def check_same_tokenizer(draft: Model, target: Model) -> None:
-    """Refuses a draft whose ids mean other tokens. Without tokenizers there is nothing to check."""
+    """Refuses a draft that would read the text as other tokens, and so be of no use.
+
+    Special and reserved tokens may differ, as they do between a base model and its fine-tuned
+    versions: that costs a few draft tokens at most. Without tokenizers there is nothing to check.
+    """
     ours, theirs = draft.info.tokenizer, target.info.tokenizer
     if ours is None or theirs is None or ours.fingerprint == theirs.fingerprint:
         return
-    wanted, used = theirs.vocabulary, set(theirs.vocabulary.values())
-    moved = [token for token, index in ours.vocabulary.items() if wanted.get(token, index) != index]
-    renamed = [t for t, index in ours.vocabulary.items() if t not in wanted and index in used]
+    own, wanted = _learned_tokens(ours), _learned_tokens(theirs)
+    used = set(wanted.values())
+    moved = [token for token, index in own.items() if wanted.get(token, index) != index]
+    renamed = [token for token, index in own.items() if token not in wanted and index in used]
     if moved or len(renamed) > _RENAMED_SHARE * len(wanted):
         example = min(moved or renamed, key=ours.vocabulary.__getitem__)
         raise SpecdecError(
@@ -30,6 +35,11 @@ def check_same_tokenizer(draft: Model, target: Model) -> None:
             "wrap this one in specdec.drafters.translate(draft, target). The command's option for "
             "that is --translate."
         )
+
+
+def _learned_tokens(tokenizer: TextCodec) -> dict[str, int]:
+    added = getattr(tokenizer, "added_ids", ())
+    return {token: index for token, index in tokenizer.vocabulary.items() if index not in added}
 
 
 @pytree
