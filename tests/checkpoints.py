@@ -43,6 +43,11 @@ SETTINGS = {
     "qwen3_next": _SPARSE_HYBRID | dict(norm_topk_prob=False),
     "gemma2": _GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=5.0),
     "gemma3_text": _GEMMA | dict(layer_types=["sliding_attention", "full_attention"]),
+    "phi3": _SIZES
+    | dict(num_key_value_heads=2, sliding_window=8, pad_token_id=0)
+    | dict(partial_rotary_factor=0.7),
+    "smollm3": _GROUPED
+    | dict(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=8, pad_token_id=0),
     "gpt2": dict(
         vocab_size=VOCAB,
         n_embd=36,

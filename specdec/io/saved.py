@@ -1,7 +1,6 @@
 """The folders that training leaves: their version, and heads as safetensors."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -64,6 +63,7 @@ def save_heads(heads: Heads, target: Transformer, folder: Path) -> None:
     shared = {field.name for field in dataclasses.fields(Heads)}
     entries = {
         "kind": heads.kind,
+        "class": f"{type(heads).__module__}.{type(heads).__qualname__}",
         "settings": {name: value for name, value in vars(heads).items() if name not in shared},
         "trained_for": vars(heads.trained_for),
         "target_config": describe(target),
@@ -74,6 +74,13 @@ def save_heads(heads: Heads, target: Transformer, folder: Path) -> None:
 def load_heads(name: str, precision: Precision) -> Heads:
     folder = Path(os.path.expanduser(name))
     entries, kinds = read_json(folder / _HEADS), _kinds(Heads)  # type: ignore[type-abstract]
+    if isinstance(kind := entries.get("kind"), str) and kind not in kinds:
+        which = f"{entries['class']!s:.200}" if "class" in entries else "their subclass of Heads"
+        raise SpecdecError(
+            f"{name} holds heads of the kind {kind!r:.60}, whose class has not been imported. "
+            f"Import the module that defines {which}, and load them again. The kinds known now "
+            f"are {', '.join(kinds)}."
+        )
     try:
         signature = entries["trained_for"]
         empty = kinds[entries["kind"]](
@@ -86,9 +93,13 @@ def load_heads(name: str, precision: Precision) -> Heads:
             lambda path, parameter: Recipe(parameter, {_name(path): parameter.shape}, np.asarray),
             empty.declare(),
         )
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        reason = f"it does not describe heads of a kind in {json.dumps(list(kinds))} ({error!r})"
-        raise damaged(folder / _HEADS, reason) from error
+    except (SpecdecError, TypeError) as error:
+        raise SpecdecError(
+            f"The {_HEADS} of {name} does not fit this version of specdec or of the heads' class: "
+            f"{str(error).rstrip('.'):.300}. Load them with the version that saved them."
+        ) from error
+    except (AttributeError, KeyError, ValueError) as error:
+        raise damaged(folder / _HEADS, f"it does not describe heads ({error!r})") from error
     tensors = list_tensors(folder)
     check_tensors(jax.tree.leaves(recipes), tensors)
     params = jax.tree.map(lambda r: precision.store(r.parameter, r.make(tensors)), recipes)

@@ -76,9 +76,12 @@ class Rope:
 
     def angles(self, positions: Int[Array, "B T"], head_dim: int) -> Angles:
         """Always float32: bfloat16 cannot even tell position 256 from 257."""
-        frequencies = self.frequencies(head_dim).astype(np.float32)
-        radians = positions[..., None].astype(jnp.float32) * frequencies
+        radians = self.radians(positions[..., None].astype(jnp.float32), head_dim)
         return jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude
+
+    def radians(self, positions: Float[Array, "B T 1"], head_dim: int) -> Float[Array, "B T half"]:
+        """A function of the position alone, since a cached key is never rotated again."""
+        return positions * self.frequencies(head_dim).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

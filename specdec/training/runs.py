@@ -15,8 +15,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from specdec.errors import SpecdecError
-from specdec.io.files import atomic_write
-from specdec.io.identity import as_json, differences, field_values, stable_repr
+from specdec.io.files import atomic_write, read_json
+from specdec.io.hub import CONFIG
+from specdec.io.identity import Flexible, as_json, differences, field_values, stable_repr
 from specdec.io.saved import MANIFEST, read_manifest, write_manifest
 from specdec.models import Transformer
 from specdec.models.heads import Signature
@@ -38,14 +39,28 @@ def wait_for_all() -> None:
 def identify(part: Any) -> Any:
     """The identity of a plug-in. A model is known by its config and a sample of its weights."""
     if isinstance(part, Transformer):
-        sample = np.array(Signature.of(part).sample, np.float32)
-        return hashlib.sha256(stable_repr(part.config).encode() + sample.tobytes()).hexdigest()[:16]
+        return _identify_model(part)
     if dataclasses.is_dataclass(part):
         return {"kind": type(part).__name__} | field_values(part, identify)
     if isinstance(part, str | None):
         return part
     values = np.asarray(part)
     return values.tolist() if values.size < 64 else hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def _identify_model(model: Transformer) -> str | Flexible:
+    config, sample = model.config, np.array(Signature.of(model).sample, np.float32).tobytes()
+
+    def digest(context: int) -> str:
+        described = stable_repr(dataclasses.replace(config, max_context=context))
+        return hashlib.sha256(described.encode() + sample).hexdigest()[:16]
+
+    if config.rope and config.rope.stretch and model.info.folder:
+        # Release 0.1.0 took the context as declared, though rope scaling extends it.
+        declared = read_json(Path(model.info.folder, CONFIG)).get("max_position_embeddings")
+        if declared:
+            return Flexible(digest(config.max_context), digest(declared))
+    return digest(config.max_context)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -117,6 +118,10 @@ def test_real_pythia_matches_transformers():
         LLAMA3,
         LLAMA3 | {"factor": 32.0},
         YARN,
+        YARN | {"attn_factor": 0.9, "extrapolation_factor": 1, "mscale": 0.7},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+        YARN | {"factor": None},
+        LINEAR | {"original_max_position_embeddings": 16, "low_freq_factor": 1.0},
         YARN | {"truncate": False, "beta_fast": 2, "beta_slow": 0.1, "attention_factor": 1.5},
     ],
 )
@@ -144,6 +149,13 @@ def test_omitted_fields_get_the_defaults_of_transformers(family):
     assert read_blueprint(short) == read_blueprint(full)
 
 
+def test_phi4_has_the_published_number_of_weights():
+    sizes = dict(vocab_size=100_352, hidden_size=5120, intermediate_size=17_920)
+    sizes |= dict(num_hidden_layers=40, num_attention_heads=40, num_key_value_heads=10)
+    recipes = jax.tree.leaves(read_blueprint({"model_type": "phi3"} | sizes).recipes())
+    assert sum(recipe.parameter.size for recipe in recipes) == 14_659_507_200
+
+
 def test_harmless_metadata_is_accepted():
     metadata = {
         "is_llama_config": True,
@@ -153,13 +165,26 @@ def test_harmless_metadata_is_accepted():
         "pretraining_tp": 2,
         "attention_dropout": 0.1,
         "_attn_implementation_autoset": True,
+        "layer_types": ["full_attention"] * 2,
+        "max_window_layers": 2,
+        "original_max_position_embeddings": 64,
+        "hidden_activation": "silu",
+        "hidden_act": "silu",
+        "residual_multiplier": 1.0,
+        "qkv_bias": True,
+        "position_embedding_type": "rope",
+        "rope_scaling": {"rope_type": "default", "factor": 1.0},
     }
     assert read_blueprint(LLAMA | metadata) == read_blueprint(LLAMA)
+    for window in ({"sliding_window": 64}, {"sliding_window": 8, "use_sliding_window": False}):
+        assert read_blueprint(LLAMA | window) == read_blueprint(LLAMA)
 
 
-def test_jamba_may_name_the_code_that_transformers_took_in():
-    config = {"model_type": "jamba"} | checkpoints.SETTINGS["jamba"]
-    named = {"auto_map": {"AutoModelForCausalLM": "modeling_jamba.JambaForCausalLM"}}
+@pytest.mark.parametrize("name", ["Jamba", "Phi3"])
+def test_a_config_may_name_the_code_that_transformers_took_in(name):
+    family = name.lower()
+    config = {"model_type": family} | checkpoints.SETTINGS[family]
+    named = {"auto_map": {"AutoModelForCausalLM": f"modeling_{family}.{name}ForCausalLM"}}
     assert read_blueprint(config | named) == read_blueprint(config)
 
 
@@ -176,10 +201,13 @@ def test_jamba_may_name_the_code_that_transformers_took_in():
         ({"sliding_window": 8}, "sliding_window"),
         ({"residual_multiplier": 0.2}, "residual_multiplier"),
         ({"partial_rotary_factor": 0.4}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "type must be .*yarn, not 'dynamic'"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2}}, "type must be .*yarn, not 'spiral'"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
-        ({"rope_scaling": YARN | {"mscale": 0.7}}, "mscale"),
+        ({"rope_scaling": YARN | {"scaling_beta": 0.7}}, "scaling_beta"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "a list of 5 numbers"),
+        ({"attention_multiplier": 1.0}, "attention_multiplier"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ({"rope_scaling": "linear"}, "must be an object"),

@@ -17,16 +17,20 @@ SEEDS = [3, 4]
 
 @specdec.pytree
 class Forked(specdec.Drafter):
-    """A wrong token, beside three of the known text. With a count of 0 it decodes plainly."""
+    """A wrong token, beside three of the known text. With a count of 0 it decodes plainly.
+
+    Those three are wrong too at each position that `period` divides.
+    """
 
     texts: np.ndarray
     count: int
+    period: int = 1
     slots = 4
 
     def propose(self, state, context):
         places = context.history.length[:, None] + np.array([0, 0, 1, 2])
         tokens = jnp.take_along_axis(self.texts, places, 1, mode="clip")
-        wrong = (np.arange(4) == 0) | (places % 5 == 0)
+        wrong = (np.arange(4) == 0) | (places % self.period == 0)
         parents = 0 * places + np.array([-1, -1, 1, 2])
         return Proposal((tokens + wrong) % VOCAB, parents, 0 * context.room + self.count), state
 
@@ -47,6 +51,10 @@ QUICK = ("llama", "mistral", "gemma2", "gpt2", "gpt_neox", "mamba", "jamba", "qw
 )
 def test_tokens_are_those_of_transformers_with_and_without_speculation(tmp_path, family):
     model = specdec.load(write_checkpoint(tmp_path, family))
+    mixers = [model.config.layer(i).mixer for i in range(model.config.layers)]
+    assert all((getattr(mixer, "window", None) or 0) < 20 for mixer in mixers), (
+        "A window is too long."
+    )
     places = np.array([len(prompt) + np.arange(30) for prompt in PROMPTS])
     for temperature in (0, 1):
         options = dict(sampling=Sampling(temperature), seed=SEEDS, max_new_tokens=30, eos_ids=())
@@ -59,11 +67,13 @@ def test_tokens_are_those_of_transformers_with_and_without_speculation(tmp_path,
         expected = (logits + temperature * noise_for(places)).argmax(-1).tolist()
         assert [result.tokens for result in plain] == expected
 
-        fast = specdec.generate(model, PROMPTS, drafter=Forked(texts, 4), **options)
-        assert [result.tokens for result in fast] == expected
-        assert all(2 < result.stats.tokens_per_round < 4 for result in fast)
-        if model.native:
-            assert [result.logprobs for result in fast] == [result.logprobs for result in plain]
+        # Always wrong, sometimes wrong, and always right.
+        for period, least, most in ((1, 0.9, 1.1), (5, 2, 4), (CONTEXT, 3.6, 4.1)):
+            fast = specdec.generate(model, PROMPTS, drafter=Forked(texts, 4, period), **options)
+            assert [result.tokens for result in fast] == expected
+            assert all(least < result.stats.tokens_per_round < most for result in fast)
+            if model.native:
+                assert [each.logprobs for each in fast] == [each.logprobs for each in plain]
 
 
 @pytest.mark.hub

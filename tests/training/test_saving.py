@@ -1,5 +1,6 @@
 """What is exported is what transformers would have saved."""
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -8,15 +9,17 @@ import specdec
 from specdec import training
 from specdec.contracts import ModelInfo
 from specdec.io.export import export
+from specdec.io.saved import save_heads, write_manifest
 from specdec.io.tokenizer import Tokenizer
-from tests.checkpoints import reference_logits, write_checkpoint, write_tokenizer
+from specdec.models.heads import MedusaHeads
+from tests.checkpoints import edit_json, reference_logits, write_checkpoint, write_tokenizer
 from tests.models.passes import TOKENS, full_pass
 from tests.training import tiny
 
 transformers = pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text", "phi3", "gpt2", "gpt_neox"])
 def test_exporting_undoes_loading(tmp_path, family):
     original = write_checkpoint(tmp_path / "original", family)
     export(specdec.load(original, native=False), tmp_path)
@@ -24,6 +27,26 @@ def test_exporting_undoes_loading(tmp_path, family):
     assert ours.keys() == theirs.keys()
     for name in theirs:
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"kind": "mine", "class": "my.heads.Mine"}, r"not been imported.*my\.heads\.Mine"),
+        ({"kind": "mine", "drop": ["class"]}, "'mine', whose class has not been imported"),
+        ({"settings": {"newer": 1}}, "does not fit this version.*newer"),
+    ],
+)
+def test_valid_heads_that_cannot_be_built_are_not_called_damaged(tmp_path, entries, message):
+    model = tiny.model()
+    declared = MedusaHeads({}, model.config).declare()
+    params = jax.tree.map(lambda parameter: np.zeros(parameter.shape[::-1]), declared)
+    save_heads(MedusaHeads(params, model.config), model, tmp_path)
+    write_manifest(tmp_path, finished=True)
+    edit_json(tmp_path / "heads.json", **entries)
+    with pytest.raises(specdec.SpecdecError, match=message) as raised:
+        specdec.load(tmp_path)
+    assert "delete" not in str(raised.value)
 
 
 def test_transformers_gives_a_fresh_models_logits_and_tokens(tmp_path):

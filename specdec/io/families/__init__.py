@@ -16,12 +16,15 @@ from specdec.io.families import (
     mamba,
     mistral,
     mixtral,
+    phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    smollm3,
 )
+from specdec.io.families.common import ignore_neutral
 from specdec.io.families.fields import Fields
 from specdec.io.families.multimodal import MULTIMODAL, text_config
 
@@ -37,6 +40,8 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "qwen3_next": qwen3_5_moe.read_next,
     "gemma2": gemma2.read,
     "gemma3_text": gemma3.read,
+    "phi3": phi3.read,
+    "smollm3": smollm3.read,
     "gpt2": gpt2.read,
     "gpt_neox": gpt_neox.read,
     "gpt_oss": gpt_oss.read,
@@ -61,9 +66,10 @@ def read_blueprint(config: dict[str, Any]) -> Blueprint:
         raise SpecdecError(
             f"This is not a causal language model ({classes:.100}). Use one that generates text."
         )
-    own_code = str(fields.get("auto_map"))
-    # Jamba was first published with a copy of the code that transformers then took in.
-    if "AutoModel" in own_code and "modeling_jamba.JambaForCausalLM" not in own_code:
+    own_code = str(fields.get("auto_map")).lower()
+    # Jamba, Phi-3 and others were published with a copy of the code that transformers took in.
+    taken_in = f"modeling_{kind}.{kind.replace('_', '')}forcausallm"
+    if "automodel" in own_code and taken_in not in own_code:
         raise SpecdecError(
             f"auto_map names the checkpoint's own code, which is never run. {supported} If the "
             "model is a plain one of these, delete auto_map from a copy."
@@ -72,5 +78,6 @@ def read_blueprint(config: dict[str, Any]) -> Blueprint:
     for name in ("quantization_config", "quantization", "compression_config"):
         if name in fields.unread():
             raise SpecdecError(f"{quantized_elsewhere(f'it has a {name}')} {supported}")
+    ignore_neutral(fields)
     fields.refuse_unread()
     return blueprint

@@ -4,13 +4,14 @@ Where a config leaves a field out, the default is that of transformers.
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
 from specdec.io.blueprint import Blueprint
 from specdec.io.families.fields import Fields
 from specdec.io.families.naming import Naming, TransformerBlueprint
-from specdec.io.families.rope import read_rope, rope_section
+from specdec.io.families.rope import read_context, read_rope, rope_section
 from specdec.models import Rope, TransformerConfig
 from specdec.models.layers import FeedForward
 
@@ -27,6 +28,18 @@ ACTIVATIONS = SILU | {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+# A scale of 1 changes nothing, except in attention, where it replaces the usual one.
+_FACTOR = re.compile(r"(?!.*(attn|attention|query)).*(scale|multiplier|factor).*")
+_SYNONYMS = {
+    "hidden_activation": "hidden_act",
+    "activation_function": "hidden_act",
+    "layer_norm_eps": "rms_norm_eps",
+    "layer_norm_epsilon": "rms_norm_eps",
+    "norm_eps": "rms_norm_eps",
+    "rotary_emb_base": "rope_theta",
 }
 
 
@@ -60,6 +73,7 @@ def read_depth(fields: Fields) -> int:
 def read_sizes(
     fields: Fields, context: int, kv_heads: int | None = None, head_dim: int | None = None
 ) -> dict[str, Any]:
+    fields.fill(max_position_embeddings=context, head_dim=head_dim)  # Rope scaling reads them too.
     width, heads = fields.size("hidden_size"), fields.size("num_attention_heads")
     if kv_heads is None or fields.is_null("num_key_value_heads"):
         kv_heads = heads
@@ -71,8 +85,24 @@ def read_sizes(
         "kv_heads": fields.size("num_key_value_heads", kv_heads),
         "head_dim": fields.size("head_dim", head_dim or width // heads),
         "mlp_width": fields.size("intermediate_size"),
-        "max_context": fields.size("max_position_embeddings", context),
+        "max_context": read_context(fields, context),
     }
+
+
+def ignore_neutral(fields: Fields) -> None:
+    """Marks the unread fields that describe the model as it was read anyway."""
+    unread = fields.unread()
+    window, kinds = unread.get("sliding_window"), unread.get("layer_types")
+    never_slides = isinstance(window, int) and window >= read_context(fields, 2**30)
+    if never_slides or fields.peek("use_sliding_window") is False:
+        fields.ignore("sliding_window")
+    if isinstance(kinds, list) and all(kind == "full_attention" for kind in kinds):
+        fields.ignore("layer_types")
+    for name, value in unread.items():
+        is_one = value == 1 and value is not True and _FACTOR.fullmatch(name)
+        repeats = name in _SYNONYMS and value == fields.peek(_SYNONYMS[name])
+        if is_one or repeats or (name == "position_embedding_type" and value in ("rope", "rotary")):
+            fields.ignore(name)
 
 
 def plain_rope(fields: Fields) -> Rope:

@@ -16,6 +16,7 @@ _ARITHMETIC = re.compile(
 )
 _BOOKKEEPING = re.compile(
     r"^_|^output_|^summary_|^init|drop|flash|implementation|checkpoint|reorder_and_upcast_attn"
+    r"|loss|max_window_layers|_bias$"  # A bias that exists shows as a tensor.
 )
 
 
@@ -31,6 +32,10 @@ class Fields:
         self._read.add(name)
         value = self._values.get(name)
         return default if value is None else value
+
+    def peek(self, name: str) -> Any:
+        """The value, without marking the field as read."""
+        return self._values.get(name)
 
     def is_null(self, name: str) -> bool:
         """Whether the field is switched off, rather than left at its default."""

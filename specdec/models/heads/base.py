@@ -97,14 +97,18 @@ class Heads(abc.ABC):
         return tree_bytes(self.params)
 
     def check(self, target: Model) -> None:
-        """Refuses a target that these heads were not trained for."""
-        is_alike = isinstance(target, Transformer) and target.config == self.config
+        """Refuses a target that these heads were not trained for. Its context may differ."""
+        is_alike = isinstance(target, Transformer) and _sizes(target.config) == _sizes(self.config)
         if is_alike and self.trained_for.accepts(target):
             return
         raise SpecdecError(
             f"These {self.kind} heads were trained for {self.trained_for.name}, and "
             f"{target.info.name} has other weights. Use that model, or train heads for this one."
         )
+
+
+def _sizes(config: TransformerConfig) -> tuple[Any, ...]:
+    return config.vocab_size, config.width, config.layers, config.tied_head
 
 
 def unit_scale(hidden: Hidden) -> Hidden:
