@@ -68,6 +68,7 @@ def describe(model: Transformer) -> dict[str, Any]:
             "eos_token_id": list(model.info.eos_ids) or None,
         }
     entries |= {"tie_word_embeddings": config.tied_head, "dtype": "float32"}
+    entries["vocab_size"] = config.vocab_size  # An adapter may have added tokens.
     if _blueprint(entries).config != config:
         raise SpecdecError(
             f"{model.info.name} cannot be saved: it is neither a plain Llama nor shaped like the "
@@ -87,19 +88,22 @@ def export(model: Transformer, folder: Path) -> None:
             tensors[name if name.startswith(head) else blueprint.naming.prefix + name] = values
     write_tensors(folder / SINGLE, tensors)
 
+    tokenizer = model.info.tokenizer
     if model.info.folder is not None:
+        # With an adapter, the tokenizer may come from another folder than the config.
+        origin = getattr(tokenizer, "folder", None) or Path(model.info.folder)
         for name in _TOKENIZER_FILES:
-            if (source := Path(model.info.folder) / name).exists():
+            if (source := origin / name).exists():
                 shutil.copyfile(source, folder / name)
-        for source in Path(model.info.folder, NAMED_TEMPLATES).glob("*.jinja"):
+        for source in (origin / NAMED_TEMPLATES).glob("*.jinja"):
             (folder / NAMED_TEMPLATES).mkdir(exist_ok=True)
             shutil.copyfile(source, folder / NAMED_TEMPLATES / source.name)
         # transformers stops only at the ids in this file, so it gets the end of a turn too.
         settings = read_json(Path(model.info.folder) / GENERATION_CONFIG)
         ends = {"eos_token_id": list(model.info.eos_ids)} if model.info.eos_ids else {}
         write_json(folder / GENERATION_CONFIG, settings | ends)
-    elif isinstance(model.info.tokenizer, Tokenizer):
-        model.info.tokenizer.save(folder)
+    elif isinstance(tokenizer, Tokenizer):
+        tokenizer.save(folder)
     write_json(folder / CONFIG, entries)
 
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from specdec.errors import SpecdecError
 from specdec.io import memory, saved
 from specdec.io import offload as offloading
+from specdec.io.adapters import Adapter
 from specdec.io.blueprint import Blueprint, Recipe, Tensors, check_tensors
 from specdec.io.families import read_blueprint
 from specdec.io.families.multimodal import text_names
@@ -20,7 +21,7 @@ from specdec.io.files import read_json
 from specdec.io.heads import refuse_head
 from specdec.io.hub import CONFIG, find_checkpoint
 from specdec.io.model_info import read_info
-from specdec.io.tensors import list_tensors
+from specdec.io.tensors import ADAPTER, ADAPTER_CONFIG, files_in, is_adapter, list_tensors
 from specdec.models import Transformer
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import QUANTIZATIONS, Precision, choices
@@ -44,7 +45,8 @@ def load(
 
     Args:
         name_or_folder: A hub name, or a folder with config.json and safetensors weights. A folder
-            of trained heads gives those heads, for `drafters.Medusa` or `drafters.Eagle`.
+            of trained heads gives those heads, for `drafters.Medusa` or `drafters.Eagle`. A peft
+            LoRA adapter gives its base model, with the adapter merged.
         dtype: "float32" or "bfloat16". By default, the checkpoint's precision with the native
             kernels, float32 on a CPU without them, and bfloat16 on an accelerator.
         quantize: "int8" or "int4" weights. With "int4", the embedding and the head are int8.
@@ -70,7 +72,11 @@ def load(
     describe = functools.partial(_describe, name, None if paged else placement)
     folder = find_checkpoint(name, revision, vet=describe, select=text_names)
 
-    blueprint, tensors = describe(folder).adapt(list_tensors(folder, text_names))
+    if is_adapter(files_in(own := folder)):
+        folder, blueprint, tensors = _merge_adapter(name, own, placement, paged)
+    else:
+        blueprint, tensors = describe(folder), list_tensors(folder, text_names)
+    blueprint, tensors = blueprint.adapt(tensors)
     recipes, structure = jax.tree.flatten(blueprint.recipes())
     try:
         check_tensors(recipes, tensors)
@@ -78,10 +84,12 @@ def load(
         raise SpecdecError(f"Cannot load {name}. {error}") from None
     if not paged:
         _check_memory(name, blueprint, placement, tensors)
-    info = read_info(name, folder, blueprint.vocab_size)
+    info = read_info(name, folder, blueprint.vocab_size, own)
 
     if paged:
-        arrays = _page_in(recipes, tensors, precision, folder, None if offload is True else offload)
+        arrays = _page_in(
+            recipes, tensors, precision, own, folder, None if offload is True else offload
+        )
     else:
         arrays = read_weights(recipes, tensors, placement)
     params = jax.tree.unflatten(structure, arrays)
@@ -89,6 +97,33 @@ def load(
     if isinstance(model, Transformer):
         model = dataclasses.replace(model, is_split=placement.shards > 1)
     return cast(Transformer, model)
+
+
+def _merge_adapter(
+    name: str, folder: Path, placement: Placement, paged: bool
+) -> tuple[Path, Blueprint, Tensors]:
+    """The folder of the adapter's base model, and that model with the adapter merged."""
+    try:
+        adapter = Adapter.from_folder(folder)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot use the {ADAPTER_CONFIG} of {name}. {error}") from None
+    describe = functools.partial(_describe, adapter.base, None if paged else placement)
+    try:
+        base = find_checkpoint(adapter.base, adapter.base_revision, describe, text_names)
+        if is_adapter(files_in(base)):
+            raise SpecdecError(f"{adapter.base} is an adapter itself.")
+        blueprint, tensors = describe(base), list_tensors(base, text_names)
+    except SpecdecError as error:
+        raise SpecdecError(
+            f"Cannot load the base model of the adapter {name}, which is base_model_name_or_path "
+            f"in its {ADAPTER_CONFIG}. {error}"
+        ) from error
+    precision = placement.precision
+    widen = precision.dtype == "float32" or precision.quantize is not None
+    try:
+        return base, *adapter.merge(blueprint, tensors, widen=widen)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot merge the adapter {name}. {error}") from None
 
 
 def _is_paged(offload: object, mesh: object) -> bool:
@@ -102,12 +137,21 @@ def _is_paged(offload: object, mesh: object) -> bool:
 
 
 def _page_in(
-    recipes: list[Recipe], tensors: Tensors, precision: Precision, checkpoint: Path, folder: Any
+    recipes: list[Recipe],
+    tensors: Tensors,
+    precision: Precision,
+    checkpoint: Path,
+    base: Path,
+    folder: Any,
 ) -> list[Any]:
+    """`base` differs from `checkpoint` if that is an adapter."""
+
     def convert(i: int) -> Any:
         return precision.convert(recipes[i].parameter, recipes[i].make(tensors))
 
-    files = sorted({checkpoint / CONFIG, *(tensor.path for tensor in tensors.values())})
+    files = sorted({base / CONFIG, *(tensor.path for tensor in tensors.values())})
+    if base != checkpoint:
+        files += [checkpoint / ADAPTER_CONFIG, checkpoint / ADAPTER]
     stats = [(file.name, file.stat()) for file in files]
     sources = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
     return offloading.map_weights(

@@ -7,6 +7,7 @@ from typing import Any
 
 from specdec.contracts import ModelInfo, Sampling
 from specdec.errors import SpecdecError
+from specdec.io.families.multimodal import text_config
 from specdec.io.files import damaged, read_json
 from specdec.io.hub import CONFIG
 from specdec.io.tokenizer import Tokenizer
@@ -25,15 +26,21 @@ _UNSUPPORTED = {
 }
 
 
-def read_info(name: str, folder: Path, vocab_size: int) -> ModelInfo:
-    tokenizer = Tokenizer.from_folder(folder)
+def read_info(name: str, folder: Path, vocab_size: int, adapter: Path | None = None) -> ModelInfo:
+    """The files of an `adapter` come before those of its base model in `folder`."""
+
+    def holding(file: str) -> Path:
+        return adapter if adapter and (adapter / file).exists() else folder
+
+    tokenizer = Tokenizer.from_folder(holding("tokenizer.json"))
+    generation = holding(GENERATION_CONFIG) / GENERATION_CONFIG
     # Many tuned checkpoints keep their base model's configs, which lack the end of a turn.
     ends = [
-        *_configured_eos(folder),
+        *_configured_eos(generation, folder / CONFIG),
         *((tokenizer.turn_end, tokenizer.eos_id) if tokenizer else ()),
     ]
     eos_ids = tuple(i for i in dict.fromkeys(ends) if i is not None and 0 <= i < vocab_size)
-    sampling = _sampling_settings(read_json(folder / GENERATION_CONFIG))
+    sampling = _sampling_settings(read_json(generation))
     return ModelInfo(name, tokenizer, eos_ids, str(folder.absolute()), sampling or None)
 
 
@@ -55,9 +62,9 @@ def checkpoint_sampling(info: ModelInfo) -> Sampling:
         raise SpecdecError(f"Cannot use the {GENERATION_CONFIG} of {info.name}: {error}") from None
 
 
-def _configured_eos(folder: Path) -> list[int]:
-    for path in (folder / GENERATION_CONFIG, folder / CONFIG):
-        entry = read_json(path).get("eos_token_id")
+def _configured_eos(*paths: Path) -> list[int]:
+    for path in paths:
+        entry = text_config(read_json(path)).get("eos_token_id")
         if entry is not None:
             ids = entry if isinstance(entry, list) else [entry]
             if any(type(token) is not int for token in ids):

@@ -15,6 +15,8 @@ from specdec.io.files import damaged, read_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 Select = Callable[[Collection[str]], dict[str, str]]
@@ -69,16 +71,37 @@ def weight_files(
         return [SINGLE]
     if INDEX in present:
         return _shards(folder / INDEX, select)
+    if ADAPTER in present and ADAPTER_CONFIG in present:
+        return [ADAPTER]
+    refuse_gguf(present, name)
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt", ".pkl")) for file in present):
         raise PickleOnlyError(
             f"{name} has its weights only as pickle files, which can run code and are never "
             "opened. Use a revision with safetensors, or, if you trust the files, load them with "
-            "transformers and call `save_pretrained`."
+            "transformers or peft and call `save_pretrained`."
         )
+    if ADAPTER_CONFIG in present:
+        raise SpecdecError(f"The adapter {name} has no {ADAPTER}. Download or save it again.")
     raise SpecdecError(
         f"{name} has neither {SINGLE} nor {INDEX}. Use a checkpoint that transformers' "
-        "`save_pretrained` wrote; GGUF, ONNX and adapter files are not supported."
+        "`save_pretrained` wrote; ONNX files are not supported."
     )
+
+
+def is_adapter(present: Collection[str]) -> bool:
+    """Whether the files are those of a peft adapter. A whole model beside one comes first."""
+    return ADAPTER_CONFIG in present and SINGLE not in present and INDEX not in present
+
+
+def refuse_gguf(present: Collection[str], name: str) -> None:
+    """Raises if the only weights among the files are in GGUF."""
+    has_gguf = any(file.lower().endswith(".gguf") for file in present)
+    if has_gguf and not {SINGLE, INDEX, ADAPTER}.intersection(present):
+        raise SpecdecError(
+            f"{name} is in GGUF, the format of llama.cpp, which specdec does not read. Load the "
+            "safetensors model that it was made from, with quantize='int8' or 'int4' to make it "
+            "smaller."
+        )
 
 
 def list_tensors(folder: Path, select: Select = select_all) -> dict[str, StoredTensor]:

@@ -1,6 +1,7 @@
 """Whole decodes of every family on a mesh."""
 
 import jax
+import numpy as np
 import pytest
 
 import specdec
@@ -8,6 +9,8 @@ from specdec import drafters
 from specdec.decoding import parallel
 from specdec.runtime import scheduling
 from tests.checkpoints import SETTINGS, write_checkpoint
+from tests.io.test_adapters import write_adapter
+from tests.models.passes import TOKENS, full_pass
 
 pytestmark = pytest.mark.matrix
 MESH = "data=2,model=4"
@@ -20,6 +23,13 @@ def test_it_exports_for_tpu_and_cuda_as_target_and_draft(tmp_path, family):
     exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.request)
     assert exported.nr_devices == 8
     assert "stablehlo.while" in exported.mlir_module()
+
+
+def test_an_adapter_is_merged_into_each_shard_of_fused_matrices(tmp_path):
+    base = write_checkpoint(tmp_path / "base", "phi3")
+    expected = write_adapter(tmp_path, base, target_modules="all-linear")
+    logits = full_pass(specdec.load(tmp_path, mesh=MESH, native=False), TOKENS)
+    np.testing.assert_allclose(logits, expected, atol=5e-5)
 
 
 @pytest.mark.parametrize("family", ["mamba", "jamba", "qwen3_5_moe"])

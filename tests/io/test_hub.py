@@ -5,9 +5,12 @@ import http.server
 import json
 import shutil
 import threading
+import time
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import save_file
 
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
@@ -23,7 +26,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append(path)
         if hub.is_down:
             return
-        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+        if hub.busy and path.endswith(hub.busy[0][1]) and self.command == hub.busy[0][0]:
+            self.answer(hub.busy.pop(0)[2], error="Busy")
+        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
             files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif path.startswith(f"/api/models/{NAME}/revision/"):
@@ -42,6 +47,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
+        if status == 429:
+            self.send_header("Retry-After", 3)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -60,6 +67,7 @@ def hub(original, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder = shutil.copytree(original, tmp_path / "served")
     server.requests, server.is_down, server.is_gated = [], False, False
+    server.busy = []  # The method, the path's end and the status of each refusal to come.
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
         "ENDPOINT": address,
@@ -128,6 +136,51 @@ def test_no_network_and_no_cached_copy(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(SpecdecError, match=r"not in the cache.*OfflineMode"):
         load(NAME)
+
+
+def test_a_busy_hub_is_asked_again(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", (waits := []).append)
+    hub.busy = [("GET", NAME, 429), ("GET", NAME, 503), ("HEAD", "config.json", 503)]
+    hub.busy += [("GET", ".safetensors", 503)]
+    with pytest.warns(UserWarning, match="Trying again"):
+        assert load(NAME).info.name == NAME
+    assert (hub.busy, waits[:2]) == ([], [3, 2])
+
+
+@pytest.mark.filterwarnings("ignore:The hub answered")
+def test_a_hub_that_stays_busy_is_named(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.busy = [("GET", NAME, 503)] * 9
+    with pytest.raises(SpecdecError, match="busy or down: it answered 503 5 times"):
+        load(NAME)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_gguf_is_named_wherever_it_lies(hub, has_config):
+    for file in hub.folder.iterdir():
+        file.unlink()
+    for name in ("tiny.Q4_K_M.gguf", "sha256-0123"):
+        (hub.folder / name).write_bytes(b"GGUF\3\0\0\0")
+    names = [NAME, f"{NAME}-GGUF:Q4_K_M", f"{NAME}/tiny.gguf", hub.folder, *hub.folder.iterdir()]
+    if has_config:
+        edit_json(hub.folder / "config.json", model_type="llama")
+    for name in names:
+        with pytest.raises(SpecdecError, match="is in GGUF"):
+            load(name)
+    assert fetched(hub) == set()
+
+
+def test_an_adapter_is_fetched_once_and_merged(hub, original):
+    for file in [*hub.folder.glob("model*"), hub.folder / "config.json"]:
+        file.unlink()
+    settings = dict(peft_type="LORA", base_model_name_or_path=str(original))
+    edit_json(hub.folder / "adapter_config.json", **settings)
+    norm = {"base_model.model.model.norm.weight": np.full(36, 7, np.float32)}
+    save_file(norm, hub.folder / "adapter_model.safetensors")
+    load(NAME)
+    hub.requests.clear()
+    assert np.all(load(NAME).params["final_norm"]["weight"] == 7)
+    assert hub.requests == []
 
 
 def test_unknown_and_gated_models(hub):
