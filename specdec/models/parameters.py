@@ -45,7 +45,8 @@ Module = dict[str, Parameter]
 
 
 def module(weight: Parameter, bias: bool = False) -> Module:
-    offsets = Parameter("plain", weight.shape[:-1], weight.axes[:-1])
+    outputs = 2 if weight.kind == "stack" else 1  # A stack's first axis is its experts.
+    offsets = Parameter("plain", weight.shape[:outputs], weight.axes[:outputs])
     return {"weight": weight} | ({"bias": offsets} if bias else {})
 
 
