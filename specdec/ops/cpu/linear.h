@@ -106,7 +106,8 @@ class LinearPass {
       const uint32_t* block = weights(unit);
       for (int64_t s = 0; s < strips_; s += block_strips_) {
         const uint32_t* next = block + block_strips_ * kStripWords;
-        if (s + block_strips_ >= strips_) {
+        // Within a matrix, the next panel follows in memory and the prefetcher simply runs on.
+        if (s + block_strips_ >= strips_ && (mine.begin == mine.end || panel + 1 == panels_)) {
           // Claiming a block early tells the prefetcher where this thread goes next.
           if (mine.begin == mine.end) mine = claim(share);
           next = mine.begin < mine.end ? weights(mine.begin) : block;
