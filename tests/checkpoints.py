@@ -48,6 +48,15 @@ SETTINGS = {
     | dict(partial_rotary_factor=0.7),
     "smollm3": _GROUPED
     | dict(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=8, pad_token_id=0),
+    # As E2B: per-layer inputs, and two layers that share the keys and values of the first two.
+    "gemma4_text": _GROUPED
+    | dict(num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2)
+    | dict(sliding_window=8, global_head_dim=16, final_logit_softcapping=5.0)
+    | dict(hidden_size_per_layer_input=7, vocab_size_per_layer_input=VOCAB)
+    | dict(num_kv_shared_layers=2, use_double_wide_mlp=True),
+    "gemma4_unified_text": _GROUPED
+    | dict(sliding_window=8, layer_types=["sliding_attention", "full_attention"])
+    | dict(global_head_dim=16, attention_k_eq_v=True, num_global_key_value_heads=1),
     "gpt2": dict(
         vocab_size=VOCAB,
         n_embd=36,
@@ -75,7 +84,16 @@ WRAPPERS = {
     "gemma3": dict(vision_config=_TOWER | dict(image_size=8, patch_size=4), mm_tokens_per_image=4),
     "qwen3_5": dict(vision_config=_QWEN_TOWER),
     "qwen3_5_moe": dict(vision_config=_QWEN_TOWER),
+    "gemma4": dict(vision_config=_TOWER | dict(num_key_value_heads=2, position_embedding_size=4)),
+    "gemma4_unified": dict(vision_config=dict(mm_embed_dim=8, output_proj_dims=8, patch_size=2)),
 }
+# Turns Gemma 4 into the like of 26B-A4B.
+GEMMA4_EXPERTS = (
+    dict(num_hidden_layers=2, layer_types=["sliding_attention", "full_attention"])
+    | dict(hidden_size_per_layer_input=0, num_kv_shared_layers=0)
+    | dict(attention_k_eq_v=True, num_global_key_value_heads=1)
+    | dict(enable_moe_block=True, num_experts=5, top_k_experts=2, moe_intermediate_size=13)
+)
 
 
 def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="1GB", **settings):
@@ -93,8 +111,9 @@ def write_checkpoint(folder, family="llama", *, seed=0, dtype="float32", shard="
     if family in ("qwen3_5", "qwen3_5_moe"):
         model.mtp = _prediction_head(model.model.language_model)
     generator = torch.Generator().manual_seed(seed)
+    scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
     with torch.no_grad():
-        for name, weight in model.named_parameters():
+        for name, weight in (*model.named_parameters(), *scalars):
             if name.endswith("linear_attn.A_log"):
                 # transformers draws rates without our seed, and most forget within a token.
                 weight.copy_(torch.linspace(-5, 0, len(weight)))

@@ -10,12 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Model, Nodes
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
-from specdec.early_exit.parts import SUBLAYERS, check_transformer, only
-from specdec.early_exit.views import checked_skips, kept_sublayers
+from specdec.early_exit.parts import SUBLAYERS, check_transformer
+from specdec.early_exit.views import checked_skips, kept_sublayers, run_sublayers
 from specdec.errors import SpecdecError, check_integer
 from specdec.models import Transformer
 from specdec.models.heads import unit_scale
-from specdec.models.layers import Hidden
 from specdec.ops.reductions import at_token
 from specdec.results import Result
 from specdec.training.examples import Example, check_examples
@@ -70,10 +69,11 @@ class Probe:
         self._marks = np.nonzero((steps >= first[:, None] - 1) & (steps < lengths[:, None] - 1))
         self._answers = tokens[self._marks[0], self._marks[1] + 1]
         self._nodes = Nodes.chain(jnp.asarray(tokens), jnp.zeros_like(lengths), jnp.array(lengths))
-        self._cache = model.init_cache(len(tokens), 0, tokens.shape[1])
-        self._states = [model.embed(self._nodes)]
-        for layer in range(self.depth):
-            self._states.append(self._run(self._states[-1], layer, SUBLAYERS))
+        empty, whole = model.init_cache(len(tokens), 0, tokens.shape[1]), [SUBLAYERS] * self.depth
+        # The cache stays, for layers that share the keys and values of one before a skip.
+        self._states, self._cache = run_sublayers(
+            model, model.embed(self._nodes), empty, self._nodes, whole
+        )
         self._whole = [jax.nn.log_softmax(x) for x in self._logits(self.states(self.depth))]
 
     def states(self, layer: int) -> Float[np.ndarray, "N H"]:
@@ -100,9 +100,8 @@ class Probe:
         kept = kept_sublayers(checked_skips(skip, self.depth), self.depth)
         first = next((i for i, names in enumerate(kept) if names != SUBLAYERS), self.depth)
         hidden = self._states[first]
-        for layer in range(first, self.depth):
-            hidden = self._run(hidden, layer, kept[layer])
-        return self._closeness(np.asarray(hidden)[self._marks])
+        states, _ = run_sublayers(self.model, hidden, self._cache, self._nodes, kept, first)
+        return self._closeness(np.asarray(states[-1])[self._marks])
 
     def damage(self, *, sublayers: bool = False) -> dict[int | str, Closeness]:
         """How near the model comes without each single layer, or each half of one."""
@@ -153,11 +152,6 @@ class Probe:
             for probe in (self, other)
         )
         return ours @ theirs.T
-
-    def _run(self, hidden: Hidden, layer: int, kept: tuple[str, ...]) -> Hidden:
-        # One layer at a time, so that all layers and all sets share a few small programs.
-        layers = [layer] if kept else []
-        return self.model.run_layers(hidden, self._cache, self._nodes, layers, only(kept))[0][-1]
 
     def _lens_layers(self, heads: ExitHeads | None) -> list[int]:
         if heads is None:

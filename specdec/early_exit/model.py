@@ -145,7 +145,7 @@ class EarlyExit(Derived):
         has_logits = self.policy.reads_logits and not nodes.is_prompt
         now = _Pass(
             kv=kv,
-            queue=cache.queue and cache.queue.enter(first, hidden, nodes.count),
+            queue=cache.queue and cache.queue.enter(first, hidden, nodes),
             hidden=hidden,
             going=live,
             exits=jnp.full(live.shape, model.config.layers, jnp.int32),

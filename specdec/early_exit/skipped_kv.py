@@ -29,6 +29,8 @@ class Queue:
 
     states: Float[Array, "B ring H"]
     """Entry `i`'s latest hidden state, at `i % ring`."""
+    tokens: Int[Array, "B ring"]
+    """The same entries' tokens, for a model with per-layer inputs."""
     done: Int[Array, "B stages"]
     """How many entries have passed each stage."""
     capacity: int = static()
@@ -39,13 +41,16 @@ class Queue:
         cls, model: Transformer, length: Array, stages: int, capacity: int, slots: int
     ) -> "Queue":
         states = jnp.zeros((len(length), capacity + slots, model.config.width), model.hidden_dtype)
-        return cls(states, jnp.tile(length[:, None], (1, stages)), capacity)
+        tokens = jnp.zeros(states.shape[:2], jnp.int32)
+        return cls(states, tokens, jnp.tile(length[:, None], (1, stages)), capacity)
 
-    def enter(self, first: Int[Array, " B"], hidden: Hidden, count: Int[Array, " B"]) -> "Queue":
+    def enter(self, first: Int[Array, " B"], hidden: Hidden, nodes: Nodes) -> "Queue":
         """Takes new entries from `first` on, in place of any that were there."""
+        count = nodes.count
+        tokens = write_ring(self.tokens, first, nodes.tokens.astype(jnp.int32), count)
         # A slot that is written again has passed no stage, whatever its last token had.
         done = jnp.where(count[:, None] > 0, jnp.minimum(self.done, first[:, None]), self.done)
-        return Queue(write_ring(self.states, first, hidden, count), done, self.capacity)
+        return Queue(write_ring(self.states, first, hidden, count), tokens, done, self.capacity)
 
     def overflows(self, first: Int[Array, " B"], count: Int[Array, " B"]) -> Bool[Array, " B"]:
         """The rows in which more than `capacity` entries would wait if all the new ones exited."""
@@ -84,14 +89,13 @@ class Queue:
             parents = jnp.where(parents + 1 < lag, parents, jnp.minimum(own, parents))
             depths = fold_paths(jnp.add, jnp.ones_like(parents), parents) - 1
             positions = length[:, None] + pick(depths, entries - length[:, None])
-        window = Nodes(
-            jnp.zeros_like(entries), positions, parents, done - length, count, nodes.is_chain
-        )
-        hidden = pick(self.states, entries % self.states.shape[1])
+        hidden, tokens = (pick(x, entries % x.shape[1]) for x in (self.states, self.tokens))
+        window = Nodes(tokens, positions, parents, done - length, count, nodes.is_chain)
         states, after = model.run_layers(hidden, KVCache(kv.layers, length), window, layers)
 
         queue = Queue(
             write_ring(self.states, done, states[-1], count),
+            self.tokens,
             self.done.at[:, stage].add(count),
             self.capacity,
         )
@@ -101,14 +105,15 @@ class Queue:
 
     def commit(self, length: Array, count: Array, path: Array | None) -> "Queue":
         """Follows a commit of the KV cache, whose committed length was `length`."""
-        states, done = self.states, jnp.minimum(self.done, (length + count)[:, None])
+        states, tokens = self.states, self.tokens
+        done = jnp.minimum(self.done, (length + count)[:, None])
         if path is not None:
             # The path's slots rise, so those that have passed a stage are a prefix of it.
             kept = jnp.arange(path.shape[1]) < count[:, None]
             passed = (length[:, None] + path)[:, None] < self.done[..., None]
             done = jnp.minimum(done, length[:, None] + (passed & kept[:, None]).sum(-1))
-            states = keep_path(states, length, count, path)
-        return Queue(states, jnp.where(count[:, None] > 0, done, self.done), self.capacity)
+            states, tokens = (keep_path(x, length, count, path) for x in (states, tokens))
+        return Queue(states, tokens, jnp.where(count[:, None] > 0, done, self.done), self.capacity)
 
 
 def run_going(

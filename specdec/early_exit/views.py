@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from specdec.contracts import ModelInfo, Nodes, Scores
 from specdec.contracts.model import ModelWrapper
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
-from specdec.early_exit.parts import SUBLAYERS, check_transformer, only
+from specdec.early_exit.parts import SUBLAYERS, check_transformer, filling, only
 from specdec.errors import SpecdecError, check_integer
 from specdec.models import KVCache, Transformer
+from specdec.models.layers import Hidden
 from specdec.pytrees import pytree, static
 
 
@@ -73,21 +74,17 @@ class View(Derived):
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
         cache = self.model.init_cache(batch, capacity, slots)
-        pairs = zip(cache.layers, self._kept, strict=True)
-        layers = tuple(own if "attention" in kept else None for own, kept in pairs)
+        used = _used_caches(self.model, self._kept)
+        layers = tuple(own if i in used else None for i, own in enumerate(cache.layers))
         return dataclasses.replace(cache, layers=layers)
 
     def extend(
         self, cache: KVCache, nodes: Nodes, taps: tuple[int, ...] = ()
     ) -> tuple[Scores, KVCache]:
-        model, states = self.model, [self.model.embed(nodes)]
+        model = self.model
         for tap in taps:
             check_integer("A tap", tap, 0, model.config.layers)
-        for layer, kept in enumerate(self._kept):
-            after, cache = model.run_layers(
-                states[-1], cache, nodes, [layer] if kept else [], only(kept)
-            )
-            states.append(after[-1])
+        states, cache = run_sublayers(model, model.embed(nodes), cache, nodes, self._kept)
         logits = model.logits(
             through_lens(self.heads, self._end, states[-1], nodes.count), nodes.count
         )
@@ -100,6 +97,33 @@ class View(Derived):
     @property
     def _end(self) -> int:
         return max(i + 1 for i, kept in enumerate(self._kept) if kept)
+
+
+def run_sublayers(
+    model: Transformer,
+    hidden: Hidden,
+    cache: KVCache,
+    nodes: Nodes,
+    kept: Sequence[tuple[str, ...]],
+    first: int = 0,
+) -> tuple[list[Hidden], KVCache]:
+    """`run_layers` from layer `first` on, with only the `kept` halves of each layer.
+
+    Attention that is skipped still writes its keys and values if a later layer shares them.
+    """
+    states, used = [hidden], _used_caches(model, kept)
+    # One layer at a time, so that outside `jit` all layers and all sets share a few programs.
+    for layer, halves in list(enumerate(kept))[first:]:
+        if layer in used and "attention" not in halves:
+            cache = model.run_layers(states[-1], cache, nodes, [layer], filling)[1]
+        layers = [layer] if halves else []
+        after, cache = model.run_layers(states[-1], cache, nodes, layers, only(halves))
+        states.append(after[-1])
+    return states, cache
+
+
+def _used_caches(model: Transformer, kept: Sequence[tuple[str, ...]]) -> set[int]:
+    return {model.config.cache_owner(i) for i, halves in enumerate(kept) if "attention" in halves}
 
 
 def kept_sublayers(skip: tuple[int | str, ...], depth: int) -> list[tuple[str, ...]]:

@@ -118,7 +118,7 @@ class Attention(Mixer):
 class SharedAttention(Attention):
     """Has only queries, in the module `q`, and reads the KV cache of the layer `source`.
 
-    That layer must have the same heads and window.
+    That layer must have the same heads and window, and must have seen the same tokens.
     """
 
     source: int = dataclasses.field(kw_only=True)

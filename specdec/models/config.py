@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, ClassVar
 
 from specdec.errors import SpecdecError, check_integer
-from specdec.models.attention import Attention
+from specdec.models.attention import Attention, SharedAttention
 from specdec.models.axes import Axis
 from specdec.models.feed_forward import Mlp
+from specdec.models.layer_inputs import LayerInputs
 from specdec.models.layers import Layer
 from specdec.models.parameters import Parameter, ResidualStream, module
 from specdec.models.recurrence import Recurrent
@@ -63,6 +64,8 @@ class TransformerConfig:
 
     stack: tuple[Layer, ...] = dataclasses.field(default=(), kw_only=True)
     """The layers, where they are not all the attention and MLP above. The pattern repeats."""
+    layer_inputs: LayerInputs | None = dataclasses.field(default=None, kw_only=True)
+    """Gives each layer of `stack` a small embedding of the token."""
     residual_dtype: ClassVar[str | None] = None
     """The type of the residual stream, if it is not that of the products."""
 
@@ -119,6 +122,11 @@ class TransformerConfig:
         mlp = Mlp(self.mlp_width, self.activation, self.gated, self.mlp_bias)
         return Layer(attention, mlp, self.parallel)
 
+    def cache_owner(self, index: int) -> int:
+        """The layer whose cache this one uses: itself, unless it shares keys and values."""
+        mixer = self.layer(index).mixer
+        return mixer.source if isinstance(mixer, SharedAttention) else index
+
     @property
     def is_recurrent(self) -> bool:
         """Whether any layer has a state in place of a KV cache."""
@@ -144,4 +152,6 @@ def declare_parameters(config: TransformerConfig) -> dict[str, Any]:
     tree = {"embedding": table, "layers": layers, "final_norm": stream.norm()}
     if config.has_position_table:
         tree["positions"] = module(Parameter("plain", (config.max_context, width)))
+    if config.layer_inputs:
+        tree |= config.layer_inputs.declare(stream, size, config.layers)
     return tree | {config.output_table: table}

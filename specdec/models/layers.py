@@ -36,6 +36,8 @@ class Weights:
     is_training: bool = static(default=False)
     is_split: bool = static(default=False)
     """Whether the arrays are split over a mesh's `model` axis."""
+    layer_input: Float[Array, "B T width"] | None = None
+    """What a model with per-layer inputs gives this layer for these tokens."""
 
     def norm(self, name: str) -> ops.Norm | None:
         """The norm of that name, if the layer has one. One with a bias is a LayerNorm."""

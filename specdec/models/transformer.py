@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ class KVCache:
     """Each layer's cache. With attention, tentative slot `s` of a row lies at `length + s`."""
 
     layers: tuple[Any, ...]
-    """An `ops.KV`, a `Recurrence`, or None for a layer that never runs."""
+    """An `ops.KV`, a `Recurrence`, or None for a layer that never runs or shares another's."""
     length: Int[Array, " B"]
     tip: Int[Array, " B"] | None = None
     """With recurrent layers: the slot that all of them scored last, or else `ROOT`."""
@@ -128,6 +128,14 @@ class Transformer(Model):
             self.hidden_dtype
         )
 
+    def layer_inputs(self, nodes: Nodes | None) -> Sequence[Array | None]:
+        """Each layer's own embedding of the tokens, or None if there is none."""
+        if self.config.layer_inputs is None or nodes is None:
+            return [None] * self.config.layers
+        weights = self.weights(self._outer, nodes.count)
+        inputs = self.config.layer_inputs(weights, nodes.tokens, self.embed(nodes))
+        return jnp.unstack(inputs, axis=2)
+
     def run_layers(
         self,
         hidden: Hidden,
@@ -145,12 +153,14 @@ class Transformer(Model):
         layout = ops.Layout(*place, is_chain=nodes.is_chain)
         plan = functools.cache(lambda mixer: mixer and mixer.plan(layout, cache.tip))
         states, caches, tip = [hidden], list(cache.layers), cache.tip
+        inputs = self.layer_inputs(nodes)
         for i in layers:
             check_integer("A layer", i, 0, self.config.layers - 1)
             layer = kind(self.config.layer(i)) if kind else self.config.layer(i)
             arrays, hidden = fetch(self.params["layers"][i], hidden)
-            weights = self.weights(arrays, nodes.count)
-            hidden, caches[i] = layer(weights, hidden, caches[i], plan(layer.mixer))
+            weights = dataclasses.replace(self.weights(arrays, nodes.count), layer_input=inputs[i])
+            owner = self.config.cache_owner(i)
+            hidden, caches[owner] = layer(weights, hidden, caches[owner], plan(layer.mixer))
             states.append(hidden)
         if tip is not None:
             # After a partial pass the layers' latest states differ, so the next pass must replay.

@@ -17,7 +17,7 @@ from specdec.contracts.trees import fold_paths
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
 from specdec.models.layers import Hidden
-from specdec.models.masked import Sight, masked_layer
+from specdec.models.masked import MaskedPass, Sight
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 from specdec.training.examples import Recorded
@@ -143,9 +143,10 @@ class Batch:
     def states(self, model: Transformer) -> list[Hidden]:
         """The hidden states after 0, 1, ... layers."""
         model, sight = dataclasses.replace(model, dtype=self.dtype), self.sight
-        states = [model.embed(self.nodes(sight))]
+        nodes = self.nodes(sight)
+        states, run = [model.embed(nodes)], MaskedPass(model, sight, nodes, remat=self.remat)
         for layer in range(model.config.layers):
-            states.append(masked_layer(model, layer, states[-1], sight, remat=self.remat))
+            states.append(run(layer, states[-1]))
         return states
 
     def taps(self, model: Transformer, layers: Sequence[int]) -> list[Hidden]:

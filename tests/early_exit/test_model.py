@@ -88,7 +88,9 @@ def test_the_queued_cache_equals_a_full_pass_and_the_filled_one_does_not():
             logits, cache = step(calm(0, queue), cache, position)
         np.testing.assert_allclose(logits, full_pass(View.first(MODEL, 1), TEXT)[:, 10], atol=1e-4)
         logits, cache = step(calm(2, queue), cache, 11)
-        differences = jax.tree.map(lambda a, b: abs(a - b).max(), cache.kv.layers, whole.layers)
+        # The queue's cache has more slots.
+        layers = jax.tree.map(lambda x: x[:, :, : 24 + 12], cache.kv.layers)
+        differences = jax.tree.map(lambda a, b: abs(a - b).max(), layers, whole.layers)
         errors[queue] = [max(kv.keys, kv.values) for kv in differences], abs(logits - full[:, 11])
     assert max(errors[3][0]) < 1e-4 and errors[3][1].max() < 1e-4
     # The first skipped layer reads the exit state in any case, so only later ones are off.

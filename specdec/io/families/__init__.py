@@ -8,6 +8,7 @@ from specdec.io.blueprint import Blueprint, quantized_elsewhere
 from specdec.io.families import (
     gemma2,
     gemma3,
+    gemma4,
     gpt2,
     gpt_neox,
     gpt_oss,
@@ -42,6 +43,8 @@ FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
     "gemma3_text": gemma3.read,
     "phi3": phi3.read,
     "smollm3": smollm3.read,
+    "gemma4_text": gemma4.read,
+    "gemma4_unified_text": gemma4.read_unified,
     "gpt2": gpt2.read,
     "gpt_neox": gpt_neox.read,
     "gpt_oss": gpt_oss.read,

@@ -10,6 +10,8 @@ MULTIMODAL = {
     "gemma3": "gemma3_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
 }
 """The `model_type` of the text model, by that of the whole checkpoint."""
 

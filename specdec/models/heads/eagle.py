@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from specdec import ops
 from specdec.contracts import Model, Nodes
-from specdec.models.config import declare_parameters
+from specdec.models.config import TransformerConfig, declare_parameters
 from specdec.models.heads.base import Heads, unit_scale
 from specdec.models.layers import Hidden
 from specdec.models.parameters import Parameter
@@ -30,13 +30,12 @@ class EagleHead(Heads):
     def declare(self) -> Any:
         width = self.config.width
         fuse = {"weight": Parameter("matrix", (width, 2 * width))}
-        return {"fuse": fuse, "layers": declare_parameters(self.config)["layers"][:1]}
+        return {"fuse": fuse, "layers": declare_parameters(self._layer_config)["layers"]}
 
     def layer(self, dtype: str) -> Transformer:
         """The layer as a model without embedding or head, with its own cache."""
-        config = dataclasses.replace(self.config, layers=1, windows=(None,))
         native = isinstance(self.params["fuse"]["weight"], ops.Packed)
-        return Transformer(self.params, config, native, "float32" if native else dtype)
+        return Transformer(self.params, self._layer_config, native, "float32" if native else dtype)
 
     def decoder(self, target: Any) -> Transformer:
         return self.layer(target.dtype)
@@ -54,3 +53,9 @@ class EagleHead(Heads):
         """The layer's input."""
         both = jnp.concatenate([unit_scale(before), unit_scale(target.embed(nodes))], -1)
         return ops.linear(both, self.params["fuse"]["weight"], count=nodes.count)
+
+    @property
+    def _layer_config(self) -> TransformerConfig:
+        """A plain layer of the target's sizes, whatever else its own layers have."""
+        plain: dict[str, Any] = {"windows": (None,), "stack": (), "layer_inputs": None}
+        return dataclasses.replace(self.config, layers=1, **plain)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from specdec.errors import set_integer, set_number
 from specdec.models import Transformer
 from specdec.models.layers import Hidden
-from specdec.models.masked import masked_layer
+from specdec.models.masked import MaskedPass
 from specdec.pytrees import pytree, static
 from specdec.training.batches import Batch
 from specdec.training.losses import cross_entropy
@@ -57,8 +57,9 @@ class LayerSkip(Tuning):
         model, sight = dataclasses.replace(model, dtype=batch.dtype), batch.sight
         rates = self.dropout * (2 ** np.linspace(0, 1, model.config.layers) - 1)
         dropped = jax.random.bernoulli(key, rates, (len(batch.tokens), 1, 1, len(rates)))
-        states = [model.embed(batch.nodes(sight))]
+        nodes = batch.nodes(sight)
+        states, run = [model.embed(nodes)], MaskedPass(model, sight, nodes, remat=batch.remat)
         for layer in range(model.config.layers):
-            after = masked_layer(model, layer, states[-1], sight, remat=batch.remat)
+            after = run(layer, states[-1])
             states.append(jnp.where(dropped[..., layer], states[-1], after))
         return states[1:]
