@@ -1,7 +1,6 @@
 """Picks the subcommand, parses its flags, and turns bad input into a short message."""
 
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,10 +9,9 @@ from typing import Any
 import jax
 from absl import flags
 
-from specdec.cli import options
+from specdec.cli import options, streams
 from specdec.errors import SpecdecError
 from specdec.io.compilation import cache_compilations
-from specdec.io.escaping import for_terminal
 from specdec.methods import plugins
 
 # Each is a module of this package with `define(values)` and `main(values, arguments)`.
@@ -26,31 +24,48 @@ COMMANDS = {
     "train": "Fine-tune a model, or train a drafter for it.",
     "index": "Build the index of your own text for --method=corpus.",
 }
+_WRITE_FILES = ("bench", "tune", "train", "index")
 
 
 def main(argv: Sequence[str]) -> int:
     """Runs `specdec ARGV...` and returns its exit status."""
-    if not argv or argv[0] in ("help", "--help", "-h"):
-        listing = "".join(f"  {name:<10}{summary}\n" for name, summary in COMMANDS.items())
-        usage = f"Usage: specdec COMMAND [--flags]\n\n{listing}\nEach command has --help."
-        print(usage, file=sys.stdout if argv else sys.stderr)
-        return 0 if argv else 2
+    if not argv:
+        options.note(_usage())
+        return 2
     try:
-        _run_command(argv)
+        try:
+            _run_command(argv)
+        finally:
+            if sys.stdout is not None:
+                streams.check_output()
+    except BrokenPipeError:
+        return 141  # The reader has left.
     except (SpecdecError, flags.Error) as error:
-        print(f"specdec: {for_terminal(str(error))}", file=sys.stderr)
+        options.note(f"specdec: {error}")
+        return 2
+    except OSError as error:
+        options.note(f"specdec: {error}. Check the path and the free space, and start again.")
         return 2
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # Collectives raise either.
         if not jax.distributed.is_initialized():
             raise
-        cause = for_terminal(f"{error!s:.500}")
-        print(f"specdec: This or another host has failed: {cause}", file=sys.stderr, flush=True)
+        options.note(f"specdec: This or another host has failed: {error!s:.500}")
         return 1
     return 0
 
 
+def _usage() -> str:
+    listing = "".join(f"  {name:<10}{summary}\n" for name, summary in COMMANDS.items())
+    return f"Usage: specdec COMMAND [--flags]\n\n{listing}\nEach command has --help."
+
+
 def _run_command(argv: Sequence[str]) -> None:
     name = argv[0]
+    if name not in _WRITE_FILES:
+        streams.check_output()
+    if name in ("help", "--help", "-h"):
+        print(_usage())
+        return
     if name not in COMMANDS:
         raise SpecdecError(f"There is no command {name!r}. Choose from {', '.join(COMMANDS)}.")
     command: Any = importlib.import_module(f"specdec.cli.{name}")
@@ -74,13 +89,15 @@ def _run_command(argv: Sequence[str]) -> None:
 def run() -> None:
     """The console script."""
     warnings.formatwarning = lambda message, *_, **__: f"specdec: {message}\n"
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    streams.open_closed()
+    if sys.argv[1:2] == ["train"]:
+        sys.stderr = streams.MainThreadOnly(sys.stderr)
+    if sys.stdout is not None:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cache_compilations()
     try:
         sys.exit(main(sys.argv[1:]))
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:
-        # The reader has left. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    finally:
+        streams.write_error("")  # A warning that could not be written would change the status.

@@ -7,6 +7,7 @@ from typing import Any
 
 from absl import flags
 
+from specdec.cli import streams
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.methods.setups import FIELDS, TYPES, read_config
@@ -59,4 +60,4 @@ def reserve_stdout() -> None:
 
 def note(message: str) -> None:
     """Tells the user something, without touching standard output."""
-    print(for_terminal(message), file=sys.stderr, flush=True)
+    streams.write_error(f"{for_terminal(message)}\n")

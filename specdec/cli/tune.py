@@ -3,7 +3,9 @@
 Searches for the fastest exact set-up, and writes it as a config for `specdec generate --config`.
 """
 
+import contextlib
 import dataclasses
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from specdec.analysis import Space
 from specdec.analysis.tuner import tuning
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
+from specdec.io.files import atomic_write, writing
 from specdec.methods.setups import Setup
 
 
@@ -39,8 +42,19 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     effort: dict[str, Any] = {name: values[name].value for name in ("evaluations", "finalists")}
     with measuring.progress() as progress:
         found = tuning.tune(setup, space, workload, progress=progress, **effort)
-    print(found)
     # These two belonged to the measurement, not to the set-up.
     best = dataclasses.replace(found.best, seed=None, max_new_tokens=Setup.max_new_tokens)
-    out.write_text(best.to_json(), encoding="utf-8")
+    try:
+        _write(out, best.to_json())
+    finally:
+        print(found)
     options.note(f"Wrote {out}. Use it with: specdec generate --config={out} --prompt=TEXT")
+
+
+def _write(out: Path, config: str) -> None:
+    is_device = out.exists() and not out.is_file()
+    with (
+        writing(out, f"and save this there: {json.dumps(json.loads(config))}"),
+        contextlib.nullcontext(out) if is_device else atomic_write(out.resolve()) as path,
+    ):
+        path.write_text(config, encoding="utf-8")

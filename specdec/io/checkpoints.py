@@ -1,6 +1,8 @@
 """Training checkpoints, through orbax. Import this lazily: orbax is slow to load."""
 
 import contextlib
+import errno
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +35,9 @@ class Checkpoints:
         try:
             self._manager.save(step, args=args, force=True, custom_metadata=metadata)
         except ValueError as error:  # How tensorstore reports a full disk.
-            raise OSError(f"{error!s:.300}") from error
+            causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+            cause = next((each for each in causes if each in str(error)), f"{error!s:.300}")
+            raise OSError(cause) from error
 
     def restore(self, like: Any) -> Any:
         """The newest state, with the structure and the shardings of `like`."""

@@ -85,6 +85,18 @@ def atomic_write(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def writing(place: object, remedy: str = "and start again") -> Iterator[None]:
+    """Explains a write that fails, as on a full disk."""
+    try:
+        yield
+    except OSError as error:
+        raise SpecdecError(
+            f"Cannot write {place}: {error.strerror or error}. Check the path and the free space, "
+            f"{remedy}."
+        ) from error
+
+
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     with atomic_write(path) as partial:
         partial.write_text(json.dumps(content, indent=indent) + "\n", "utf-8")

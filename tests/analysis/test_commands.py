@@ -1,6 +1,7 @@
 import csv
 import functools
 import json
+import os
 
 import pytest
 
@@ -35,9 +36,31 @@ def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys):
     (out,) = (folder / "results").iterdir()
     with open(out / "report.csv", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert {row["category"] for row in rows} == {"", "b", f"'{CATEGORY}"}
+    assert {row["category"] for row in rows} == {"", "b", "'=1+$\\frac{$\\x1b[31m[/bold]"}
     assert [row["matched"] for row in rows[:3]] == ["2"] * 3
     assert (out / "speedup.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_explains_a_full_disk_and_keeps_what_it_has(folder, capsys, monkeypatch):
+    def bench_until(writes):
+        left = iter(range(writes))
+
+        def fsync(_):
+            if next(left, None) is None:
+                raise OSError(28, "No space left on device")
+
+        monkeypatch.setattr(os, "fsync", fsync)
+        return command("bench", "--methods=lookup", "--out=out"), capsys.readouterr().err
+
+    status, err = bench_until(2)
+    assert status == 2 and "Cannot write out/results.jsonl: No space left on device" in err
+    measured = (folder / "out/results.jsonl").read_bytes()
+    (folder / "out/report.txt").write_text("An earlier report")
+    with pytest.warns(UserWarning, match="1 of 2 batches are already"):
+        status, err = bench_until(2)
+    assert status == 2 and "Cannot write the report to out: No space left on device" in err
+    assert (folder / "out/results.jsonl").read_bytes().startswith(measured)
+    assert (folder / "out/report.txt").read_text() == "An earlier report"
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import numpy as np
 
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.journal import Journal, environment
+from specdec.analysis.bench.journal import RESUMING, Journal, environment
 from specdec.analysis.bench.report import Report, write_csv
 from specdec.analysis.bench.workload import Question, Workload
 from specdec.contracts import Drafter, Model, Sampling, Verifier
@@ -24,6 +24,7 @@ from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer
+from specdec.io.files import atomic_write, writing
 from specdec.io.identity import Flexible, call_pattern, field_values
 from specdec.methods.registry import describe
 from specdec.results import Result
@@ -119,9 +120,12 @@ def benchmark(
     if out is not None:
         from specdec.analysis.bench.plots import write_plots  # Matplotlib is slow to import.
 
-        Path(out, "report.txt").write_text(f"{report}\n", encoding="utf-8")
-        write_csv(report, Path(out, "report.csv"))
-        write_plots(report, out)
+        with writing(f"the report to {out}", RESUMING):
+            with atomic_write(Path(out, "report.txt")) as partial:
+                partial.write_text(f"{report}\n", encoding="utf-8")
+            with atomic_write(Path(out, "report.csv")) as partial:
+                write_csv(report, partial)
+            write_plots(report, out)
     return report
 
 

@@ -1,5 +1,6 @@
 """A file of results that only grows, and that belongs to one configuration."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
@@ -14,10 +15,12 @@ import jax
 
 from specdec import ops
 from specdec.errors import SpecdecError
+from specdec.io.files import writing
 from specdec.io.identity import as_json, differences
 
 JOURNAL_VERSION = 1
 _TIMED_CODE = ("contracts", "ops", "models", "decoding", "drafters", "early_exit")
+RESUMING = "and repeat the command, which keeps what is already measured"
 _CODE = "specdec code"
 _LONGEST_HEADER = 1 << 20
 
@@ -69,14 +72,16 @@ class Journal:
             self._lock()
             self._resume(config)
         except BaseException:
-            self._file.close()
+            self.__exit__()
             raise
 
     def __enter__(self) -> "Journal":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        # Closing repeats a write that failed, which has been reported already.
+        with contextlib.suppress(OSError):
+            self._file.close()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         with open(self.path, "rb") as file:
@@ -96,9 +101,10 @@ class Journal:
         self._write(_line({**entry, **{key: new for key, (_, new) in self._changes.items()}}))
 
     def _write(self, line: bytes) -> None:
-        self._file.write(line)
-        self._file.flush()
-        os.fsync(self._file.fileno())
+        with writing(self.path, RESUMING):
+            self._file.write(line)
+            self._file.flush()
+            os.fsync(self._file.fileno())
 
     def _lock(self) -> None:
         if os.name != "posix":

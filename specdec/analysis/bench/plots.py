@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.report import Report
 from specdec.io.escaping import for_terminal
+from specdec.io.files import atomic_write
 
 _LONGEST_LABEL = 44
 
@@ -20,12 +21,17 @@ def write_plots(report: Report, folder: str | os.PathLike[str]) -> None:
     bars = (len(report.categories) + 1) * len(report.overall)
     figure = Figure(figsize=(9, min(2 + 0.2 * bars, 40)), layout="constrained")
     _speedups(figure.subplots(), report)
-    figure.savefig(Path(folder, "speedup.png"), dpi=120)
+    _save(figure, Path(folder, "speedup.png"))
 
     figure = Figure(figsize=(14, 4), layout="constrained")
     for draw, axes in zip((_acceptance, _widths, _splits), figure.subplots(1, 3), strict=True):
         draw(axes, report)
-    figure.savefig(Path(folder, "rounds.png"), dpi=120)
+    _save(figure, Path(folder, "rounds.png"))
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with atomic_write(path) as partial:
+        figure.savefig(partial, format="png", dpi=120)
 
 
 def _label(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from specdec.analysis.bench.figures import Figures, summarize
 from specdec.analysis.bench.tables import Printable, Table, table
 from specdec.analysis.bench.verdicts import verdict
-from specdec.io.escaping import for_csv
+from specdec.io.escaping import for_csv, for_terminal
 
 CSV_VERSION = 1
 _DEPTHS_SHOWN = 5
@@ -94,7 +94,8 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         for row in rows:
-            writer.writerow({k: for_csv(v) if isinstance(v, str) else v for k, v in row.items()})
+            texts = {k: for_csv(for_terminal(v)) for k, v in row.items() if isinstance(v, str)}
+            writer.writerow(row | texts)
 
 
 def _cells(figures: Figures) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The prompts of a measurement: sampled, counted and fingerprinted before anything runs."""
 
 import bisect
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -9,11 +10,12 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from specdec.errors import SpecdecError, check_integer
+from specdec.io.files import writing
 from specdec.io.prompts import PromptRecord, read_prompts
 from specdec.runtime import inputs
 
@@ -69,14 +71,16 @@ class Workload:
         questions: Iterable[Question] = _questions(prompts, turns)
         if size := per_category or limit:
             questions = _sample(questions, size)[:limit]
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as this object.
-        weakref.finalize(self, self._file.close)
         digest, self._count = hashlib.sha256(), 0
-        for question in questions:
-            line = question.serialized()
-            self._file.write(line)
-            digest.update(line)
-            self._count += 1
+        with writing("the prompts to a temporary file", "or set TMPDIR to another folder"):
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as this object.
+            weakref.finalize(self, _discard, self._file)
+            for question in questions:
+                line = question.serialized()
+                self._file.write(line)
+                digest.update(line)
+                self._count += 1
+            self._file.flush()
         if not self._count:
             raise SpecdecError("There are no prompts to measure with. Pass at least one.")
         self.digest = digest.hexdigest()[:16]
@@ -96,6 +100,11 @@ class Workload:
         questions = iter(self)
         while batch := list(itertools.islice(questions, size)):
             yield batch
+
+
+def _discard(file: BinaryIO) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, closing repeats the write that failed.
+        file.close()
 
 
 def _questions(prompts: Any, turns: int | None) -> Iterator[Question]:

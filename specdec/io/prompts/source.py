@@ -55,6 +55,8 @@ class Source:
         try:
             with contextlib.ExitStack() as stack:
                 if self._path == "-":
+                    if sys.stdin is None or sys.stdin.closed:
+                        raise self.error(None, "it is closed. Name a file, or pipe one in")
                     file: Any = io.BufferedReader(_StandardInput())
                 else:
                     file = stack.enter_context(open(os.path.expanduser(self._path), "rb"))
