@@ -13,11 +13,12 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 
 _EXAMINED_BYTES = 2**20
-# Other single-byte encodings are left out, since short Western text gets mistaken for them.
+# Other legacy encodings are left out, since short Western text gets mistaken for them.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("utf-32", "utf-32-le", "utf-32-be", "cp1252", "cp932", "gb18030", "big5", "euc-kr"),
+    *("utf-32", "utf-32-le", "utf-32-be", "cp1252", "cp932", "gb18030", "euc-kr"),
 )
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 
 def damaged(path: Path, reason: object) -> SpecdecError:
@@ -33,12 +34,14 @@ def open_text(file: Any, name: object) -> io.TextIOWrapper:
     import chardet
 
     buffered = io.BufferedReader(file, _EXAMINED_BYTES + 1)
+    start = buffered.peek()
     found = chardet.detect(
-        buffered.peek(), max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False
+        start, max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False
     )["encoding"]
-    # Only the start was examined, so ASCII may go on as UTF-8.
-    encoding = "utf-8" if found in (None, "ascii") else str(found)
-    if not encoding.startswith("utf"):
+    encoding = found or "utf-8"
+    if start[:_EXAMINED_BYTES].isascii() and not encoding.startswith("utf"):
+        encoding = "utf-8"  # Only the start was examined, and ASCII may go on as UTF-8.
+    if encoding not in _CERTAIN:
         note = f"{name}: not UTF-8, so read as {encoding}. If that is wrong, save it as UTF-8."
         warnings.warn(for_terminal(note), stacklevel=2)
     return io.TextIOWrapper(buffered, encoding)
@@ -46,8 +49,8 @@ def open_text(file: Any, name: object) -> io.TextIOWrapper:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            return open_text(file, path).read()
+        with path.open("rb") as file, open_text(file, path) as text:
+            return text.read()
     except (OSError, UnicodeError) as error:
         raise damaged(path, error) from error
 

@@ -318,8 +318,8 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
             plugins.search_current_directory()
             values = runpy.run_path(os.fspath(path))["get_config"]().to_dict()
         else:
-            with open(path, "rb") as file:
-                values = json.loads(open_text(file, path).read(_LARGEST_FILE))
+            with open(path, "rb") as file, open_text(file, path) as text:
+                values = json.loads(text.read(_LARGEST_FILE))
     except Exception as error:  # A Python config can raise anything.
         raise SpecdecError(
             f"Cannot read the config {path}: {type(error).__name__}: {error}. It must be a JSON "

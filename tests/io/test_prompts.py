@@ -49,6 +49,7 @@ def summary(records):
     return [(record.id, record.first_prompt()) for record in records]
 
 
+@pytest.mark.filterwarnings("ignore:.*read as utf-16-be")
 @pytest.mark.parametrize("name", CLEAN)
 def test_every_way_of_saving_gives_the_same_prompts(name, write, monkeypatch):
     expected = list(zip("12", PROMPTS, strict=True))
@@ -103,10 +104,13 @@ def test_unmistakable_records_are_read_under_the_name_of_a_text_file(write):
         "+AGE- ~{x~} \x1b$B",
         '<meta charset="windows-1252"> é',
         "a" * 2**20 + "é",
+        '<meta charset="windows-1252">' + "a" * 2**20 + "é",
+        "\x1b[32m" + "hello the " * 2**17 + "é",
         "a" + "é" * 2**20,
     ],
-    ids=range(6),
+    ids=range(8),
 )
+@pytest.mark.filterwarnings("error")
 def test_valid_utf8_is_never_misread(text, write):
     assert summary(read_prompts(write("a.txt", text))) == [("1", text)]
 
