@@ -7,6 +7,7 @@ error.
 import itertools
 import json
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,6 +79,8 @@ def _prompts(values: flags.FlagValues) -> Iterator[tuple[str, Any]]:
         yield "The prompt", text
         return
     for record in read_prompts(path, field=field):
+        if len(record.turns) > 1:  # Python shows a warning's text only once.
+            warnings.warn("Only a record's first turn is answered. bench plays all.", stacklevel=1)
         yield f"The prompt at line {record.line}", record.first_prompt()
 
 

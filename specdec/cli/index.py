@@ -16,7 +16,9 @@ TAKES_ARGUMENTS = True
 def define(values: flags.FlagValues) -> None:
     options.define(values, "text", "target", "The model whose tokenizer is used.")
     options.define(values, "text", "out", "The file to write.")
-    options.define(values, "text", "field", "The key or column with the text, in JSON or CSV.")
+    options.define(
+        values, "text", "field", "The key or column with the text, in JSON, CSV or Parquet."
+    )
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:

@@ -1,7 +1,7 @@
 """One trainer, and what it can train. See docs/training.md."""
 
 from specdec.training.batches import Batch, Row
-from specdec.training.examples import Example, Pair, encode_pairs, read_pairs
+from specdec.training.examples import Example, encode_pairs
 from specdec.training.objective import HeadTraining, Objective, Tuning
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
@@ -14,6 +14,7 @@ from specdec.training.objectives.medusa import Medusa
 from specdec.training.objectives.next_token import NextToken
 from specdec.training.objectives.ponder import Ponder
 from specdec.training.objectives.tuned_lens import TunedLens
+from specdec.training.pairs import Pair, read_pairs
 from specdec.training.recording import record, record_taps
 from specdec.training.runs import read_metrics
 from specdec.training.scratch import fresh_model

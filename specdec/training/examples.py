@@ -1,9 +1,7 @@
-"""Training text: reading it from files, and turning it into tokens."""
+"""Training examples: prompts and their answers, as tokens."""
 
 import dataclasses
 import hashlib
-import os
-import string
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,21 +11,10 @@ from specdec.contracts import Model
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
 from specdec.io.identity import hashed_fields
-from specdec.io.prompts.fields import BadRecord, Fields, checked_text
-from specdec.io.prompts.formats import read_rows
-from specdec.io.prompts.source import Source
 from specdec.io.tensors import StoredTensor
 from specdec.models.heads import Signature
 from specdec.training.exchanges import encode_exchange
-
-
-@dataclasses.dataclass(frozen=True)
-class Pair:
-    """A prompt and its answer, as text. Pairs of one `group` have prompts that start alike."""
-
-    prompt: str
-    answer: str
-    group: str = ""
+from specdec.training.pairs import Pair
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,33 +48,6 @@ class TappedExample(Example):
 
 def recorded_taps(example: Example) -> Recorded | None:
     return vars(example)["taps"] if isinstance(example, TappedExample) else None
-
-
-def read_pairs(
-    path: str | os.PathLike[str],
-    *,
-    prompt: str = "{prompt}",
-    answer: str = "{answer}",
-    group: str = "",
-) -> list[Pair]:
-    """Reads JSON Lines, JSON or CSV. Each template names a record's fields in braces."""
-    templates = [_parse(template) for template in (prompt, answer, group)]
-    names = [name for template in templates for _, name in template if name]
-    if not names:
-        raise SpecdecError(
-            f"The template {prompt!r:.60} names no field. Write it like '{{prompt}}'."
-        )
-    source, pairs = Source(path), []
-    for line, row in read_rows(source, names, is_named=True):
-        try:
-            if not isinstance(row, Fields):
-                raise BadRecord(f"this is no record with the fields {', '.join(names)}. Write one")
-            pairs.append(Pair(*(_fill(template, row) for template in templates)))
-        except BadRecord as problem:
-            raise source.error(line, str(problem)) from None
-    if not pairs:
-        raise source.error(None, "it holds no examples. Write one JSON object on each line")
-    return pairs
 
 
 def encode_pairs(
@@ -160,29 +120,3 @@ def digest(examples: Iterable[Example]) -> str:
             data = value.encode() if isinstance(value, str) else np.array(value, np.int32).tobytes()
             hashed.update(len(data).to_bytes(8) + data)
     return hashed.hexdigest()
-
-
-def _parse(template: Any) -> list[tuple[str, str | None]]:
-    try:
-        return [(text, name) for text, name, _, _ in string.Formatter().parse(template)]
-    except (TypeError, ValueError) as error:
-        raise SpecdecError(
-            f"{template!r:.60} is not a template ({error}). Write it like '{{question}}'."
-        ) from None
-
-
-def _fill(template: list[tuple[str, str | None]], row: Fields) -> str:
-    return "".join(text + (_text(row, name) if name else "") for text, name in template)
-
-
-def _text(row: Fields, name: str) -> str:
-    value = row.get(name)
-    if value is None:
-        keys = [key for key, _ in row.pairs]
-        raise BadRecord(
-            f"{name!r} is missing or empty among {keys!r:.200}. Fill it in, or name other fields "
-            "in the `prompt` and `answer` templates"
-        )
-    if isinstance(value, bool | list | dict | Fields):
-        raise BadRecord(f"{name!r} is not text. Write it as a string")
-    return checked_text(str(value))

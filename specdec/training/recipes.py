@@ -15,8 +15,9 @@ from specdec.io.loading import load
 from specdec.methods import plugins
 from specdec.methods.registry import OBJECTIVES
 from specdec.models import Transformer, TransformerConfig
-from specdec.training.examples import Example, encode_pairs, read_pairs
+from specdec.training.examples import Example, encode_pairs
 from specdec.training.objective import Objective, check_trainable
+from specdec.training.pairs import read_pairs
 from specdec.training.progress import Reporter
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings
@@ -56,6 +57,7 @@ class Recipe:
             except for the consistency loss, which needs the model's trajectories.
         collect: Arguments of `collect` and fields of `Sampling`, for answers that a model writes.
         trainer: Fields of `Settings`.
+        chat_options: Variables of the chat template. A record's own tools win.
     """
 
     model: str = ""
@@ -72,6 +74,7 @@ class Recipe:
     text: str = ""
     collect: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     trainer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -97,7 +100,9 @@ class Recipe:
         models = {"model": self._model()} | ({"target": _load(self.target)} if self.target else {})
         build, settings = self._objective()
         objective = plugins.make(Objective, build, **models, **settings)
-        examples = encode_pairs(objective.model, pairs, chat=self.chat)
+        examples = encode_pairs(
+            objective.model, pairs, chat=self.chat, chat_options=self.chat_options
+        )
         if self._writer == "data":
             return objective, examples
         options: dict[str, Any] = {} if self._needs_trajectories else {"block": 1}

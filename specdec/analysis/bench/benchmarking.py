@@ -26,6 +26,7 @@ from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.files import atomic_write, writing
 from specdec.io.identity import Flexible, call_pattern, field_values
+from specdec.io.messages import Chat
 from specdec.methods.registry import describe
 from specdec.results import Result
 from specdec.runtime import inputs, scheduling
@@ -270,7 +271,8 @@ def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat:
             return f"{prompt}{answer.text}\n\n{follow_up}"
         prompt = [{"role": "user", "content": prompt}]
     exchange = (("assistant", answer.text), ("user", follow_up))
-    return [*prompt, *({"role": role, "content": text} for role, text in exchange)]
+    messages = [*prompt, *({"role": role, "content": text} for role, text in exchange)]
+    return Chat(messages, prompt.options) if isinstance(prompt, Chat) else messages
 
 
 def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.files import writing
+from specdec.io.messages import Chat
 from specdec.io.prompts import PromptRecord, read_prompts
 from specdec.runtime import inputs
 
@@ -41,8 +42,12 @@ class Question:
     follow_ups: list[str]
 
     def serialized(self) -> bytes:
+        # Options appear only if there are any, so that stored benchmarks keep their digests.
+        own = {"options": self.prompt.options} if isinstance(self.prompt, Chat) else {}
         try:
-            return json.dumps(vars(self), default=lambda array: array.tolist()).encode() + b"\n"
+            return (
+                json.dumps(vars(self) | own, default=lambda array: array.tolist()).encode() + b"\n"
+            )
         except AttributeError:
             raise SpecdecError(f"Prompt {self.id} is not text, ids or chat messages.") from None
 
@@ -94,7 +99,10 @@ class Workload:
             self._file.seek(offset)
             line = self._file.readline()
             offset += len(line)
-            yield Question(**json.loads(line))
+            fields = json.loads(line)
+            if "options" in fields:
+                fields["prompt"] = Chat(fields["prompt"], fields.pop("options"))
+            yield Question(**fields)
 
     def batches(self, size: int) -> Iterator[list[Question]]:
         questions = iter(self)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from specdec.io.prompts.fields import BadRecord, Fields, checked_text, is_blank, plain_name
+from specdec.io.prompts.chats import read_messages
+from specdec.io.prompts.fields import BadRecord, Fields, as_plain, checked_text, is_blank
 from specdec.io.prompts.formats import JSON_SUFFIXES, TABLE_SUFFIXES, read_rows, wanted_fields
 from specdec.io.prompts.source import Source
 
@@ -12,28 +13,32 @@ _LARGEST_TEXT = 2**30
 
 
 def read_documents(path: str | os.PathLike[str], *, field: str | None = None) -> Iterator[str]:
-    """A text file whole, or `field` (by default `text`) of each JSON or CSV record."""
+    """A text file whole, or `field` (by default `text`) of each record of another file."""
     source, wanted = Source(path), wanted_fields(field, ("text",))
-    is_records = source.suffix in (*JSON_SUFFIXES, *TABLE_SUFFIXES)
+    is_records = source.is_parquet or source.suffix in (*JSON_SUFFIXES, *TABLE_SUFFIXES)
     if not is_records and not (field and os.fspath(path) == "-"):
         yield _whole_text(source)
         return
     for line, row in read_rows(source, wanted, is_named=True):
-        try:
-            yield _document(row, wanted[0])
-        except BadRecord as problem:
-            raise source.error(line, str(problem)) from None
+        with source.at(line):
+            document = _document(row, wanted[0])
+        yield document
 
 
 def _document(row: Any, field: str) -> str:
     if isinstance(row, Fields):
-        is_present = any(plain_name(key) == plain_name(field) for key, _ in row.pairs)
-        row = row.get(field) if is_present else row.only([field])
+        row = row.get(field) if row.has(field) else row.only([field])
     if is_blank(row):
         return ""
-    parts = row if isinstance(row, list) else [row]
-    texts = [part.get("content") or "" if isinstance(part, Fields) else part for part in parts]
-    if isinstance(row, Fields) or not all(isinstance(text, str) for text in texts):
+    texts = row if isinstance(row, list) else [row]
+    if isinstance(row, list) and all(isinstance(item, Fields) for item in row):
+        # A role is of no use here, so a message may lack one.
+        chat = [
+            item if item.has("role", "from") else Fields([("role", "user"), *item.pairs])
+            for item in row
+        ]
+        texts = [message["content"] for message in read_messages(as_plain(chat))]
+    if not all(isinstance(text, str) for text in texts):
         raise BadRecord(f"{field!r} is not text. Choose another with the `field` option")
     return checked_text("\n".join(texts))
 

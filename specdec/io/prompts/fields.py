@@ -1,5 +1,8 @@
 """Finds a record's fields by name, ignoring letter case and spacing."""
 
+import decimal
+import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +15,30 @@ class BadRecord(Exception):
     """What is wrong with a record, and the remedy. The reader adds the file and the line."""
 
 
+class Number(float):
+    """A JSON number that prints as it was written, so that 2.50 does not become 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    @classmethod
+    def of(cls, value: decimal.Decimal) -> "Number":
+        """For a parser that keeps a number's digits, but not its notation."""
+        is_plain = -20 <= int(value.as_tuple().exponent) <= 0
+        return cls(format(value, "f" if is_plain else "e").replace("e+", "e"))
+
+
+@functools.lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # How pandas writes an empty cell.
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
@@ -26,6 +48,13 @@ class Fields:
     def __init__(self, pairs: Sequence[tuple[str, Any]], *, from_table: bool = False) -> None:
         self.pairs = pairs
         self.from_table = from_table
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fields) and self.pairs == other.pairs
+
+    def has(self, *names: str) -> bool:
+        """Whether one of these fields is there, even if it is blank."""
+        return not {plain_name(key) for key, _ in self.pairs}.isdisjoint(map(plain_name, names))
 
     def get(self, name: str) -> Any:
         """The field's value, or None if it is missing or blank."""
@@ -45,7 +74,7 @@ class Fields:
             return filled[0]
         keys = [key for key, _ in self.pairs]
         for name in names:
-            if plain_name(name) in map(plain_name, keys):
+            if self.has(name):
                 raise BadRecord(f"{name!r} is empty. Fill it in, or remove the record")
         raise BadRecord(
             f"the record has no {alternatives(names)}, only {keys!r:.200}. "
@@ -59,6 +88,8 @@ def alternatives(names: Sequence[str]) -> str:
 
 def as_plain(value: Any) -> Any:
     """`value` with dicts in place of `Fields`."""
+    if isinstance(value, Number):
+        return float(value)
     if isinstance(value, Fields):
         value = dict(value.pairs)
     if isinstance(value, Mapping):

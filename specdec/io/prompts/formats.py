@@ -9,6 +9,7 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.io.prompts.fields import Fields, alternatives, plain_name
 from specdec.io.prompts.json_rows import json_lines, json_values
+from specdec.io.prompts.parquet_rows import parquet_rows
 from specdec.io.prompts.source import Piece, Source
 from specdec.io.prompts.table_rows import Header, find_header, table_rows
 
@@ -18,7 +19,7 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md")
 
 _HEAD_LINES = 30
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\[\s*)?(\{\s*"|"))')
-_WRAPPERS = ("data", "prompts", "questions", "examples", "items", "records", "rows")
+_WRAPPERS = ("data", "prompts", "questions", "examples", "items", "records", "rows", "requests")
 
 
 def wanted_fields(field: str | None, defaults: Sequence[str]) -> Sequence[str]:
@@ -34,6 +35,9 @@ def read_rows(
 
     `is_named` says that the caller chose the `wanted` fields, so the file cannot be plain text.
     """
+    if source.is_parquet:
+        yield from parquet_rows(source)
+        return
     pieces: Iterator[Piece] = itertools.dropwhile(lambda p: not p[1].strip(), source.pieces())
     head = list(itertools.islice(pieces, _HEAD_LINES))
     if not head:

@@ -1,16 +1,16 @@
 """Streams the records of JSON Lines and of JSON arrays."""
 
+import decimal
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import ijson
-
-from specdec.io.prompts.fields import Fields
+from specdec.io.prompts.fields import Fields, Number
 from specdec.io.prompts.source import LONGEST_RECORD, TOO_LONG, Piece, Source
 
 _DEEPEST = 64
 _TOO_DEEP = "the JSON is nested too deeply. Flatten the record"
+_DECODER = json.JSONDecoder(object_pairs_hook=Fields, parse_float=Number, strict=False)
 
 _Event = tuple[int, int, str, Any]
 """A line, the characters read so far, and the parser's event with its value."""
@@ -21,7 +21,7 @@ def json_lines(source: Source, pieces: Iterable[Piece]) -> Iterator[tuple[int, A
         if not text.strip():
             continue
         try:
-            yield line, json.loads(text.rstrip(), object_pairs_hook=Fields, strict=False)
+            yield line, _DECODER.decode(text.rstrip())
         except ValueError as error:
             reason = str(error).replace(": line 1", ",").split(" (char")[0]
             problem = f"invalid JSON ({reason}). Write one complete record on each line"
@@ -49,7 +49,7 @@ def _assemble(
     if depth > _DEEPEST:
         raise source.error(start[0], _TOO_DEEP)
     if kind not in ("start_map", "start_array"):
-        return value
+        return Number.of(value) if isinstance(value, decimal.Decimal) else value
     items = []
     while (event := next(events))[2] not in ("end_map", "end_array"):
         items.append(_assemble(source, event, events, start, depth + 1))
@@ -57,6 +57,8 @@ def _assemble(
 
 
 def _events(source: Source, pieces: Iterable[Piece]) -> Iterator[_Event]:
+    import ijson
+
     found = ijson.sendable_list()
     parser = ijson.basic_parse_coro(found, multiple_values=True)
     line = offset = last_event = 0

@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import sys
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
@@ -13,6 +14,7 @@ from typing import Any, TextIO
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.io.files import open_text
+from specdec.io.prompts.fields import BadRecord
 
 LONGEST_RECORD = 2**24
 """Characters in a line, a row or an element of an array."""
@@ -22,14 +24,13 @@ Piece = tuple[int, str]
 """A line's number and its text. A long line comes in several pieces."""
 
 _PIECE = 2**16
+_MOST_WARNINGS = 20
 _GZIP_START = b"\x1f\x8b"
 _FOREIGN = {
     "an Office file": (".xlsx", ".xlsm", ".xls", ".ods", ".docx", ".doc", ".odt"),
     "a formatted document": (".pdf", ".rtf"),
-    "a Parquet file": (".parquet",),
     "an archive": (".zip", ".tar", ".tgz", ".xz", ".zst", ".bz2", ".7z"),
 }
-_NOT_TEXT = "this is binary data, or not valid {}. Supply text, JSON or CSV, saved as UTF-8"
 
 
 class Source:
@@ -41,17 +42,38 @@ class Source:
         self._path = os.fspath(path)
         self.name = "standard input" if self._path == "-" else self._path
         self.suffix = PurePath(self._path.lower().removesuffix(".gz")).suffix
+        self.is_parquet = self.suffix in (".parquet", ".pq")
+        self._told: set[str] = set()
 
     def error(self, line: int | None, problem: str) -> SpecdecError:
-        place = self.name if line is None else f"{self.name}, line {line}"
-        return SpecdecError(for_terminal(f"{place}: {problem}."))
+        return SpecdecError(self._message(line, problem))
+
+    def warn(self, line: int, note: str) -> None:
+        """Says each thing once, at the first line that it concerns."""
+        if note not in self._told and len(self._told) < _MOST_WARNINGS:
+            self._told.add(note)
+            warnings.warn(self._message(line, note), stacklevel=3)
+
+    def _message(self, line: int | None, text: str) -> str:
+        place = "" if line is None else f", {'row' if self.is_parquet else 'line'} {line}"
+        return for_terminal(f"{self.name}{place}: {text}.")
+
+    @contextlib.contextmanager
+    def at(self, line: int) -> Iterator[None]:
+        """Adds the file and the line to what is wrong with a record."""
+        try:
+            yield
+        except BadRecord as problem:
+            raise self.error(line, str(problem)) from None
+        except RecursionError:
+            raise self.error(line, "the record is nested too deeply. Flatten it") from None
 
     @contextlib.contextmanager
     def open(self) -> Iterator[TextIO]:
         """The uncompressed text."""
         for kind, suffixes in _FOREIGN.items():
             if self.suffix in suffixes:
-                raise self.error(None, f"this is {kind}. Supply text, JSON or CSV")
+                raise self.error(None, f"this is {kind}. Supply text, JSON, CSV or Parquet")
         try:
             with contextlib.ExitStack() as stack:
                 if self._path == "-":
@@ -64,7 +86,8 @@ class Source:
                     file = gzip.GzipFile(fileobj=file)
                 yield stack.enter_context(open_text(file, self.name))
         except UnicodeDecodeError as error:
-            raise self.error(None, _NOT_TEXT.format(error.encoding.upper())) from error
+            problem = f"this is binary data, or not valid {error.encoding.upper()}"
+            raise self.error(None, f"{problem}. Supply text, saved as UTF-8") from error
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             problem = f"the gzip data is damaged ({error}). Download or compress it again"
             raise self.error(None, problem) from error
@@ -78,7 +101,7 @@ class Source:
         with self.open() as file:
             while piece := file.readline(_PIECE):
                 if "\0" in piece:
-                    raise self.error(line, _NOT_TEXT.format("text"))
+                    raise self.error(line, "a NUL character makes this binary data. Remove it")
                 # Joined files have byte-order marks in the middle too.
                 yield line, piece.removeprefix("\ufeff")
                 line += piece.endswith("\n")
@@ -104,4 +127,4 @@ class _StandardInput(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return sys.stdin.buffer.readinto(buffer)  # type: ignore[attr-defined]
+        return sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr]
