@@ -1,5 +1,6 @@
 """Picks the subcommand, parses its flags, and turns bad input into a short message."""
 
+import errno
 import importlib
 import sys
 import warnings
@@ -44,7 +45,9 @@ def main(argv: Sequence[str]) -> int:
         options.note(f"specdec: {error}")
         return 2
     except OSError as error:
-        options.note(f"specdec: {error}. Check the path and the free space, and start again.")
+        is_full = error.errno == errno.ENOSPC and error.filename is None
+        cause = f"Cannot write the output: {error.strerror}" if is_full else error
+        options.note(f"specdec: {cause}. Check the path and the free space, and start again.")
         return 2
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # Collectives raise either.
         if not jax.distributed.is_initialized():
@@ -61,8 +64,11 @@ def _usage() -> str:
 
 def _run_command(argv: Sequence[str]) -> None:
     name = argv[0]
-    if name not in _WRITE_FILES:
+    wants_help = bool({"--help", "-h"} & set(argv))
+    if name not in _WRITE_FILES or wants_help:
         streams.check_output()
+    elif sys.stdout is None:
+        options.note("specdec: Standard output is closed, so the results go only to their files.")
     if name in ("help", "--help", "-h"):
         print(_usage())
         return
@@ -73,7 +79,7 @@ def _run_command(argv: Sequence[str]) -> None:
     values = flags.FlagValues()
     command.define(values)
     options.define(values, "list", "plugins", "Modules to import first, which register names.", [])
-    if {"--help", "-h"} & set(argv):
+    if wants_help:
         print(f"{command.__doc__}\n{values.get_help(include_special_flags=False)}")
         return
     arguments = values(list(argv))[1:]

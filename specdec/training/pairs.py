@@ -86,7 +86,7 @@ def _exchanges(entry: Entry, row: Fields, answer: Template | None) -> Iterator[t
     messages = [*entry.messages, *({"role": "user", "content": text} for text in entry.turns)]
     first, is_complete = 0, bool(messages) and messages[-1]["role"] == "assistant"
     field = next((name for name in _ANSWER_FIELDS if row.get(name) is not None), None)
-    if answer or (not is_complete and (field or entry.turns)):
+    if messages and (answer or (not is_complete and (field or entry.turns))):
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         # Alpaca's history is trained on, but not the earlier turns of a prompt given as a chat.
@@ -114,7 +114,7 @@ def _entry(row: Fields, prompt: Template | None, answer: Template | None) -> Ent
         # These two fields settle it, whatever else could be a prompt.
         others = [(key, value) for key, value in row.pairs if plain_name(key) not in PROMPT_FIELDS]
         row = Fields([("prompt", Template(_PROMPT).fill(row)), *others])
-    entry, *more = read_entries(row, field)
+    entry, *more = list(read_entries(row, field)) or [Entry()]
     if more or len(entry.turns) > 1:
         raise BadRecord("the record lists several prompts. Give each a record, or write a chat")
     return entry

@@ -191,6 +191,22 @@ def test_which_turns_are_trained_on(write):
         assert len(read_pairs(write({"messages": [ASKED]}, {"messages": [ASKED, ANSWERED]}))) == 1
 
 
+def test_what_is_left_out_gets_a_warning(write):
+    chats = [[], [{"from": "gpt", "value": "Hm"}], [ASKED, ANSWERED]]
+    path = write(*({"conversations": chat} for chat in chats))
+    with pytest.warns(UserWarning, match="line 1: .*left out"):
+        assert prompts(path) == [[ASKED]]
+    with pytest.warns(UserWarning, match="line 1: .*left out"):
+        assert read_pairs(path) == [Pair([ASKED], "No")]
+    for tools in "hammer, saw", [{"type": "web_search"}]:
+        with pytest.warns(UserWarning, match="a tool that is not a JSON function"):
+            assert prompts(write({"prompt": "a", "tools": tools})) == ["a"]
+
+
+def test_a_named_text_field_is_the_whole_prompt(write):
+    assert prompts(write({"prompt": "a", "system": "Linux"}), field="prompt") == ["a"]
+
+
 def test_a_misspelt_role_gets_a_warning(write):
     path = write({"messages": [ASKED, said("asistant", "No"), ASKED, ANSWERED]})
     for read in prompts, read_pairs:
@@ -241,7 +257,6 @@ def test_templates_keep_braces_and_apply_formats(suffix, write):
     ("row", "message"),
     [
         ({"contents": [{"parts": [{"inlineData": {}}]}]}, "message 1 holds something other"),
-        ({"messages": [ASKED], "tools": [{"type": "web_search"}]}, "not a function"),
         ({"messages": [ASKED, said("assistant", None, tool_calls=[{}])]}, "message 2 has a tool"),
     ],
 )

@@ -53,23 +53,20 @@ def read_text(content: Any) -> str:
     return checked_text("".join(map(str, texts)))
 
 
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """Each function as `{"type": "function", "function": {"name": ...}}`."""
-    value, tools = _parsed(as_plain(value)), []
-    for tool in value if isinstance(value, list) else [value]:
-        if not isinstance(tool := _parsed(tool), dict):
-            raise BadRecord(f"the tool {tool!r:.60} is not a JSON object. Write it as one")
+def read_tools(value: Any) -> Iterator[dict[str, Any] | None]:
+    """Each function as `{"type": "function", "function": {"name": ...}}`, and None for the rest."""
+    for tool in map(_parsed, _listed(as_plain(value))):
+        tool = tool if isinstance(tool, dict) else {}
         if declared := _first(tool, "functionDeclarations", "function_declarations"):
-            tools += read_tools(declared)
+            yield from read_tools(declared)
         elif isinstance(tool.get("function"), dict):
-            tools.append(tool)
+            yield tool
         elif "name" in tool:
             own = {"parameters" if k in _SCHEMA_KEYS else k: v for k, v in tool.items()}
             own.pop("type", None)
-            tools.append({"type": "function", "function": own})
+            yield {"type": "function", "function": own}
         else:
-            raise BadRecord(f"the tool {tool!r:.60} is not a function with a name. Remove it")
-    return tools
+            yield None
 
 
 def _messages(item: Any) -> Iterator[Message]:

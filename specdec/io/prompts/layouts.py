@@ -59,9 +59,11 @@ class Entry:
 
 
 def read_entries(row: Any, field: str | None = None) -> Iterator[Entry]:
-    """One entry, except for a completions request, which may list several prompts."""
+    """Usually one entry. A completions request may list several, and ShareGPT has empty chats."""
     if not isinstance(row, Fields):
         yield _entry(as_plain(row))
+        return
+    if _is_empty_chat(row, field):
         return
     body = _body(row, field)
     is_request = body is not row or row.get("model") is not None
@@ -96,7 +98,7 @@ def read_entries(row: Any, field: str | None = None) -> Iterator[Entry]:
             id=f"{label}/{number}" if label and len(values) > 1 else label,
             category=_label(row, CATEGORY_FIELD),
             continues=body is row.get("params"),
-            notes=(*notes, *_unknown_roles(entry)),
+            notes=(*notes, *entry.notes, *_unknown_roles(entry)),
         )
 
 
@@ -108,6 +110,20 @@ def _list_in_cell(cell: str) -> Any:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError):
             return parse(cell.strip())
     raise BadRecord(f"{cell!r:.60} is not a valid list. Write it as JSON")
+
+
+def _is_empty_chat(row: Fields, field: str | None) -> bool:
+    """ShareGPT was cut into pieces by length, and in some of them the user says nothing."""
+    if (
+        not row.has("conversations")
+        or row.has(*_USUAL_FIELDS)
+        or field not in (None, "conversations")
+    ):
+        return False
+    chat = as_plain(row.get("conversations")) or []
+    if not _is_chat(chat):
+        return not chat
+    return all(message["role"] in ("assistant", "system") for message in read_messages(chat))
 
 
 def _body(row: Fields, field: str | None) -> Fields:
@@ -161,8 +177,13 @@ def _with_context(entry: Entry, body: Fields) -> Entry:
             roles = zip(("user", "assistant"), exchange, strict=True)
             before += [{"role": role, "content": checked_text(text)} for role, text in roles]
     given = (value for name in _TOOL_FIELDS if (value := body.get(name)) is not None)
-    tools = tuple(tool for value in given for tool in read_tools(value))
-    return dataclasses.replace(entry, messages=(*before, *entry.messages), tools=tools)
+    tools = [tool for value in given for tool in read_tools(value)]
+    return dataclasses.replace(
+        entry,
+        messages=(*before, *entry.messages),
+        tools=tuple(filter(None, tools)),
+        notes=("a tool that is not a JSON function with a name is left out",) * (None in tools),
+    )
 
 
 def _unused(row: Fields, body: Fields, prompt_field: str) -> Iterator[str]:

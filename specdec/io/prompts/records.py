@@ -58,7 +58,7 @@ def read_prompts(
                 raise BadRecord(f"found no field {field!r}. Check the name, or leave it out")
             entries = list(read_entries(row, field))
             records = [_record(each, n, line) for n, each in enumerate(entries, ordinal + 1)]
-        for note in entries[0].notes:
+        for note in entries[0].notes if entries else ["chats with no user are left out"]:
             source.warn(line, note)
         ordinal += len(records)
         yield from records
