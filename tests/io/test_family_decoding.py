@@ -52,9 +52,8 @@ QUICK = ("llama", "mistral", "gemma2", "gpt2", "gpt_neox", "mamba", "jamba", "qw
 def test_tokens_are_those_of_transformers_with_and_without_speculation(tmp_path, family):
     model = specdec.load(write_checkpoint(tmp_path, family))
     mixers = [model.config.layer(i).mixer for i in range(model.config.layers)]
-    assert all((getattr(mixer, "window", None) or 0) < 20 for mixer in mixers), (
-        "A window is too long."
-    )
+    # The texts must pass the edge of every window.
+    assert all((getattr(mixer, "window", None) or 0) < 20 for mixer in mixers)
     places = np.array([len(prompt) + np.arange(30) for prompt in PROMPTS])
     for temperature in (0, 1):
         options = dict(sampling=Sampling(temperature), seed=SEEDS, max_new_tokens=30, eos_ids=())
