@@ -72,3 +72,17 @@ class Noise:
 
     def _fold(self, labels: Array) -> Array:
         return jax.vmap(jax.random.fold_in)(self._typed(), labels)
+
+
+def gumbel_at(
+    noise: Noise, position: Int[Array, " B"], ids: Int[Array, "B K"]
+) -> Float[Array, "B K"]:
+    """The entries `ids` of `noise.gumbel`, without the rest of the vocabulary. For drafters only.
+
+    It repeats how JAX makes an entry from the key and the entry's index. If that changed, fewer
+    draft tokens would be accepted, but the output would stay the same.
+    """
+    keys = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(noise._fold(position), ids)
+    words = jax.random.key_data(keys)
+    uniform = ((words[..., 0] ^ words[..., 1]) >> 9).astype(jnp.float32) * 2.0**-23
+    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))

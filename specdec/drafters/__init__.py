@@ -9,6 +9,7 @@ from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.common.corpus_index import CorpusIndex
 from specdec.drafters.common.translation import translate
 from specdec.drafters.corpus import Corpus
+from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_model import DraftModel
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
@@ -28,6 +29,7 @@ __all__ = [
     "Corpus",
     "CorpusIndex",
     "Costs",
+    "DraftBlock",
     "DraftModel",
     "DraftTree",
     "Eagle",

@@ -7,6 +7,7 @@ from typing import Any
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_model import DraftModel
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
@@ -16,6 +17,7 @@ from specdec.io.drafts import load_draft
 from specdec.models.heads import Heads
 
 _HEAD_DRAFTERS: tuple[type[HeadBased], ...] = (
+    DraftBlock,
     Eagle,
     Medusa,
 )
@@ -77,3 +79,10 @@ def drafter_for(draft: Model | Heads, **options: Any) -> Drafter:
     if is_chain and "beam" in fields:
         options.setdefault("beam", 1)
     return kind(draft, **options)
+
+
+def draft_of(draft: Any) -> Any:
+    """The head or the model of a drafter that `load` gave. Anything else stays as it is."""
+    if isinstance(draft, HeadBased):
+        return draft.heads
+    return draft.model if isinstance(draft, DraftTree | DraftModel) else draft

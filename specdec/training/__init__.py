@@ -5,6 +5,7 @@ from specdec.training.examples import Example, encode_pairs
 from specdec.training.objective import HeadTraining, Objective, Tuning
 from specdec.training.objectives.consistency import Consistency
 from specdec.training.objectives.distillation import Distillation
+from specdec.training.objectives.dspark import DSpark
 from specdec.training.objectives.eagle import Eagle
 from specdec.training.objectives.eagle3 import Eagle3
 from specdec.training.objectives.exit_classifier import ExitClassifier
@@ -45,6 +46,7 @@ __all__ = [  # noqa: RUF022
     "Medusa",
     "Eagle",
     "Eagle3",
+    "DSpark",
     "LayerSkip",
     "TunedLens",
     "ExitClassifier",

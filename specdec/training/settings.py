@@ -107,7 +107,8 @@ def _muon() -> optax.GradientTransformation:
 
 def _muon_labels(params: Any) -> Any:
     def label(path: tuple[Any, ...], array: Any) -> str:
-        is_table = getattr(path[0], "key", None) in ("embedding", "head", "positions")
+        tables = ("embedding", "head", "positions", "predecessors", "successors")
+        is_table = getattr(path[0], "key", None) in tables
         return "muon" if array.ndim == 2 and not is_table else "adam"
 
     return jax.tree.map_with_path(label, params)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specdec import drafters
+from specdec import drafters, training
 from specdec.drafters import lengths
 from specdec.early_exit import SelfDraft, View
 from specdec.models import random_transformer
@@ -54,6 +54,12 @@ def _eagle3(target):
     return drafters.Eagle(_filled(empty, target))
 
 
+def _block(target):
+    objective = training.DSpark(random_transformer(target.config, native=False), block=4, rank=8)
+    empty = dataclasses.replace(objective.heads({}), native=target.native, dtype=target.dtype)
+    return drafters.DraftBlock(_filled(empty, target))
+
+
 DRAFTERS = {
     "draft": lambda target, draft: drafters.DraftModel(draft),
     "chain": lambda target, draft: drafters.DraftModel(
@@ -77,7 +83,8 @@ DRAFTERS = {
     "medusa": lambda target, draft: drafters.Medusa(_heads(MedusaHeads, target)),
     "eagle": lambda target, draft: drafters.Eagle(_heads(EagleHead, target)),
     "eagle3": lambda target, draft: _eagle3(target),
+    "block": lambda target, draft: _block(target),
     "self": lambda target, draft: SelfDraft(View(target, ["0.mlp"])),
 }
-NEED_A_TRANSFORMER = {"medusa", "eagle", "eagle3", "self"}
+NEED_A_TRANSFORMER = {"medusa", "eagle", "eagle3", "block", "self"}
 """They read the target's hidden states or layers, which a `TableModel` lacks."""

@@ -14,9 +14,9 @@ ADDED = {
     "specdec": "Decoded Distributions History ModelInfo Noise Piece ROOT Round Stats "
     "register_method",
     "specdec.ops": "ClampedSwiglu ExpertWeights FORMATS Mask experts make_stack",
-    "specdec.drafters": "load",
+    "specdec.drafters": "DraftBlock load",
     "specdec.testing": "check_taps check_verifier",
-    "specdec.training": "Eagle3 record_taps",
+    "specdec.training": "DSpark Eagle3 record_taps",
 }
 """The names that have become public since. Each is a promise, so adding one is a decision."""
 

@@ -1,0 +1,229 @@
+"""A draft tree from a DFlash or DSpark head.
+
+One forward pass gives logits for every depth. The tree then grows without the head's layers: a
+node's children come from its depth's shortlist, with the bias that the node's own token adds.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from specdec import ops
+from specdec.contracts import ROOT, Context, Proposal, Review
+from specdec.contracts.noise import gumbel_at
+from specdec.contracts.trees import with_root
+from specdec.decoding.prefill import chunk_size
+from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.common.tree_growth import SHORTLIST, Children, best_nodes
+from specdec.errors import SpecdecError, set_integer, set_number
+from specdec.models.heads.block import BlockHead
+from specdec.models.transformer import KVCache
+from specdec.ops.reductions import log_normalizer, top_k
+from specdec.ops.rows import pick
+from specdec.pytrees import pytree, static
+
+_NODES, _WIDEST_BEAM = 7, 16
+
+
+@pytree
+class _Slots:
+    """What the forward pass gave for each of `D` depths, with a shortlist of `K` tokens."""
+
+    hidden: Float[Array, "B D H"]
+    tokens: Int[Array, "B D K"]
+    logits: Float[Array, "B D K"]
+    successors: Float[Array, "B D K R"] | None
+    """The shortlist's rows of the transition."""
+    gumbel: Float[Array, "B D #W K"]
+    """The target's noise if it is shared, or else fresh noise for each node of the beam."""
+    is_live: Bool[Array, "B D"]
+
+
+@pytree
+class DraftBlock(HeadBased):
+    """Drafts a whole block in one forward pass, and keeps the likeliest tree of its tokens.
+
+    It runs DFlash, DFlash 2 and DSpark heads. The trees are those of DDTree and PCTree, and
+    `branching=1` is the papers' chain.
+
+    Attributes:
+        heads: A head, as `drafters.load` reads it.
+        nodes: The most draft tokens a round. By default `length`, and for a tree at least 7.
+        length: The greatest depth. By default, all that the head's block gives. A smaller one
+            shortens the block, and so the head's pass.
+        branching: Children a node.
+        beam: Nodes of each depth that get children. By default `nodes`, up to 16.
+        min_confidence: A node gets no children if DSpark's confidence head gives them less.
+    """
+
+    kind = "block"
+
+    nodes: int = static(default=None)
+    length: int = static(default=None)
+    branching: int = static(default=8)
+    beam: int = static(default=None)
+    min_confidence: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.heads, BlockHead):
+            raise SpecdecError(
+                f"DraftBlock needs a DFlash or DSpark head, not {type(self.heads).__name__}. "
+                "specdec.drafters.load(name, target) reads one, and gives its drafter."
+            )
+        self._settle("length", self.heads.length, self.heads.length)
+        self._settle("branching", 1, SHORTLIST)
+        self._settle("nodes", max(self.length, _NODES if self.branches else 1))
+        self._settle("beam", min(self.nodes, _WIDEST_BEAM))
+        branching = min(self.branching, self._shortlist_size)
+        beam = self.beam if branching > 1 else 1
+        # Sizes beyond these would only add empty slots.
+        nodes = min(self.nodes, self.length * beam * branching)
+        vars(self).update(branching=branching, beam=beam, nodes=nodes)
+        super().__post_init__()
+        set_number(self, "min_confidence", 0, 1)
+        if self.min_confidence and not self.heads.confidence_inputs:
+            raise SpecdecError("This head has no confidence head. Leave min_confidence out.")
+
+    def init(self, context: Context) -> KVCache:
+        """The state is the head's KV cache, which holds the context of all but the last token."""
+        batch, capacity = context.history.tokens.shape
+        width, stop = chunk_size(capacity), context.history.length - 1
+        cache = self.heads.stack.init_cache(batch, capacity, max(width, self.depth + 1))
+
+        def read(cache: KVCache) -> KVCache:
+            taps = [pick(tap, cache.length[:, None] + jnp.arange(width)) for tap in context.taps]
+            return self.heads.read(cache, taps, jnp.clip(stop - cache.length, 0, width))
+
+        return lax.while_loop(lambda cache: (cache.length < stop).any(), read, cache)
+
+    def propose(self, state: KVCache, context: Context) -> tuple[Proposal, KVCache]:
+        anchor = context.history.last(1)[:, 0]
+        # A row with room for only one token gets that as its bonus token, so it drafts nothing.
+        count = jnp.where(context.room > 1, jnp.minimum(context.room, self.depth), 0)
+        hidden, state = self.heads.predict(context.target, state, anchor, self.depth, count)
+        return self._grow(self._slots(hidden, count, context), anchor, context), state
+
+    def observe(self, state: KVCache, context: Context, review: Review) -> KVCache:
+        # The target has now read the old anchor (tap 0) and the accepted slots (tap `slot + 1`).
+        taps = [pick(tap, with_root(review.path + 1, 0)) for tap in review.taps]
+        count = context.history.length - review.distributions.history.length
+        return self.heads.read(state, taps, count)
+
+    @property
+    def _shortlist_size(self) -> int:
+        head = self.heads
+        wanted = (head.transition and head.transition.candidates) or SHORTLIST
+        return min(wanted, head.output_size or head.config.vocab_size)
+
+    def _settle(self, name: str, default: int, highest: int = 1024) -> None:
+        if getattr(self, name) is None:
+            vars(self)[name] = default
+        set_integer(self, name, 1, highest)
+
+    def _slots(self, hidden: Float[Array, "B D H"], count: Array, context: Context) -> _Slots:
+        head, noise, size = self.heads, context.noise, self._shortlist_size
+        logits = head.logits(context.target, hidden, count)
+        top, rows = (
+            x.reshape(*hidden.shape[:2], size) for x in top_k(lax.collapse(logits, 0, 2), size)
+        )
+        tokens = rows if head.token_ids is None else head.token_ids[rows]
+        successors = head.transition and ops.embed(head.params["successors"]["weight"], rows)
+
+        def gumbel(position: Int[Array, " B"], tokens: Int[Array, "B K"]) -> Array:
+            if noise.shared:
+                return gumbel_at(noise, position, tokens)[:, None]
+            return noise.gumbel(position, self.beam * size).reshape(-1, self.beam, size)
+
+        def sampled() -> Array:
+            positions = context.history.length[:, None] + jnp.arange(self.depth)
+            return jax.vmap(gumbel, 1, 1)(positions, tokens)
+
+        def greedy() -> Array:
+            return jnp.zeros_like(top)[:, :, None].repeat(1 if noise.shared else self.beam, 2)
+
+        noises = lax.cond(context.sampling.is_greedy, greedy, sampled)
+        return _Slots(
+            hidden, tokens, top, successors, noises, jnp.arange(self.depth) < count[:, None]
+        )
+
+    def _grow(self, slots: _Slots, anchor: Int[Array, " B"], context: Context) -> Proposal:
+        """Beam search over all depths. Their number is static, so no device waits for the host."""
+        batch, width = len(anchor), self.beam * self.branching
+
+        # The pool of candidates is laid out as in `tree_growth.grow`: depth `d + 1` has the `width`
+        # entries from `d * width` on, and in it each node of the beam has `branching` in a row.
+        def deepen(beam: tuple, level: tuple[Array, _Slots]) -> tuple[tuple, tuple]:
+            (nodes, tokens, probs, memory), (depth, slot) = beam, level
+            children, memory = self._children(slot, tokens, memory, context)
+            probs = jnp.where(slot.is_live[:, None, None], probs[..., None] * children.probs, 0)
+            parents = jnp.broadcast_to(nodes[..., None], probs.shape)
+            pool = children.tokens, parents, probs, children.notes
+            tokens, _, probs, _ = pool = jax.tree.map(lambda x: lax.collapse(x, 1, 3), pool)
+            best, index = lax.top_k(probs, self.beam)
+            memory = pick(memory, index // self.branching)
+            return (depth * width + index, pick(tokens, index), best, memory), pool
+
+        anchors = jnp.repeat(anchor[:, None], self.beam, 1)
+        only_first = jnp.zeros_like(anchors, jnp.float32).at[:, 0].set(1)
+        memory = self.heads.fresh_memory(batch, self.beam)
+        root = jnp.full_like(anchors, ROOT), anchors, only_first, memory
+        levels = jnp.arange(self.depth), jax.tree.map(lambda x: x.swapaxes(0, 1), slots)
+        pool = lax.scan(deepen, root, levels)[1]
+        tokens, parents, probs, notes = jax.tree.map(
+            lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), pool
+        )
+        proposal, order = best_nodes(tokens, parents, probs, self.slots)
+        if notes is not None:
+            # The notes hold each node's `q` over its shortlist, and verification needs it by id.
+            blank = jnp.full(context.target.vocab_size, -jnp.inf)
+            spread = jax.vmap(jax.vmap(lambda ids, log_probs: blank.at[ids].set(log_probs)))
+            log_probs = spread(pick(slots.tokens, order // width), pick(notes, order))
+            proposal = dataclasses.replace(proposal, log_probs=log_probs)
+        return dataclasses.replace(proposal, is_chain=not self.branches)
+
+    def _children(  # type: ignore[override]
+        self, slot: _Slots, previous: Int[Array, "B W"], memory: Array, context: Context
+    ) -> tuple[Children, Array]:
+        """The children of a beam's nodes, given the entries of `_Slots` for their depth."""
+        sampling = context.sampling
+        hidden = jnp.repeat(slot.hidden[:, None], self.beam, 1)
+        features, memory, confidence = self.heads.follow(hidden, previous, memory)
+        logits = jnp.repeat(slot.logits[:, None], self.beam, 1)
+        if slot.successors is not None:
+            logits += ops.ordered_sum(features[:, :, None] * slot.successors[:, None])
+        flat = lax.collapse(logits, 0, 2)
+        scores = lax.cond(sampling.is_greedy, lambda same: same, sampling.filtered, flat)
+        scores = scores.reshape(logits.shape)
+        perturbed = scores + slot.gumbel
+        order = lax.top_k(perturbed, self.branching)[1]
+
+        # Under rejection sampling, a draw's place in the tree must not depend on the draw, so its
+        # estimate goes by its rank.
+        estimates = acceptance_probs(perturbed if context.noise.shared else scores, sampling)
+        probs = lax.top_k(estimates, self.branching)[0]
+        if confidence is not None:
+            probs = self._with_confidence(probs, jax.nn.sigmoid(confidence)[..., None])
+        log_probs = None
+        if not context.noise.shared:
+            # Child `k` was drawn without children 0 to `k - 1`, so that is its `q`.
+            drawn = order[..., None] == jnp.arange(scores.shape[-1])
+            left = jnp.where(sampling.is_greedy, drawn, jnp.cumsum(drawn, 2) - drawn == 0)
+            remaining = jnp.where(left, scores[:, :, None], -jnp.inf)
+            log_probs = remaining - log_normalizer(remaining)[..., None]
+        return Children(pick(slot.tokens, order), probs, log_probs), memory
+
+    def _with_confidence(
+        self, probs: Float[Array, "B W K"], confidence: Float[Array, "B W 1"]
+    ) -> Float[Array, "B W K"]:
+        """Averages two estimates for the first child. Its siblings share what that leaves.
+
+        The confidence head has learnt the head's errors, and only the logits show the noise.
+        """
+        first = (probs[..., :1] + confidence) / 2
+        others = probs[..., 1:] * (1 - first) / jnp.maximum(1 - probs[..., :1], 1e-6)
+        probs = jnp.concatenate([first, jnp.minimum(others, first)], -1)
+        return jnp.where(confidence >= self.min_confidence, probs, 0)
