@@ -7,7 +7,6 @@ where it ended.
 """
 
 import dataclasses
-import functools
 import hashlib
 import json
 import os
@@ -24,6 +23,7 @@ from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
 from specdec.methods import registry
+from specdec.methods.head_methods import Loader
 from specdec.methods.setups import FIELDS, METHOD_FIELDS, SPEC_FIELDS, Setup, expanded, read_config
 
 
@@ -43,11 +43,11 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         values["out"].value or f"results/bench-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
     )
 
-    loader = functools.cache(load)
+    loader = Loader(load)
     target, contestants = baseline.load_target(loader), {}
     for name, setup in setups.items():
         own = setup.load_target(loader)
-        parts = setup.options(own, setup.load_drafts(loader))
+        parts = setup.options(own, setup.load_drafts(loader, own))
         own = parts.get("target", own)
         contestants[name] = Contestant(parts["drafter"], parts["verifier"], own, identities[name])
         options.note(f"Method {name}: {registry.describe_method(parts)}")

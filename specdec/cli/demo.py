@@ -42,7 +42,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         raise SpecdecError("The demo needs max_new_tokens of at least 1.")
     options.note(f"Loading {' and '.join([setup.target, *setup.draft])}")
     target = setup.load_target()
-    tokens, drafts = inputs.encode(target, prompt, setup.chat), setup.load_drafts()
+    tokens, drafts = inputs.encode(target, prompt, setup.chat), setup.load_drafts(target=target)
 
     console = Console(highlight=False)
     with console.status("Measuring and compiling"):

@@ -1,6 +1,7 @@
 """specdec estimate --target=NAME --draft=NAME --prompts=FILE
 
-Predicts what --method=draft will gain at each length, from a short run on a few prompts.
+Predicts what --method=draft will gain at each length, from a short run on a few prompts. The draft
+may be a model or a head.
 """
 
 from absl import flags
@@ -18,7 +19,8 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     setup = Setup(**measuring.without_method(options.setup_fields(values)), method="draft")
     workload = measuring.workload(values)
-    target, (draft,) = setup.load_target(), setup.load_drafts()
+    target = setup.load_target()
+    (draft,) = setup.load_drafts(target=target)
     with measuring.progress() as progress:
         found = estimation.estimate(target, draft, workload, progress=progress, **conditions(setup))
     print(found)

@@ -48,7 +48,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         for label, prompt in itertools.chain(first, prompts)
     )
     batch = list(itertools.islice(encoded, setup.batch_size))
-    settings = setup.options(target, setup.load_drafts())
+    settings = setup.options(target, setup.load_drafts(target=target))
     options.note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
     options.note(f"Method {setup.method}: {describe_method(settings)}")
     target = settings.pop("target", target)

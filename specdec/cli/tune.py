@@ -22,7 +22,7 @@ from specdec.methods.setups import Setup
 
 def define(values: flags.FlagValues) -> None:
     measuring.define(values, max_new_tokens=64, limit=tuning.PROMPTS)
-    values["draft"].help = "The draft models that may be used or chained, largest first."
+    values["draft"].help = "The heads to try, and the draft models to use or chain, largest first."
     values["draft_quantize"].help = "The forms to try. Default: int8,int4 on the CPU kernels."
     options.define(values, "integer", "evaluations", "The most set-ups to simulate.", 600)
     options.define(values, "integer", "finalists", "How many of them to time.", 3)

@@ -10,7 +10,9 @@ from specdec import drafters, early_exit, verifiers
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.errors import SpecdecError
 from specdec.methods import exit_methods, plugins
+from specdec.methods.head_methods import or_head
 from specdec.methods.parts import FILES, Parts
+from specdec.models.heads import DraftHead
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +76,16 @@ def _chain(parts: Parts) -> Drafter:
 
 
 _CHAINING = ("length", "rule", "confidence", "translate", "lookup")
+_TREE = method_of(drafters.DraftTree)
 
 METHODS: dict[str, Method] = {
     "auto": method_of(drafters.auto),
     "plain": method_of(drafters.Plain),
-    "draft": method_of(drafters.DraftModel, build=_chain, options=_CHAINING),
-    "chain": method_of(drafters.DraftModel, build=_chain, options=_CHAINING, drafts=range(2, 9)),
-    "tree": method_of(drafters.DraftTree),
+    "draft": method_of(drafters.DraftModel, build=or_head(_chain, branching=1), options=_CHAINING),
+    "chain": method_of(
+        drafters.DraftModel, build=or_head(_chain), options=_CHAINING, drafts=range(2, 9)
+    ),
+    "tree": dataclasses.replace(_TREE, build=or_head(_TREE.build)),
     "jacobi": method_of(drafters.Jacobi, length="block"),
     "lookahead": method_of(drafters.Lookahead, length="ngram"),
     "self": Method(
@@ -104,7 +109,7 @@ METHODS: dict[str, Method] = {
     ),
 }
 # Every other listed drafter is a method too. These have names above, or take code as an argument.
-_UNNAMED = ("draft_model", "draft_tree", "function", "merge", "fallback", *METHODS)
+_UNNAMED = ("draft_model", "draft_tree", "draft_block", "function", "merge", "fallback", *METHODS)
 METHODS |= {
     name: method_of(kind)
     for name, kind in plugins.listed(drafters, Drafter).items()
@@ -166,6 +171,8 @@ def describe(part: Any, *, in_full: bool = False) -> str:
     """
     if isinstance(part, Model) and not isinstance(part, early_exit.EarlyExit | early_exit.View):
         return part.info.name
+    if isinstance(part, DraftHead) and not in_full:
+        return f"{type(part).__name__}(taps={describe(part.taps)})"
     if isinstance(part, list | tuple):
         return f"[{', '.join(describe(item, in_full=in_full) for item in part)}]"
     if not dataclasses.is_dataclass(part):

@@ -16,8 +16,10 @@ from specdec.contracts import MOST_SLOTS, Model, Sampling, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.io.files import open_text
+from specdec.io.heads import NotAModelError
 from specdec.io.loading import load
 from specdec.methods import exit_methods, plugins, registry
+from specdec.methods.head_methods import Loader
 from specdec.methods.parts import RULES, Parts
 from specdec.models.sharding import parse_mesh
 from specdec.runtime import inputs, scheduling
@@ -49,7 +51,7 @@ class Setup:
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
     dtype: str | None = _option("The target's precision: float32 or bfloat16.")
     quantize: str | None = _option("The target's weights: none, int8 or int4.")
-    draft: tuple[str, ...] = _option("Draft models, largest first.", ())
+    draft: tuple[str, ...] = _option("Draft models, largest first, or one head.", ())
     draft_quantize: tuple[str, ...] = _option(
         "none, int8 or int4, for all drafts or each. Default: int8 on the CPU kernels.", ()
     )
@@ -144,19 +146,27 @@ class Setup:
             self.target, dtype=self.dtype, quantize=quantize, revision=self.revision, **place
         )
 
-    def load_drafts(self, loader: Callable[..., Model] = load) -> list[Model]:
+    def load_drafts(
+        self, loader: Callable[..., Model] = load, target: Model | None = None
+    ) -> list[Any]:
+        """The draft models, or the head. A head needs the target, which is loaded unless given."""
         # Outside the native kernels, the CPU is much slower with quantized weights.
         kinds = self.draft_quantize or ("int8" if ops.native_available() else "none",)
         kinds = kinds * len(self.draft) if len(kinds) == 1 else kinds
         place = {"mesh": self.mesh, "replicate": not self.shard_draft} if self.mesh else {}
         if self._drafts_with_copy:
             return [dataclasses.replace(self, quantize=self.draft_quantize[0]).load_target(loader)]
-        return [
-            loader(
-                name, dtype=None, quantize=None if kind == "none" else kind, revision=None, **place
-            )
-            for name, kind in zip(self.draft, kinds, strict=True)
-        ]
+
+        def load_one(name: str, quantize: str | None) -> Any:
+            try:
+                return loader(name, dtype=None, quantize=quantize, revision=None, **place)
+            except NotAModelError:
+                shared = loader if isinstance(loader, Loader) else Loader(loader)
+            quantize = quantize if self.draft_quantize else "auto"
+            return shared.head(name, target or self.load_target(shared), quantize)
+
+        pairs = zip(self.draft, kinds, strict=True)
+        return [load_one(name, None if kind == "none" else kind) for name, kind in pairs]
 
     def options(self, target: Model, drafts: list[Model]) -> dict[str, Any]:
         """The keyword arguments of `generate`. A lossy method's include its own `target`."""

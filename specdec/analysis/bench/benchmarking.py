@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from specdec.analysis.bench import timing
@@ -28,6 +29,7 @@ from specdec.io.files import atomic_write, writing
 from specdec.io.identity import Flexible, call_pattern, field_values
 from specdec.io.messages import Chat
 from specdec.methods.registry import describe
+from specdec.models.heads import Heads
 from specdec.results import Result
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
@@ -190,6 +192,7 @@ class _Run:
         return {
             name: {
                 "description": describe(each.drafter),
+                "head": _head_kind(each.drafter),
                 "exact": each.target is baseline and baseline.exact and each.verifier.exact,
                 "same_noise": each.verifier.shares_noise or bool(each.sampling.is_greedy),
                 "weight_bytes": timing.weight_bytes(each.target, each.drafter),
@@ -262,6 +265,11 @@ class _Run:
             return sum(sum(result.logprobs) for result in results)
         read = (predictions(baseline, result.prompt_tokens, result.tokens) for result in results)
         return float(sum(each.logprobs.sum() for each in read))
+
+
+def _head_kind(drafter: Drafter) -> str | None:
+    parts = jax.tree.leaves(drafter, lambda part: isinstance(part, Heads))
+    return next((part.kind for part in parts if isinstance(part, Heads)), None)
 
 
 def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat: bool) -> Any:

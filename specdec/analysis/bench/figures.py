@@ -49,6 +49,7 @@ class Figures:
         draft_step: The draft's pass in plain steps, where `split.drafting` is known.
         logprob: The mean for a token under the baseline, which shows what a lossy method costs.
         native: Whether the target ran on the native kernels, where rounding changes no token.
+        head: The kind of trained head that drafted, if any.
     """
 
     description: str
@@ -77,6 +78,7 @@ class Figures:
     cache_bytes: int
     logprob: float
     native: bool = False
+    head: str | None = None
 
     @property
     def _faulty(self) -> bool:
@@ -169,6 +171,7 @@ class _Tally:
             cache_bytes=self.cache_bytes,
             logprob=sums["logprob"] / sums["tokens"],
             native=probe["paid_slots"] is None,
+            head=probe.get("head"),
         )
 
 

@@ -99,7 +99,8 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
 
 
 def _cells(figures: Figures) -> dict[str, Any]:
-    cells = {k: v for k, v in vars(figures).items() if k not in ("speedups", "widths", "native")}
+    left_out = ("speedups", "widths", "native", "head")
+    cells = {k: v for k, v in vars(figures).items() if k not in left_out}
     for key in ("tokens_per_second", "speedup"):
         interval = cells[key]
         cells |= {key: interval.value, f"{key}_low": interval.low, f"{key}_high": interval.high}

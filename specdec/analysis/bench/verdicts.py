@@ -9,6 +9,10 @@ from specdec.runtime.side_by_side import explain_mismatch
 _LOW_ACCEPTANCE_LENGTH = 1.15
 _NOISE = 0.05
 _CHEAP_ROUND = 0.2
+_BLOCK_ACCEPTANCE, _HEAD_ACCEPTANCE = 0.7, 0.5
+"""About the rates that the lowest published acceptance lengths on chat imply: 3 for DFlash and
+DSpark, and 2 for EAGLE-3."""
+_MUCH_LOWER, _ENOUGH_ROUNDS = 0.6, 20
 
 
 def verdict(overall: Mapping[str, Figures]) -> list[str]:
@@ -17,7 +21,13 @@ def verdict(overall: Mapping[str, Figures]) -> list[str]:
     others = {name: figures for name, figures in overall.items() if name != PLAIN}
     paragraphs = []
     for name, each in others.items():
-        sentences = _speed(name, each), _limit(each), _length(each), _match(each, plain)
+        sentences = (
+            _speed(name, each),
+            _limit(each),
+            _head(each),
+            _length(each),
+            _match(each, plain),
+        )
         paragraphs.append(" ".join(filter(None, sentences)))
     exact = {name: each for name, each in others.items() if each.exact and not each._faulty}
     winners = [name for name, each in exact.items() if _direction(each) > 0]
@@ -65,6 +75,21 @@ def _limit(figures: Figures) -> str:
     return (
         f"A round costs {split.total:.2f} plain steps, and the limit is {term} "
         f"(+{terms[term]:.2f})."
+    )
+
+
+def _head(figures: Figures) -> str:
+    """The first draft token is judged, since its acceptance does not depend on the length."""
+    if not (figures.head and figures.acceptance_by_depth) or figures.rounds < _ENOUGH_ROUNDS:
+        return ""
+    usual = _BLOCK_ACCEPTANCE if figures.head == "block" else _HEAD_ACCEPTANCE
+    if (first := figures.acceptance_by_depth[0]) >= _MUCH_LOWER * usual:
+        return ""
+    return (
+        f"WARNING: only {first:.0%} of the head's first draft tokens were accepted, where heads of "
+        f"its kind reach {usual:.0%} or more. Check that it was trained for this very target, for "
+        "text like these prompts and for the same chat template and thinking mode, and that its "
+        "taps are not off by one layer."
     )
 
 

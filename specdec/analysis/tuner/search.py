@@ -15,7 +15,10 @@ _POPULATION = 40
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """Any of `drafts` may be chained, in their order, and each may have any of `quantize`."""
+    """Any of `drafts` may be chained, in their order, and each may have any of `quantize`.
+
+    A head among them is tried alone, as a chain of each of `lengths`.
+    """
 
     drafts: tuple[str, ...]
     quantize: tuple[str, ...] = ("int8", "int4")

@@ -49,17 +49,9 @@ def survey(
     That pilot run takes turns with a few plain steps. What its rounds cost beyond their passes is
     added to the price of every pass of a draft.
     """
-    check_integer("max_new_tokens", max_new_tokens, 2)
-    check_integer("batch_size", batch_size, 1)
-    if len(workload) > MOST_PROMPTS:
-        raise SpecdecError(
-            f"{len(workload):,} prompts are too many to simulate. Sample at most {MOST_PROMPTS}, "
-            "with limit or per_category."
-        )
+    check_conditions(target, workload, max_new_tokens, batch_size, chat)
     for draft in drafts.values():
         make_decoder(target, DraftModel(draft), None, sampling)
-    for question in workload:
-        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}")
     smallest = min(drafts, key=lambda key: timing.weight_bytes(drafts[key]), default=None)
     pilot = DraftModel(drafts[smallest], length=_PILOT_LENGTH) if drafts else Lookup()
     options: dict[str, Any] = {
@@ -110,6 +102,21 @@ def survey(
         skips,
     )
     return Survey(Simulator(batches, prices), step, cache_bytes)
+
+
+def check_conditions(
+    target: Model, workload: Workload, max_new_tokens: int, batch_size: int, chat: bool
+) -> None:
+    """Refuses bad settings and prompts before anything is timed."""
+    check_integer("max_new_tokens", max_new_tokens, 2)
+    check_integer("batch_size", batch_size, 1)
+    if len(workload) > MOST_PROMPTS:
+        raise SpecdecError(
+            f"{len(workload):,} prompts are too many to simulate. Sample at most {MOST_PROMPTS}, "
+            "with limit or per_category."
+        )
+    for question in workload:
+        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}")
 
 
 def _overhead(

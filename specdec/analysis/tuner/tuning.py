@@ -1,7 +1,6 @@
 """Searches set-ups by simulation, and times the best of them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +10,16 @@ from specdec.analysis.bench.benchmarking import Progress, benchmark
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.report import Report
 from specdec.analysis.bench.workload import Workload
+from specdec.analysis.tuner.head_surveys import survey_head
 from specdec.analysis.tuner.search import Space, evolve
 from specdec.analysis.tuner.simulation import Candidate
 from specdec.analysis.tuner.surveys import Survey, survey
 from specdec.contracts import Model
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.loading import load
+from specdec.methods.head_methods import Loader
 from specdec.methods.setups import Setup
+from specdec.models.heads import Heads
 
 PROMPTS = 6
 
@@ -86,12 +88,23 @@ def tune(
         raise SpecdecError("Name the drafts in the Space, and leave the verifier as it is.")
     plain = dataclasses.replace(setup, method=PLAIN)
     workload = prompts if isinstance(prompts, Workload) else Workload(prompts, limit=PROMPTS)
-    loader = functools.cache(loader)
-    simulator = explore(plain, space, workload, loader, progress).simulator
-    progress("Searching", 0, 1)
-    scores = evolve(
-        space, lambda c: simulator.predict(c).speedup.value, evaluations, setup.seed or 0
-    )
+    loader = Loader(loader)
+    target = plain.load_target(loader)
+    loaded = _forms(plain, space, loader)
+    heads = {form: draft for form, draft in loaded.items() if isinstance(draft, Heads)}
+    models = tuple(name for name in space.drafts if (name, space.quantize[0]) not in heads)
+    scores: dict[Candidate, float] = {}
+    if models or not heads:
+        space = dataclasses.replace(space, drafts=models)
+        simulator = explore(plain, space, workload, loader, progress).simulator
+        progress("Searching", 0, 1)
+        scores = evolve(
+            space, lambda c: simulator.predict(c).speedup.value, evaluations, setup.seed or 0
+        )
+    for form, head in heads.items():
+        found = survey_head(target, head, workload, progress=progress, **conditions(plain))
+        for length in filter(lambda length: length < len(found.drafting), space.lengths):
+            scores[Candidate((form,), (length,))] = found.predict(length).speedup.value
 
     # The best of each kind, since near copies of one set-up would share its error.
     kinds: dict[Any, Candidate] = {}
@@ -101,12 +114,17 @@ def tune(
     chosen = list(kinds.values())[:finalists]
     setups = {spell(each): dataclasses.replace(plain, **_fields(each)) for each in chosen}
     last = chosen[0].drafts[-1:] if chosen else ()
+    if space.nodes and last and last[0] in heads:
+        # A head's trees are not simulated, so the one next in size to its best chain is timed.
+        (length,) = chosen[0].lengths
+        nodes = min((size for size in space.nodes if size > length), default=max(space.nodes))
+        tree = Candidate(last, (min(length, nodes),), nodes)
+        setups[spell(tree)] = dataclasses.replace(plain, **_fields(tree))
     automatic: dict[str, Any] = _fields(Candidate(last)) | {"method": "auto"}
     setups[_spelled(automatic)] = dataclasses.replace(plain, **automatic)
 
-    target = plain.load_target(loader)
     drafters = {
-        name: each.options(target, each.load_drafts(loader))["drafter"]
+        name: each.options(target, each.load_drafts(loader, target))["drafter"]
         for name, each in setups.items()
     }
     report = benchmark(target, drafters, workload, progress=progress, **conditions(plain))
@@ -134,11 +152,15 @@ def explore(
     progress: Progress = lambda *_: None,
 ) -> Survey:
     """Records traces and prices for every form of every draft in `space`."""
+    drafts, target = _forms(setup, space, loader), setup.load_target(loader)
+    return survey(target, drafts, workload, progress=progress, **conditions(setup))
+
+
+def _forms(setup: Setup, space: Space, loader: Callable[..., Model]) -> dict[tuple[str, str], Any]:
+    """Each draft model or head, in each quantization."""
     forms = [(name, kind) for name in space.drafts for kind in space.quantize]
     setups = {form: dataclasses.replace(setup, **_fields(Candidate((form,)))) for form in forms}
-    drafts = {form: each.load_drafts(loader)[0] for form, each in setups.items()}
-    target = setup.load_target(loader)
-    return survey(target, drafts, workload, progress=progress, **conditions(setup))
+    return {form: each.load_drafts(loader)[0] for form, each in setups.items()}
 
 
 def spell(candidate: Candidate) -> str:

@@ -1,5 +1,7 @@
 """Choosing the drafter from measurements."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -7,36 +9,54 @@ from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
 from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.adaptive.gating import Gated, best_speedup
+from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.lengths import CostAware
 from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.drafters.draft_tree import DraftTree
+from specdec.drafters.loading import draft_of, drafter_for
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 from specdec.errors import check_integer
+from specdec.models.heads import Heads
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15)
 _MAX_DRAFT_COST = 0.5
 """The most plain decoding steps that drafting and verifying one token may cost. A slower draft
 model hardly ever gives a speed-up."""
+_HEAD_ACCEPTANCE = 0.7
+"""A head is left out if it would not pay even at this acceptance rate."""
 
 
 def auto(
-    target: Model, draft: Model | None = None, *, batch_size: int = 1, costs: Costs | None = None
+    target: Model,
+    draft: Model | Heads | Drafter | None = None,
+    *,
+    batch_size: int = 1,
+    costs: Costs | None = None,
 ) -> Drafter:
     """The fastest exact combination for this device and batch size. `repr` shows the choice.
 
     It times a few passes, unless given `costs`. The result merges lookup with the draft's tree,
     or else with recycling, and decides in every round how much of that is worth verifying.
+
+    `draft` is a model, a head, or the drafter that `drafters.load` gave for either. For a head,
+    `costs.draft_step` is the cost of a whole round's drafting.
     """
     check_plugin("target", target, Model, "specdec.load(name)")
     check_integer("batch_size", batch_size, 1)
-    if draft is not None:
-        check_plugin("draft", draft, Model, "specdec.load(name)")
-        check_same_tokenizer(draft, target)
+    draft = draft_of(draft)
+    model = None if isinstance(draft, Heads) else draft
+    if isinstance(draft, Heads):
+        draft.check(target)
+    elif model is not None:
+        check_plugin("draft", model, Model, "specdec.load(name)")
+        check_same_tokenizer(model, target)
+    is_timed = costs is None
     if costs is None:
-        costs = Costs.measure(target, draft, batch_size=batch_size)
+        costs = Costs.measure(target, model, batch_size=batch_size)
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
     widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1), batch_size))
     if target.skips_dead_tokens:
@@ -51,9 +71,20 @@ def auto(
     if not target.skips_dead_tokens:
         costs = Costs(jnp.full(nodes + 1, widths[nodes]), costs.draft_step)
     lookup = Lookup(length=nodes, matches=2)
-    if draft is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
+    if isinstance(draft, Heads):
+        head = drafter_for(draft, nodes=nodes)
+        if head.length > nodes:  # type: ignore[attr-defined]
+            head = drafter_for(draft, nodes=nodes, length=nodes)
+        if is_timed:
+            (step,) = drafting_costs(target, [head], batch_size)[1]
+            costs = dataclasses.replace(costs, draft_step=step)
+        if best_speedup(jnp.array([_HEAD_ACCEPTANCE]), head.depth, costs, batch_size)[0] > 1:
+            # Elsewhere a paused head would take its time all the same.
+            head = Gated(head, costs) if target.skips_dead_tokens else head
+            return Fallback([lookup, head], nodes, costs, enough=6.0)
+    if model is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
         return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
-    tree = DraftTree(draft, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
+    tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
     return Fallback([lookup, tree], nodes, costs, enough=6.0)
