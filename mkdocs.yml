@@ -30,6 +30,7 @@ nav:
       - early-exit.md
   - Extending specdec:
       - drafters.md
+      - learned-drafter.md
       - verifiers.md
       - own-model.md
       - plugins.md

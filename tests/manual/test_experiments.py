@@ -262,3 +262,10 @@ def test_accelerator():
     assert numbers(r"^ +(\d+) tokens .* x that limit", printed) == [1, 4]
     inside, outside = numbers(r"([\d.]+) ms per round", printed)
     assert inside > 0 and outside > 0
+
+
+def test_heads():
+    shown = quick("heads")
+    # A random head is seldom accepted, and the comparison must say so.
+    assert numbers(r"Acceptance length: ([\d.]+)", shown)[0] < 2 and "MUCH LOWER" in shown
+    assert "ESTIMATED speed-up" in shown
