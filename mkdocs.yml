@@ -21,6 +21,7 @@ nav:
       - flags.md
       - models.md
       - heads.md
+      - chat.md
       - prompt-files.md
       - corpus.md
       - benchmarking.md

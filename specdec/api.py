@@ -1,9 +1,10 @@
 """Text in, text out."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 from specdec.contracts import Drafter, Model, Sampling, Verifier
+from specdec.decoding.notices import Tally
 from specdec.results import Piece
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.inputs import Prompt
@@ -15,28 +16,34 @@ def generate(
     *,
     drafter: Drafter | None = None,
     verifier: Verifier | None = None,
-    sampling: Sampling | None = None,
+    sampling: Sampling | Literal["checkpoint"] | None = None,
     max_new_tokens: int = scheduling.DEFAULT_TOKENS,
     seed: int | Sequence[int] | None = None,
     stop: str | Sequence[str] | None = None,
     eos_ids: Sequence[int] | None = None,
     chat: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+    skip_special_tokens: bool = True,
     batch_size: int | None = None,
 ) -> Any:
     """Answers one prompt with a `Result`, or a list of prompts with a list of them.
 
     Args:
         target: The model whose output is wanted.
-        prompts: A prompt is a string, a list of token ids or a list of chat messages.
+        prompts: A prompt is a string, a list of token ids or a list of chat messages. A last
+            message of the assistant is continued.
         drafter: One of `specdec.drafters`. None decodes without speculation.
         verifier: One of `specdec.verifiers`. By default `Match()`, with which every drafter gives
             the tokens of plain decoding.
-        sampling: By default, greedy.
+        sampling: By default, greedy. "checkpoint" takes the settings in generation_config.json.
         max_new_tokens: The limit for each answer.
         seed: One for each prompt, or one from which theirs are derived. By default, a fresh one.
-        stop: Strings that end an answer.
-        eos_ids: By default, the checkpoint's. `()` never stops early.
-        chat: Whether strings get the model's chat template, if it has one.
+        stop: Strings that end an answer. They may contain special tokens.
+        eos_ids: By default, the checkpoint's, and its end of a turn. `()` never stops early.
+        chat: Whether strings get the model's chat template, if it has one. Only a string without
+            it can spell special tokens.
+        chat_options: Variables of the chat template, such as `tools` and `enable_thinking`.
+        skip_special_tokens: False keeps them in the text, but for the EOS.
         batch_size: Rows decoded together. By default, up to 8.
 
     Raises:
@@ -54,9 +61,14 @@ def generate(
         stop=stop,
         eos_ids=eos_ids,
         chat=chat,
+        chat_options=chat_options,
+        skip_special_tokens=skip_special_tokens,
         batch_size=batch_size,
     )
-    results = [result for job in batches for result in job.run()]
+    results, tally = [], Tally(len(listed))
+    for job in batches:
+        results += job.run()
+        tally.add(len(results) - tally.done)
     return results[0] if single else results
 
 
@@ -70,15 +82,7 @@ def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Piece]:
 
 def _pieces(job: scheduling.Job) -> Iterator[Piece]:
     job.start()
-    shown, count = 0, 0
     while not job.finished:
+        count = job.length(0)
         job.advance(1)
-        tokens, accepted = job.tokens(0), job.from_drafter(0)
-        for index in range(count, len(tokens) - job.finished):
-            text = job.text_so_far(0, index + 1)[shown:]
-            shown += len(text)
-            yield Piece(text, tokens[index], accepted[index])
-        count = len(tokens)
-    result = job.results()[0]
-    token, from_drafter = (tokens[-1], accepted[-1]) if tokens else (None, False)
-    yield Piece(result.text[shown:], token, from_drafter, result)
+        yield from job.pieces(0, count)

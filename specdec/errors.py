@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,6 +33,12 @@ def check_switch(name: str, value: object) -> None:
     """Refuses anything but True and False, since a string such as "false" would count as true."""
     if not isinstance(value, bool | np.bool_):
         raise SpecdecError(f"{name} must be True or False, not {value!r:.60}.")
+
+
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    """Refuses anything but an instance of `kind`, which the message calls `wanted`."""
+    if not isinstance(value, kind):
+        raise SpecdecError(f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
 def set_number(record: object, name: str, low: float, high: float = math.inf) -> None:

@@ -1,16 +1,14 @@
-"""What `generate` and `stream` return, and how tokens become its text."""
+"""What `generate` and `stream` return."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from specdec.contracts import TextCodec
 from specdec.decoding.statistics import Stats
 from specdec.io import markup
+from specdec.io.detokenizer import Detokenizer
 
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT_TOKENS = 8
 RESULT_VERSION = 1
 
 
@@ -19,8 +17,8 @@ class Result:
     """One answer. A notebook shows its tokens coloured by where they came from.
 
     Attributes:
-        text: Without the EOS or the stop string. Empty if the model has no tokenizer. Special
-            tokens, and ids that the tokenizer lacks, give no text but stay in `tokens`.
+        text: Without the EOS or the stop string. Empty if the model has no tokenizer. Ids that
+            the tokenizer lacks give no text, and by default neither do special tokens.
         tokens: The new ids, up to and including the EOS or the one that completes a stop string.
         prompt_tokens: The prompt's ids, chat template included.
         logprobs: The target's log-probability of each token, before any logits processor.
@@ -76,16 +74,25 @@ class Result:
         if self._codec is None:
             pairs = zip(tokens, accepted, strict=True)
             return [markup.Span(f" {token} ", [token], [flag]) for token, flag in pairs]
-        spans, before, first, shown = [], list(self.prompt_tokens), 0, 0
-        for end in range(1, len(tokens) + 1):
-            own, is_last = tokens[first:end], end == len(tokens)
-            added = Transcript(self._codec, before, ()).text(own)
-            if is_last or not added.endswith(_BROKEN):
-                text = self.text[shown : None if is_last else shown + len(added)]
-                spans.append(markup.Span(text, own, accepted[first:end]))
-                first, shown = end, shown + len(text)
-                before += own
+        ends = self._character_ends(skip_special_tokens=True)
+        if not "".join(ends.values()).startswith(self.text):
+            ends = self._character_ends(skip_special_tokens=False)
+        spans, first, shown = [], 0, 0
+        for end, added in ends.items():
+            text = self.text[shown : None if end == len(tokens) else shown + len(added)]
+            spans.append(markup.Span(text, tokens[first:end], accepted[first:end]))
+            first, shown = end, shown + len(text)
         return spans
+
+    def _character_ends(self, *, skip_special_tokens: bool) -> dict[int, str]:
+        """The counts of tokens at which a character ends, each with the text since the last."""
+        detokenizer = Detokenizer(self._codec, self.prompt_tokens, skip_special_tokens)
+        ends, text = {}, ""
+        for count, token in enumerate(self.tokens, 1):
+            text += detokenizer.add(token)
+            if not (rest := detokenizer.unfinished()) or count == len(self.tokens):
+                ends[count], text = text + rest, ""
+        return ends
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,52 +116,6 @@ def spelled(tokenizer: TextCodec | None, before: Sequence[int], token: int) -> s
     """The text that one token adds. Its id stands for no text, or for part of a character."""
     if tokenizer is None:
         return str(token)
-    text = Transcript(tokenizer, before, ()).text([token])
-    whole = text.rstrip(_BROKEN)
-    return text if text and text == whole else whole + markup.by_id([token])
-
-
-class Transcript:
-    """The text of an answer, and where its stop strings end it."""
-
-    def __init__(
-        self, tokenizer: TextCodec | None, prompt: Sequence[int], stops: tuple[str, ...]
-    ) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
-        # Decoding after the prompt's end keeps the space that some tokenizers drop at a start.
-        size = _CONTEXT_TOKENS
-        longest = min(len(prompt), _CONTEXT_TOKENS**2)
-        while size < longest and self._decode(prompt[-size:])[:1] in ("", _BROKEN):
-            size += 1
-        self._context = list(prompt[-size:])
-        self._before = self._decode(self._context)
-        self._searched = 0
-
-    def text(self, tokens: Sequence[int]) -> str:
-        """The text up to the first stop string."""
-        text = self._whole(tokens)
-        return text[: min((text.index(stop) for stop in self._stops if stop in text), default=None)]
-
-    def certain(self, tokens: Sequence[int]) -> str:
-        """The part of the text that no later token can change."""
-        text = self._whole(tokens).rstrip(_BROKEN)
-        begun = [n for stop in self._stops for n in range(len(stop)) if text.endswith(stop[:n])]
-        return text[: len(text) - max(begun, default=0)]
-
-    def stop_length(self, tokens: Sequence[int]) -> int | None:
-        """The fewest tokens that contain a stop string, if any do. `tokens` may only grow."""
-        # Every prefix is tried, since a later, unfinished character can hide an earlier one.
-        lengths = range(self._searched + 1, len(tokens) + 1) if self._stops else ()
-        self._searched = len(tokens)
-        return next((n for n in lengths if self._has_stop(tokens[:n])), None)
-
-    def _has_stop(self, tokens: Sequence[int]) -> bool:
-        text = self._whole(tokens)
-        return any(stop in text for stop in self._stops)
-
-    def _whole(self, tokens: Sequence[int]) -> str:
-        text = self._decode([*self._context, *tokens])
-        return text[len(os.path.commonprefix([text, self._before])) :]  # noqa: RUF071
-
-    def _decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens) if self._tokenizer else ""
+    detokenizer = Detokenizer(tokenizer, before)
+    text = detokenizer.add(token)
+    return text if text and not detokenizer.unfinished() else text + markup.by_id([token])

@@ -12,8 +12,8 @@ import tokenizers
 import specdec
 from specdec import Sampling, SpecdecError, drafters
 from specdec.contracts import ModelInfo
-from specdec.decoding import loop
 from specdec.io.tokenizer import Tokenizer
+from specdec.runtime import slices
 from specdec.testing import TableModel
 from tests.checkpoints import write_tokenizer
 from tests.scripts import run
@@ -72,10 +72,13 @@ def test_a_stop_string_is_found_though_an_unfinished_character_follows_it():
     assert (result.text, len(result.tokens), result.finish_reason) == ("", 2, "stop")
 
 
-def test_a_special_token_is_no_stop_string(tmp_path):
-    model = reciter([5], Tokenizer.from_folder(write_tokenizer(tmp_path)))
-    with pytest.raises(SpecdecError, match=r"special token.*eos_ids=\[2\]"):
-        run(model, "Hi", stop="</s>")
+def test_special_tokens_can_stop_an_answer_or_stay_in_its_text(tmp_path):
+    tokenizer = Tokenizer.from_folder(write_tokenizer(tmp_path))
+    model, prompt = reciter(tokenizer.encode("<s>b</s>c", special_tokens=False), tokenizer), [9, 9]
+    kept = run(model, prompt, skip_special_tokens=False, max_new_tokens=4)
+    assert [span.text for span in kept._spans()] == ["<s>", "b", "</s>", "c"]
+    stopped = run(model, prompt, stop="</s>c")
+    assert (stopped.text, stopped.tokens, stopped.finish_reason) == ("b", kept.tokens, "stop")
 
 
 def test_rows_stop_on_their_own_and_the_prompt_stops_nothing():
@@ -163,14 +166,18 @@ def test_prompts_come_in_every_form():
         ("Hi", {"stop": ""}, "stop"),
         ("Hi", {"eos_ids": 3}, "eos_ids"),
         ("Hi", {"eos_ids": [999]}, "eos_ids"),
+        ("Hi", {"chat": "false"}, "True or False"),
+        ([5], {"chat": {}}, "True or False"),
+        ("Hi", {"skip_special_tokens": "no"}, "True or False"),
+        ("Hi", {"chat_options": {"tools": []}}, "reciter has none"),
+        ("Hi", {"sampling": "checkpoint"}, "no sampling settings"),
         ("Hi", {"drafter": MODEL}, "DraftModel"),
         ("Hi", {"verifier": specdec.verifiers.Rejection}, "the class Rejection"),
         ("Hi", {"sampling": {"temperature": 1}}, "Sampling"),
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(prompt, options, message, monkeypatch):
-    monkeypatch.delattr(loop, "run")
-    monkeypatch.delattr(loop, "start")
+    monkeypatch.delattr(slices, "start")
     for call in (specdec.generate, specdec.stream)[: 1 if prompt == ["Hi", []] else 2]:
         with pytest.raises(SpecdecError, match=message):
             call(MODEL, prompt, **options)
@@ -205,3 +212,23 @@ assert not flags.FLAGS.is_parsed() and "target" not in flags.FLAGS
     command = [sys.executable, "-c", program, "-f", "kernel.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "[[1, 2], [1, 2]]\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: specdec.decode(MODEL, "Hi", max_new_tokens=1), "tokens must be integers"),
+        (lambda: specdec.decode(MODEL, [[1], [1, 2]], max_new_tokens=1), "one length"),
+        (lambda: specdec.decode(MODEL, [[1]], max_new_tokens=None), "max_new_tokens"),
+        (lambda: specdec.decode(MODEL, [[1]], max_new_tokens=1, seeds=["a"]), "seeds"),
+        (lambda: specdec.stream(MODEL, "Hi", temperature=1), "no option 'temperature'"),
+        (lambda: specdec.rounds(MODEL, "Hi", eager="no"), "eager"),
+        (lambda: specdec.load("name", replicate="no"), "replicate"),
+        (lambda: specdec.cache_compilations(3), "a path"),
+        (lambda: drafters.Costs("fast"), "pass times"),
+        (lambda: specdec.testing.check_drafter("lookup"), "a Drafter"),
+    ],
+)
+def test_a_wrong_type_is_named(call, message):
+    with pytest.raises(SpecdecError, match=message):
+        call()

@@ -53,7 +53,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         options.note(f"Method {name}: {registry.describe_method(parts)}")
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = conditions(baseline)
+        settings = conditions(baseline, target)
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
 

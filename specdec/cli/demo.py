@@ -18,7 +18,6 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.methods.registry import describe_method, find_method
 from specdec.methods.setups import Setup
-from specdec.runtime import inputs
 from specdec.runtime.side_by_side import Race, Side
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -42,7 +41,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         raise SpecdecError("The demo needs max_new_tokens of at least 1.")
     options.note(f"Loading {' and '.join([setup.target, *setup.draft])}")
     target = setup.load_target()
-    tokens, drafts = inputs.encode(target, prompt, setup.chat), setup.load_drafts(target=target)
+    tokens, drafts = setup.encode(target, prompt), setup.load_drafts(target=target)
 
     console = Console(highlight=False)
     with console.status("Measuring and compiling"):

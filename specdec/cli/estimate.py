@@ -22,5 +22,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     target = setup.load_target()
     (draft,) = setup.load_drafts(target=target)
     with measuring.progress() as progress:
-        found = estimation.estimate(target, draft, workload, progress=progress, **conditions(setup))
+        found = estimation.estimate(
+            target, draft, workload, progress=progress, **conditions(setup, target)
+        )
     print(found)

@@ -16,6 +16,7 @@ from absl import flags
 import specdec
 from specdec.cli import options
 from specdec.contracts import Model
+from specdec.decoding.notices import Tally
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.io.prompts import read_prompts
@@ -44,28 +45,29 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     first = list(itertools.islice(prompts, 1))
     target = setup.load_target()
     encoded = (
-        inputs.encode(target, prompt, setup.chat, label)
-        for label, prompt in itertools.chain(first, prompts)
+        setup.encode(target, prompt, label) for label, prompt in itertools.chain(first, prompts)
     )
     batch = list(itertools.islice(encoded, setup.batch_size))
     settings = setup.options(target, setup.load_drafts(target=target))
     options.note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
     options.note(f"Method {setup.method}: {describe_method(settings)}")
+    if setup.sampling:
+        options.note(f"From the checkpoint: {settings['sampling']}")
     target = settings.pop("target", target)
 
     if values["prompts"].value is None and not values["json"].value:
         _summarize(_stream(target, batch[0], settings), setup)
         return
-    seed, done = inputs.seeds_for(setup.seed, 1)[0], 0
+    seed, tally = inputs.seeds_for(setup.seed, 1)[0], Tally()
     while batch:
-        settings["seed"] = inputs.seeds_for(seed, len(batch), done)
+        settings["seed"] = inputs.seeds_for(seed, len(batch), tally.done)
         for result in specdec.generate(target, batch, **settings):
             if values["json"].value:
                 print(json.dumps(result.to_dict()), flush=True)
             else:
                 print(_shown(result.text), end="\n\n", flush=True)
                 _summarize(result, setup)
-        done += len(batch)
+        tally.add(len(batch))
         batch = list(itertools.islice(encoded, setup.batch_size))
 
 
@@ -103,7 +105,7 @@ def _summarize(result: Result, setup: Setup) -> None:
         f"{stats.accepted} of {stats.drafted} draft tokens accepted",
         f"ended by {result.finish_reason}",
     ]
-    if setup.temperature > 0:
+    if setup.temperature > 0 or setup.sampling:
         parts.append(f"seed {result.seed}")
     if not result.exact:
         parts.append("LOSSY: this is not the target's own output")

@@ -10,7 +10,8 @@ from typing import Any
 import jax
 from absl import flags
 
-from specdec.cli import options, streams
+from specdec.cli import options, streams, waiting
+from specdec.decoding import compiling
 from specdec.errors import SpecdecError
 from specdec.io.compilation import cache_compilations
 from specdec.methods import plugins
@@ -96,14 +97,18 @@ def run() -> None:
     """The console script."""
     warnings.formatwarning = lambda message, *_, **__: f"specdec: {message}\n"
     streams.open_closed()
+    waiting.show_notices()
     if sys.argv[1:2] == ["train"]:
         sys.stderr = streams.MainThreadOnly(sys.stderr)
     if sys.stdout is not None:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cache_compilations()
+    if sys.argv[1:2] in (["generate"], ["demo"], ["estimate"]):
+        waiting.exit_soon_after_interrupt()
     try:
-        sys.exit(main(sys.argv[1:]))
+        with compiling.announced():
+            sys.exit(main(sys.argv[1:]))
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(waiting.INTERRUPTED)
     finally:
         streams.write_error("")  # A warning that could not be written would change the status.

@@ -10,7 +10,7 @@ from absl import flags
 from specdec.cli import streams
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods.setups import FIELDS, TYPES, read_config
+from specdec.methods.setups import FIELDS, LISTS, TYPES, read_config
 
 _DEFINERS: dict[str, Any] = {
     "text": flags.DEFINE_string,
@@ -34,7 +34,7 @@ def define_setup(values: flags.FlagValues, without: Collection[str] = (), **defa
         if name not in without:
             default = defaults.get(name, None if field.default == () else field.default)
             # A stop string may hold a comma, so its flag is repeated instead.
-            kind = "texts" if name == "stop" else "list" if field.default == () else None
+            kind = "texts" if name == "stop" else "list" if name in LISTS else None
             define(values, kind or _KINDS[TYPES[name]], name, field.metadata["help"], default)
 
 
@@ -43,7 +43,7 @@ def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
     names = [name for name in FIELDS if name in values]
     config = {} if values["config"].value is None else read_config(values["config"].value)
     given: dict[str, Any] = {name: values[name].value for name in names if values[name].present}
-    for name in given.keys() & {"length", "exit_layers"}:
+    for name in given.keys() & {"length", "exit_layers", "eos_ids"}:
         if not all(size.isdecimal() for size in given[name]):
             raise SpecdecError(f"--{name} takes whole numbers, not {','.join(given[name])!r}.")
         given[name] = [int(size) for size in given[name]]

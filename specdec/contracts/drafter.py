@@ -142,6 +142,23 @@ class Drafter(abc.ABC):
         """
         return None
 
+    def read_prompt(self, state: State, context: Context, stop: Int[Array, ""]) -> State:
+        """Does the slow part of `init`, such as a draft model's prefill, in parts.
+
+        It is called after `init`, with a rising `stop` that at last covers every prompt. Ctrl-C is
+        heard between the calls. A drafter that wraps this one may never call it, so `propose` must
+        catch up by itself.
+
+        Args:
+            state: What `init` or the last call returned.
+            context: As for `init`, but without `taps`.
+            stop: The position before which to read.
+
+        Returns:
+            A state of the same structure. By default, it is unchanged.
+        """
+        return state
+
     @abc.abstractmethod
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         """Drafts the tokens that may follow the history, at the start of each round.

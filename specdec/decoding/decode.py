@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from specdec.contracts import Drafter, History, Model, Sampling, Verifier
+from specdec.decoding import compiling
 from specdec.decoding.loop import Decoded, Decoder, Request
 from specdec.decoding.parallel import run_anywhere
 from specdec.decoding.rounds import Plain
@@ -41,7 +43,8 @@ def make_decoder(
             "Set `exact = True` in the class if specdec.testing.check_verifier passes, else False.",
             stacklevel=2,
         )
-    if not isinstance(eos_ids, Sequence | np.ndarray | set | frozenset):
+    eos_ids = eos_ids.tolist() if isinstance(eos_ids, np.ndarray) else eos_ids
+    if isinstance(eos_ids, str | bytes) or not isinstance(eos_ids, Sequence | set | frozenset):
         raise SpecdecError(f"eos_ids must be a list of token ids, not {eos_ids!r:.60}.")
     for token in eos_ids:
         check_integer("An id in eos_ids", token, 0, target.vocab_size - 1)
@@ -58,6 +61,20 @@ def check_plugin(name: str, value: object, kind: type, example: str) -> None:
         raise SpecdecError(
             f"{type(value).__name__} is no pytree. Decorate it with @specdec.pytree."
         )
+
+
+def _integers(name: str, values: Any) -> Any:
+    """`values` as an array. Lists may hold traced values."""
+    array = values
+    if not isinstance(values, jax.Array):
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves([values]))
+        try:
+            array = jnp.asarray(values) if is_traced else np.asarray(values)
+        except (TypeError, ValueError):
+            raise SpecdecError(f"{name} must have rows of one length. Pad them.") from None
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise SpecdecError(f"{name} must be integers, not {values!r:.60}.")
+    return array
 
 
 def decode(
@@ -91,7 +108,7 @@ def decode(
         capacity: Room for prompt and answer. Needed only when `max_new_tokens` is traced.
     """
     decoder = make_decoder(target, drafter, verifier, sampling, eos_ids)
-    prompts = jnp.asarray(tokens)
+    prompts = jnp.asarray(_integers("tokens", tokens))
     if prompts.ndim != 2 or 0 in prompts.shape or not jnp.issubdtype(prompts.dtype, jnp.integer):
         raise SpecdecError(
             f"tokens must be integers of shape [batch, length], not {prompts.dtype}{prompts.shape}."
@@ -99,6 +116,7 @@ def decode(
     batch, width = prompts.shape
 
     def per_row(name: str, values: ArrayLike, dtype: type) -> jax.Array:
+        values = _integers(name, values)
         if np.shape(values) not in ((), (batch,)):
             raise SpecdecError(f"{name} must have shape ({batch},), not {np.shape(values)}.")
         return jnp.broadcast_to(jnp.asarray(values, dtype), (batch,))
@@ -115,8 +133,10 @@ def decode(
         jnp.pad(prompts, ((0, 0), (0, capacity - width))),
         jnp.clip(per_row("lengths", width if lengths is None else lengths, jnp.int32), 0, width),
     )
-    if isinstance(seeds, int | list | tuple | np.ndarray):
+    if isinstance(seeds, int | list | tuple | np.ndarray) and np.size(_integers("seeds", seeds)):
         for extreme in (np.min(seeds), np.max(seeds)):
             check_integer("A seed of decode", extreme, 0, 2**32 - 1)
     seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
-    return run_anywhere(decoder, Request(history, budgets, seeds))
+    compiling.make_room()
+    with compiling.announced():
+        return run_anywhere(decoder, Request(history, budgets, seeds))

@@ -67,7 +67,7 @@ def join_hosts(
 
 def from_first_host(models: Any, values: np.ndarray) -> np.ndarray:
     """Process 0's `values` if the models span several hosts: seeds and timings must agree."""
-    if not _spans_hosts(models):
+    if not spans_hosts(models):
         return values
     # As bytes, since JAX would narrow 64-bit numbers.
     shared = multihost_utils.broadcast_one_to_all(values.reshape(-1).view(np.uint8))
@@ -76,7 +76,7 @@ def from_first_host(models: Any, values: np.ndarray) -> np.ndarray:
 
 def check_same_on_hosts(decoder: Decoder, request: Any) -> None:
     """Hosts that differ in these would wait for each other forever, or mix answers."""
-    if not _spans_hosts(decoder):
+    if not spans_hosts(decoder):
         return
     summary = ascii((_settings(decoder), request)).encode()
     digest = np.frombuffer(hashlib.sha256(summary).digest(), np.uint8)
@@ -96,6 +96,6 @@ def _settings(decoder: Decoder) -> list[Any]:
     ]
 
 
-def _spans_hosts(models: Any) -> bool:
+def spans_hosts(models: Any) -> bool:
     mesh = mesh_of(models) if jax.process_count() > 1 else None
     return isinstance(mesh, Mesh) and mesh.is_multi_process

@@ -26,7 +26,7 @@ from specdec.contracts import (
     Verifier,
 )
 from specdec.contracts.trees import with_root
-from specdec.decoding.prefill import chunk_size, prefill
+from specdec.decoding.prefill import Prefiller, chunk_size
 from specdec.decoding.rounds import RoundResult, run_round
 from specdec.decoding.statistics import log_entries
 from specdec.decoding.stopping import Finish, cut
@@ -95,19 +95,29 @@ class Decoder:
     sampling: Sampling
     eos_ids: Int[Array, " E"]
 
+    def prefiller(self, capacity: int) -> Prefiller:
+        # The tentative slots hold either a chunk of the prompt, or the root and a proposal.
+        slots = max(chunk_size(capacity), self.drafter.slots + 1)
+        return Prefiller(self.target, slots, tuple(self.drafter.taps))
+
     def start(self, request: Request) -> LoopState:
         """Prefills the prompts and initializes the drafter."""
+        prompts, capacity = request.prompts, request.prompts.tokens.shape[1]
+        prefiller = self.prefiller(capacity)
+        read = prefiller.read(prefiller.allocate(prompts), prompts, request.budgets, capacity)
+        return self.read_prompt(self.begin(request, read.cache, read.taps), capacity)
+
+    def begin(self, request: Request, cache: Cache, taps: tuple[Array, ...]) -> LoopState:
+        """The state after the target's prefill, with a drafter that has yet to read the prompts."""
         history = request.prompts
         batch, capacity = history.tokens.shape
         zeros = jnp.zeros(batch, jnp.int32)
-        # The tentative slots hold either a chunk of the prompt, or the root and a proposal.
-        slots = max(chunk_size(capacity), self.drafter.slots + 1)
         state = LoopState(
             history=history,
             prompt_length=history.length,
             budgets=request.budgets,
             noise=Noise.from_seeds(request.seeds, self.verifier.shares_noise),
-            cache=self.target.init_cache(batch, capacity, slots),
+            cache=cache,
             drafter=None,
             finish=zeros,
             rounds=zeros,
@@ -115,15 +125,16 @@ class Decoder:
             log=jnp.zeros((batch, capacity, 4), jnp.int32),
         )
         state = self._finish_full_rows(state)
-        # Prefill leaves out the prompt's last token, which is the first round's root.
-        stop = jnp.where(state.finish == Finish.RUNNING, history.length - 1, 0)
-        cache, taps = prefill(self.target, state.cache, history, zeros, stop, self.drafter.taps)
-        state = dataclasses.replace(state, cache=cache)
         context = dataclasses.replace(self._context(state), taps=taps)
         # A weakly typed leaf would lose that type in the first slice, and the second slice would
         # compile again.
         drafter_state = jax.tree.map(_firmly_typed, self.drafter.init(context))
         return dataclasses.replace(state, drafter=drafter_state)
+
+    def read_prompt(self, state: LoopState, stop: int | Array) -> LoopState:
+        """Lets the drafter read the prompts up to position `stop`."""
+        read = self.drafter.read_prompt(state.drafter, self._context(state), jnp.asarray(stop))
+        return dataclasses.replace(state, drafter=read)
 
     def round(self, state: LoopState) -> tuple[LoopState, RoundResult]:
         """Proposes, scores, verifies and commits once."""

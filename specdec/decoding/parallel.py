@@ -63,10 +63,10 @@ def run(decoder: Decoder, request: Request) -> Decoded:
     mesh, batch = _mesh(decoder), len(request.budgets)
     idle = -batch % mesh.shape[DATA]
     request = jax.tree.map(lambda x: jnp.pad(x, [(0, idle)] + [(0, 0)] * (x.ndim - 1)), request)
-    if _in_step(mesh):
+    if in_step(mesh):
         decoded = loop.run(decoder, _by_rows(request, batch + idle, mesh))
     else:
-        decoded = _by_shard(loop.run, decoder, request)
+        decoded = _by_shard(loop.run, decoder, request, mesh)
     return jax.tree.map(lambda x: x[:batch], _gathered(decoded, mesh))
 
 
@@ -74,9 +74,9 @@ def run(decoder: Decoder, request: Request) -> Decoded:
 def start(decoder: Decoder, request: Request) -> LoopState:
     """Shards with loops of their own stack their states, since a drafter's need not have rows."""
     mesh, batch = _mesh(decoder), len(request.budgets)
-    if _in_step(mesh):
+    if in_step(mesh):
         return _by_rows(loop.start(decoder, _by_rows(request, batch, mesh)), batch, mesh)
-    return _by_shard(lambda *inputs: _stacked(loop.start(*inputs)), decoder, request)
+    return _by_shard(lambda *inputs: _stacked(loop.start(*inputs)), decoder, request, mesh)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -87,12 +87,38 @@ def advance(decoder: Decoder, state: LoopState, rounds: int) -> tuple[LoopState,
         return _stacked(state), decoder.answers(state)
 
     mesh = _mesh(decoder)
-    if _in_step(mesh):
+    if in_step(mesh):
         state = _by_rows(decoder.advance(state, rounds), len(state.finish), mesh)
         decoded = decoder.answers(state)
     else:
-        state, decoded = _by_shard(advance_shard, (decoder, rounds), state)
+        state, decoded = _by_shard(advance_shard, (decoder, rounds), state, mesh)
     return state, _gathered(decoded, mesh)
+
+
+def step(
+    function: Callable[..., Any], shared: Any, request: Request, *states: Any, mesh: Any
+) -> Any:
+    """Compiles and runs `function(shared, request, *states)`, on a mesh or on one device.
+
+    The first state is donated. The states and the result are laid out like the result of `start`.
+    """
+    return _step(function, mesh, shared, request, *states)
+
+
+# Unused weights are kept, so that the result lies where they do.
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4, keep_unused=True)
+def _step(
+    function: Callable[..., Any], mesh: Any, shared: Any, request: Request, *states: Any
+) -> Any:
+    def on_shard(shared: Any, rows: tuple[Request, Any]) -> Any:
+        return _stacked(function(shared, rows[0], *jax.tree.map(lambda x: x[0], rows[1])))
+
+    if mesh is None:
+        return function(shared, request, *states)
+    batch = len(request.budgets)
+    if in_step(mesh):
+        return _by_rows(function(shared, _by_rows(request, batch, mesh), *states), batch, mesh)
+    return _by_shard(on_shard, shared, (request, states), mesh)
 
 
 def with_finish(state: LoopState, finish: np.ndarray) -> LoopState:
@@ -107,8 +133,9 @@ def _mesh(tree: Any) -> Any:
     return mesh
 
 
-def _in_step(mesh: Any) -> bool:
-    return mesh.shape[MODEL] > 1
+def in_step(mesh: Any) -> bool:
+    """Whether all devices take one path, which they must if layers are split among them."""
+    return mesh is not None and mesh.shape[MODEL] > 1
 
 
 def _by_rows(tree: Any, batch: int, mesh: Any) -> Any:
@@ -123,9 +150,9 @@ def _by_rows(tree: Any, batch: int, mesh: Any) -> Any:
     return jax.tree.map(deal, tree)
 
 
-def _by_shard(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+def _by_shard(function: Callable[[Any, Any], Any], shared: Any, rows: Any, mesh: Any) -> Any:
     specs: Any = {"in_specs": (_EVERYWHERE, _ROWS), "out_specs": _ROWS}
-    return jax.shard_map(function, mesh=_mesh(shared), check_vma=False, **specs)(shared, rows)
+    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(shared, rows)
 
 
 def _stacked(state: LoopState) -> LoopState:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from specdec.contracts import Cache, History, Model, Nodes
 from specdec.ops.rows import write_rows
+from specdec.pytrees import pytree, static
 
 CHUNK = 128
 """Tokens in one pass: enough to hide reading the weights, and few enough to keep memory linear."""
@@ -25,21 +26,17 @@ def prefill(
     start: Int[Array, " B"],
     stop: Int[Array, " B"],
     taps: tuple[int, ...] = (),
+    kept: tuple[Array, ...] | None = None,
 ) -> tuple[Cache, tuple[Array, ...]]:
     """Commits `history[start:stop]` to a cache that holds the tokens before `start`.
 
-    Also returns the tapped hidden states, by position. The logits go unused, so XLA drops the head.
+    Also returns the tapped hidden states, by position, added to those `kept` from before `start`.
+    The logits go unused, so XLA drops the head.
     """
-    batch, capacity = history.tokens.shape
-
-    def chunk(done: Array) -> Nodes:
-        tokens = jnp.clip(history.window(done, chunk_size(capacity)), 0, model.vocab_size - 1)
-        nodes = Nodes.chain(tokens, done, jnp.clip(stop - done, 0, tokens.shape[1]))
-        return dataclasses.replace(nodes, is_prompt=True)
 
     def read(carry: tuple[Array, Cache, tuple[Array, ...]]) -> tuple[Array, Cache, tuple]:
         done, cache, kept = carry
-        nodes = chunk(done)
+        nodes = _chunk(model, history, done, stop)
         scores, cache = model.extend(cache, nodes, taps)
         kept = tuple(
             write_rows(buffer, done, new, nodes.count)
@@ -47,7 +44,62 @@ def prefill(
         )
         return done + nodes.count, model.commit(cache, nodes.count), kept
 
-    shapes = jax.eval_shape(lambda: model.extend(cache, chunk(start), taps)[0].taps) if taps else ()
-    empty = tuple(jnp.zeros((batch, capacity, tap.shape[-1]), tap.dtype) for tap in shapes)
-    _, cache, kept = lax.while_loop(lambda c: (c[0] < stop).any(), read, (start, cache, empty))
+    kept = _empty_taps(model, cache, history, taps) if kept is None else kept
+    _, cache, kept = lax.while_loop(lambda c: (c[0] < stop).any(), read, (start, cache, kept))
     return cache, kept
+
+
+@pytree
+class Prefilled:
+    """The target's cache and tapped hidden states, for the first `done` tokens of each prompt."""
+
+    cache: Cache
+    taps: tuple[Array, ...]
+    done: Int[Array, " B"]
+
+
+@pytree
+class Prefiller:
+    """The target's prefill, in parts. Drafters that agree in these fields share its programs."""
+
+    target: Model
+    slots: int = static()
+    """The tentative slots of the cache."""
+    taps: tuple[int, ...] = static()
+
+    def allocate(self, prompts: History) -> Prefilled:
+        batch, capacity = prompts.tokens.shape
+        cache = self.target.init_cache(batch, capacity, self.slots)
+        taps = _empty_taps(self.target, cache, prompts, self.taps)
+        return Prefilled(cache, taps, jnp.zeros(batch, jnp.int32))
+
+    def read(
+        self, before: Prefilled, prompts: History, budgets: Int[Array, " B"], stop: int | Array
+    ) -> Prefilled:
+        """Goes on up to position `stop`, in the rows that have room for an answer."""
+        context = min(self.target.max_context, prompts.tokens.shape[1])
+        runs = (budgets > 0) & (prompts.length > 0) & (prompts.length < context)
+        # Prefill leaves out the prompt's last token, which is the first round's root.
+        done = jnp.where(runs, jnp.minimum(prompts.length - 1, stop), 0).astype(jnp.int32)
+        cache, taps = prefill(
+            self.target, before.cache, prompts, before.done, done, self.taps, before.taps
+        )
+        return Prefilled(cache, taps, done)
+
+
+def _chunk(model: Model, history: History, start: Array, stop: Array) -> Nodes:
+    size = chunk_size(history.tokens.shape[1])
+    tokens = jnp.clip(history.window(start, size), 0, model.vocab_size - 1)
+    nodes = Nodes.chain(tokens, start, jnp.clip(stop - start, 0, size))
+    return dataclasses.replace(nodes, is_prompt=True)
+
+
+def _empty_taps(
+    model: Model, cache: Cache, history: History, taps: tuple[int, ...]
+) -> tuple[Array, ...]:
+    def tapped() -> tuple[Array, ...]:
+        zeros = jnp.zeros_like(history.length)
+        return model.extend(cache, _chunk(model, history, zeros, zeros), taps)[0].taps
+
+    shapes = jax.eval_shape(tapped) if taps else ()
+    return tuple(jnp.zeros((*history.tokens.shape, tap.shape[-1]), tap.dtype) for tap in shapes)

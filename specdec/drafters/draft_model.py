@@ -24,7 +24,7 @@ from specdec.decoding.verifiers.match import Match
 from specdec.drafters.adaptive.lengths import Progress
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.draft_cache import DraftCache
-from specdec.drafters.common.model_based import DraftState, ModelBased
+from specdec.drafters.common.model_based import DraftState, ModelBased, has_draft_cache
 from specdec.drafters.common.vocabulary import fitted
 from specdec.errors import SpecdecError, check_integer, set_integer
 from specdec.ops.reductions import at_token, first_argmax
@@ -93,6 +93,13 @@ class DraftModel(ModelBased):
         return DraftState(
             draft_cache, rule, self._inner.init(self._inner_context(context, draft_cache))
         )
+
+    def read_prompt(self, state: DraftState, context: Context, stop: Array) -> DraftState:
+        if not has_draft_cache(state):
+            return state
+        state = super().read_prompt(state, context, stop)
+        inner = self._inner_context(context, state.draft_cache)
+        return dataclasses.replace(state, inner=self._inner.read_prompt(state.inner, inner, stop))
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         model = fitted(self.model, context.target)

@@ -56,8 +56,14 @@ class Eagle(HeadBased):
         features = self.heads.target_features(context.taps, context.history.length - 1)
         # The shift by one. The first token has no state before it, and gets zeros.
         before = jnp.pad(features[:, :-1], ((0, 0), (1, 0), (0, 0)))
-        state = _HeadState(cache, jnp.full(batch, self.heads.skipped, jnp.int32), before)
-        return self._read(state, context, context.history.length - 1, chunk_size(capacity))[0]
+        return _HeadState(cache, jnp.full(batch, self.heads.skipped, jnp.int32), before)
+
+    def read_prompt(self, state: _HeadState, context: Context, stop: Array) -> _HeadState:
+        if not isinstance(state, _HeadState):  # A subclass may have a state of its own.
+            return state
+        history = context.history
+        stop = jnp.minimum(history.length - 1, stop)
+        return self._read(state, context, stop, chunk_size(history.tokens.shape[1]))[0]
 
     def propose(self, state: _HeadState, context: Context) -> tuple[Proposal, _HeadState]:
         length = context.history.length

@@ -89,6 +89,13 @@ class Merge(Drafter):
         slots = jnp.full((batch, self._bounds[-1]), -1)
         return _Merging(states, estimates, Throughput.start(batch), slots)
 
+    def read_prompt(self, state: _Merging, context: Context, stop: Array) -> _Merging:
+        if not isinstance(state, _Merging):  # A subclass may have a state of its own.
+            return state
+        members = zip(self.drafters, state.states, strict=True)
+        states = tuple(member.read_prompt(own, context, stop) for member, own in members)
+        return dataclasses.replace(state, states=states)
+
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         states, estimates, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from specdec.api import generate
 from specdec.early_exit.model import EarlyExit
 from specdec.early_exit.policies import NEVER
-from specdec.errors import SpecdecError, check_number
+from specdec.errors import SpecdecError, check_number, check_type
 from specdec.results import Result
 from specdec.runtime import inputs
+from specdec.runtime.scheduling import check_options
 
 THRESHOLDS = (0.999, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
 
@@ -70,6 +71,9 @@ def calibrate(
         raise SpecdecError("calibrate needs an EarlyExit whose policy has a threshold, like Calm.")
     listed, policy = inputs.as_list(prompts)[0], model.policy
     check_sample(len(listed), tolerance, risk)
+    check_type("thresholds", thresholds, Collection, "a list of numbers")
+    check_type("distance", distance, Callable, "a function of two results")
+    check_options("calibrate", options)
     for threshold in thresholds:
         check_number("A threshold", threshold, 0)
     options["seed"] = inputs.seeds_for(options.get("seed"), len(listed))

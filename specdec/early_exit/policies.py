@@ -215,5 +215,5 @@ def probabilities(logits: Array | None) -> Array:
 
 
 def _check_measure(measure: object, choices: tuple[str, ...]) -> None:
-    if measure not in choices:
+    if not isinstance(measure, str) or measure not in choices:
         raise SpecdecError(f"measure must be one of {', '.join(choices)}, not {measure!r:.40}.")

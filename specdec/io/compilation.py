@@ -10,6 +10,8 @@ from pathlib import Path
 
 import jax
 
+from specdec.errors import check_type
+
 _MOST_BYTES = 2**30
 _STAMP = ".specdec-checked"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -30,6 +32,7 @@ def cache_compilations(folder: str | os.PathLike[str] | None = None) -> None:
     recently used entries are dropped; `JAX_COMPILATION_CACHE_MAX_SIZE` sets another limit. A folder
     that JAX was already set to may be shared with other programs, and keeps JAX's own limit.
     """
+    check_type("folder", folder, str | os.PathLike | None, "a path")
     configured = jax.config.values["jax_compilation_cache_dir"]
     path = str(folder or configured or cache_folder("xla"))
     if "://" not in path:

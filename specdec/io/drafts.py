@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from specdec import ops
 from specdec.contracts import Model, ModelInfo
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.io.blueprint import Tensors, check_tensors
 from specdec.io.files import read_json
 from specdec.io.heads import NotAModelError, read_head
@@ -39,6 +39,7 @@ def load_draft(
     strict: bool = True,
 ) -> Model | Heads:
     """Whatever the checkpoint holds: a head or a draft model. See `drafters.load`."""
+    check_type("quantize", quantize, str | None, "a name such as 'int8'")
     settings: Any = _like(target) | {"quantize": None if quantize == "auto" else quantize}
     try:
         draft = load(

@@ -10,7 +10,7 @@ from typing import Any, cast
 import jax
 from jax.sharding import Mesh
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_switch
 from specdec.io import memory, saved
 from specdec.io import offload as offloading
 from specdec.io.adapters import Adapter
@@ -63,6 +63,7 @@ def load(
     name = os.fspath(name_or_folder) if isinstance(name_or_folder, os.PathLike) else name_or_folder
     if not isinstance(name, str) or not name:
         raise SpecdecError(f"The model must be a hub name or a folder, not {name!r:.60}.")
+    check_switch("replicate", replicate)
     paged = _is_paged(offload, mesh)
     on_host = bool(offload) and not paged
     placement = Placement.choose(dtype, quantize, native, mesh, replicate, on_host)

@@ -1,5 +1,6 @@
 """A whole set-up as plain values: what flags and config files describe."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -18,6 +19,7 @@ from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.io.files import open_text
 from specdec.io.heads import NotAModelError
 from specdec.io.loading import load
+from specdec.io.messages import checked_options
 from specdec.methods import exit_methods, plugins, registry
 from specdec.methods.head_methods import Loader
 from specdec.methods.parts import RULES, Parts
@@ -102,6 +104,10 @@ class Setup:
     stop: tuple[str, ...] = _option("A string that ends an answer. May repeat.", ())
     chat: bool = _option("Apply the model's chat template.", True)
     batch_size: int = _option("Prompts decoded together.", 1)
+    sampling: str | None = _option("checkpoint starts from the model's own sampling settings.")
+    eos_ids: tuple[int, ...] | None = _option("Ids that end an answer. Default: the model's.")
+    chat_options: str | None = _option("The chat template's variables, as a JSON object.")
+    skip_special_tokens: bool = _option("Leave special tokens out of the text.", True)
 
     def __post_init__(self) -> None:
         vars(self).update({name: _typed(name, getattr(self, name)) for name in FIELDS})
@@ -113,6 +119,9 @@ class Setup:
         self._check_devices()
         self.make_verifier()
         self.make_sampling()
+        self.make_chat_options()
+        for token in self.eos_ids or ():
+            check_integer("An id in eos_ids", token, 0)
         inputs.seeds_for(self.seed, 1)
         check_integer("max_new_tokens", self.max_new_tokens, 0)
         check_integer("batch_size", self.batch_size, 1)
@@ -121,8 +130,30 @@ class Setup:
         """The fields that differ from their defaults."""
         return {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
 
-    def make_sampling(self) -> Sampling:
-        return Sampling(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sampling)})
+    def make_sampling(self, target: Model | None = None) -> Sampling:
+        """The sampling flags, on top of the target's own settings if `sampling` asks for those."""
+        if self.sampling not in (None, "checkpoint"):
+            raise SpecdecError(f"sampling can only be checkpoint, not {self.sampling!r:.60}.")
+        names = {field.name for field in dataclasses.fields(Sampling)}
+        given = {name: value for name, value in self.changed().items() if name in names}
+        base = None
+        if target is not None and (self.sampling or not given):
+            base = inputs.sampling_for(target, self.sampling)
+        return dataclasses.replace(base or Sampling(), **given)
+
+    def make_chat_options(self) -> dict[str, Any] | None:
+        if self.chat_options is None:
+            return None
+        try:
+            return checked_options(json.loads(self.chat_options))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise SpecdecError(
+                f"chat_options is not JSON ({error}). Write it like "
+                """--chat_options='{"enable_thinking": false}'."""
+            ) from None
+
+    def encode(self, target: Model, prompt: Any, label: str = "The prompt") -> list[int]:
+        return inputs.encode(target, prompt, self.chat, label, self.make_chat_options())
 
     def make_verifier(self) -> Verifier:
         name, texts = plugins.split(registry.VERIFIERS, self.verifier)
@@ -175,12 +206,21 @@ class Setup:
         if self.translate:
             drafts = [drafters.translate(draft, target) for draft in drafts]
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
-        shared = {name: getattr(self, name) for name in same}
-        shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling()}
+        shared = {name: getattr(self, name) for name in same} | self.text_options()
+        shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling(target)}
         method, options = self._method, self._method_options()
         parts = Parts(target, drafts, self.batch_size, options, shared, self._settings())
         lossy = {"target": method.target(parts)} if method.target else {}
         return shared | {"drafter": method.build(parts)} | lossy
+
+    def text_options(self) -> dict[str, Any]:
+        """Those of `eos_ids`, `chat_options` and `skip_special_tokens` that are set."""
+        values = self.changed() | (
+            {"chat_options": self.make_chat_options()} if self.chat_options else {}
+        )
+        return {
+            k: values[k] for k in ("eos_ids", "chat_options", "skip_special_tokens") if k in values
+        }
 
     def to_json(self) -> str:
         return json.dumps({"version": SETUP_VERSION, **self.changed()}, indent=2) + "\n"
@@ -233,7 +273,7 @@ class Setup:
             if self.rule != "confidence":
                 raise SpecdecError("confidence applies only with rule=confidence.")
         for name in {"top_k", "top_p", "min_p"} & self.changed().keys():
-            if self.temperature == 0:
+            if self.temperature == 0 and self.sampling is None:
                 raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
 
     def _check_devices(self) -> None:
@@ -271,6 +311,9 @@ class Setup:
 FIELDS = {field.name: field for field in dataclasses.fields(Setup)}
 TYPES: dict[str, Any] = {name: (get_args(f.type) or [f.type])[0] for name, f in FIELDS.items()}
 """The type of each field's value, or of its items."""
+TYPES["eos_ids"] = int
+LISTS = {"eos_ids", *(name for name, field in FIELDS.items() if field.default == ())}
+"""The fields that hold several values. No `eos_ids` at all differs from its default, None."""
 _OF_METHODS = tuple(name for name, field in FIELDS.items() if field.metadata["of_method"])
 DRAFT_FIELDS = ("draft", "draft_quantize")
 METHOD_FIELDS = ("method", "verifier", *_VERIFIER_FLAGS.values(), *_OF_METHODS)
@@ -314,7 +357,10 @@ def _typed(name: str, value: Any) -> Any:
     """The value in the field's own form. Config files can hold anything."""
     if value is None:
         return FIELDS[name].default
-    listed, kind = FIELDS[name].default == (), TYPES[name]
+    if name == "chat_options" and isinstance(value, Mapping):
+        with contextlib.suppress(TypeError, ValueError):
+            return json.dumps(value, ensure_ascii=False)
+    listed, kind = name in LISTS, TYPES[name]
     items = tuple(value) if listed and isinstance(value, list | tuple) else (value,)
     if any(type(item) not in ((int, float) if kind is float else (kind,)) for item in items):
         raise SpecdecError(f"{name} takes {kind.__name__} values, not {value!r:.60}.")

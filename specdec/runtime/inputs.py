@@ -1,5 +1,6 @@
 """Checks what a user passes to `generate`, and shapes it for the loop."""
 
+import functools
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,8 +10,11 @@ import numpy as np
 
 from specdec.contracts import History, Model
 from specdec.decoding.loop import Request
+from specdec.decoding.notices import say
 from specdec.errors import SpecdecError, check_integer, check_switch
+from specdec.io.escaping import for_terminal
 from specdec.io.messages import Chat, checked_messages, checked_options, text_of
+from specdec.io.model_info import checkpoint_sampling
 from specdec.io.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -34,7 +38,7 @@ def as_list(prompts: Any) -> tuple[list[Any], bool]:
         )
     if not prompts:
         raise SpecdecError(f"The prompt is an empty list. Pass {_KINDS}.")
-    if isinstance(prompts[0], str | list | tuple) or np.ndim(prompts[0]) > 0:
+    if isinstance(prompts[0], str | list | tuple) or getattr(prompts[0], "ndim", 0) > 0:
         return list(prompts), False
     return [prompts], True
 
@@ -145,17 +149,28 @@ def stop_strings(model: Model, stop: Any) -> tuple[str, ...]:
         raise SpecdecError(
             f"Stop strings need a tokenizer, which {model.info.name} lacks. Use eos_ids."
         )
-    for each in stops:
-        tokenizer = model.info.tokenizer
-        if tokenizer and each.strip() and each in tokenizer.vocabulary:
-            token = tokenizer.vocabulary[each]
-            is_silent = not tokenizer.decode([token, token])
-            if is_silent and token not in model.info.eos_ids:
-                raise SpecdecError(
-                    f"{each!r} is a special token, which never appears in the text. To end at it, "
-                    f"pass eos_ids={[*model.info.eos_ids, token]} to generate."
-                )
     return tuple(stops)
+
+
+def sampling_for(model: Model, sampling: Any) -> Any:
+    """Resolves "checkpoint". For None, which is greedy, mentions the checkpoint's settings."""
+    if not isinstance(model, Model):
+        return sampling
+    if isinstance(sampling, str) and sampling == "checkpoint":
+        return checkpoint_sampling(model.info)
+    if sampling is None and model.info.sampling:
+        settings = ", ".join(f"{name}={value!r:.20}" for name, value in model.info.sampling.items())
+        _mention_sampling(for_terminal(model.info.name), settings)
+    return sampling
+
+
+@functools.lru_cache(maxsize=64)
+def _mention_sampling(name: str, settings: str) -> None:
+    """The cache makes it say each thing once."""
+    say(
+        f"Decoding greedily. {name} has sampling settings of its own ({settings}), which "
+        'sampling="checkpoint" or --sampling=checkpoint uses.'
+    )
 
 
 def bucket(model: Model, tokens: int) -> int:

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import History, Model, Nodes
+from specdec.decoding import compiling
 from specdec.decoding.prefill import chunk_size, prefill
 from specdec.ops.reductions import at_token
 from specdec.runtime import inputs
@@ -27,7 +28,9 @@ class Predictions(NamedTuple):
 
 def predictions(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> Predictions:
     text = as_history(model, [*prompt, *answer])
-    found = jax.device_get(_predict(model, text, len(prompt), len(prompt) + len(answer)))
+    compiling.make_room()
+    with compiling.announced():
+        found = jax.device_get(_predict(model, text, len(prompt), len(prompt) + len(answer)))
     return Predictions(*(values[: len(answer)] for values in found))
 
 

@@ -33,11 +33,11 @@ class Side:
 
     @property
     def speed(self) -> float:
-        return len(self.job.tokens(0)) / self.seconds if self.seconds else 0.0
+        return self.job.length(0) / self.seconds if self.seconds else 0.0
 
     @property
     def figures(self) -> str:
-        return f"{len(self.job.tokens(0))} tokens, {self.speed:.1f} tokens/s"
+        return f"{self.job.length(0)} tokens, {self.speed:.1f} tokens/s"
 
 
 class Race:

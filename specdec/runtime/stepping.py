@@ -8,8 +8,9 @@ import jax
 
 from specdec.contracts import ROOT, Model, State, TextCodec
 from specdec.decoding import loop
+from specdec.decoding.compiling import announced
 from specdec.decoding.stopping import Finish
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_switch
 from specdec.io import markup
 from specdec.results import spelled
 from specdec.runtime.inputs import Prompt
@@ -74,7 +75,8 @@ def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any)
     If `eager`, the drafter's methods run outside `jit`, so `print` and a debugger see real values.
     That is slow: turn it off to only look at the rounds.
     """
-    if options.get("stop"):
+    check_switch("eager", eager)
+    if not isinstance(stop := options.get("stop"), str | list | tuple | None) or stop:
         raise SpecdecError(
             "rounds takes no stop strings. Leave the loop when you have seen enough."
         )
@@ -86,11 +88,13 @@ def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Itera
     start, step = (
         (loop.Decoder.start, loop.Decoder.round) if eager else (loop.start, _compiled_round)
     )
-    state = start(decoder, request)
+    with announced():
+        state = start(decoder, request)
     while state.finish[0] == Finish.RUNNING:
         before = int(state.history.length[0])
         text = jax.device_get(state.history.tokens)[0, :before].tolist()
-        state, result = step(decoder, state)
+        with announced():
+            state, result = step(decoder, state)
         proposal, added = result.review.proposal, int(state.history.length[0]) - before
         live, accepted = int(proposal.count[0]), int(result.review.accepted[0])
         yield Round(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,6 +21,7 @@ from specdec.contracts import (
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import check_shapes
 from specdec.decoding.statistics import Stats
+from specdec.errors import check_type
 from specdec.ops.reductions import at_token
 from specdec.pytrees import pytree
 from specdec.results import Result
@@ -61,6 +63,8 @@ def check_drafter(
         The statistics of the greedy run.
     """
     target = TableModel.repetitive() if target is None else target
+    check_type("target", target, Model, "a Model")
+    check_type("drafter", drafter, Drafter | Callable, "a Drafter, or a function that makes one")
     if prompts is None:
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
     listed = as_list(prompts)[0]
@@ -139,6 +143,11 @@ class _Audited(Drafter):
 
     def init(self, context: Context) -> State:
         return self.inner.init(context), dict.fromkeys(_FAULTS, context.room < 0)
+
+    def read_prompt(self, state: State, context: Context, stop: Any) -> State:
+        own = self.inner.read_prompt(state[0], context, stop)
+        require_same_layout("read_prompt", "state", state[0], own)
+        return own, state[1]
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         proposal, own = self.inner.propose(state[0], context)

@@ -25,7 +25,7 @@ from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.io.export import write_tensors
 from specdec.io.files import atomic_write, damaged
 from specdec.io.tensors import StoredTensor, read_header
@@ -84,6 +84,7 @@ def record(
     check_transformer(model)
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
+    check_type("draft", draft, Model | None, "a model from specdec.load")
     if draft is not None:
         check_same_tokenizer(draft, model)
     layers = checked_layers(layers, model.config.layers)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_type
 from specdec.io.files import atomic_write, read_json
 from specdec.io.hub import CONFIG
 from specdec.io.identity import Flexible, as_json, differences, field_values, stable_repr
@@ -102,6 +102,7 @@ def finish(folder: Path) -> None:
 
 def read_metrics(out: str | os.PathLike[str]) -> list[dict[str, float]]:
     """A record for each step. A last line that a kill cut short is left out."""
+    check_type("out", out, str | os.PathLike, "a path")
     path = Path(out).expanduser() / METRICS
     records = []
     for line in path.read_bytes().splitlines() if path.exists() else ():

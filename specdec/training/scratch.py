@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from specdec.contracts import ModelInfo
-from specdec.errors import check_integer
+from specdec.errors import check_integer, check_type
 from specdec.models import Transformer, TransformerConfig
 from specdec.models.config import declare_parameters
 from specdec.models.parameters import Parameter
@@ -36,6 +36,8 @@ def fresh_model(
     config: TransformerConfig, info: ModelInfo | None = None, seed: int = 0
 ) -> Transformer:
     """A model to train from scratch, with the tokenizer and the EOS ids of `info`."""
+    check_type("config", config, TransformerConfig, "a TransformerConfig")
+    check_type("info", info, ModelInfo | None, "the info of a model")
     info = info or ModelInfo()
     params = fresh_parameters(declare_parameters(config), seed)
     return Transformer(params, config, info=ModelInfo("fresh", info.tokenizer, info.eos_ids))

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array
 
 from specdec.decoding.decode import check_plugin
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_type
 from specdec.io.checkpoints import Checkpoints
 from specdec.io.export import to_host
 from specdec.io.identity import Flexible
@@ -51,6 +51,8 @@ def train(
     Raises:
         SpecdecError: For bad input, a folder that holds something else, or a non-finite loss.
     """
+    check_type("settings", settings, Settings | None, "a Settings")
+    check_type("progress", progress, Callable | None, "a function")
     settings = settings or Settings()
     identity = _identity(objective, examples, settings)
     placement = Placement(settings)
@@ -80,6 +82,7 @@ def export_checkpoint(
 ) -> Path:
     """Writes the last checkpoint of an unfinished run as a folder that `specdec.load` opens."""
     identity = _identity(objective, examples, settings)
+    check_type("run", run, str | os.PathLike, "a path")
     missing = SpecdecError(f"{run} has no checkpoint. A finished run opens with specdec.load.")
     if not Path(run, CHECKPOINTS).expanduser().is_dir():
         raise missing

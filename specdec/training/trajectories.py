@@ -4,7 +4,7 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from specdec.api import generate
 from specdec.contracts import Model, Sampling
 from specdec.drafters import Jacobi
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.io.files import damaged, read_json, write_json
 from specdec.results import Result
 from specdec.runtime import inputs
@@ -78,6 +78,11 @@ def collect(
         sampling: By default, greedy. A prompt's noise is fixed, so its sample is a fixed point too.
         augment: Put the right token in up to half of each state's wrong places.
     """
+    check_type("model", model, Model, "a model from specdec.load")
+    sampling = inputs.sampling_for(model, sampling)
+    check_type("sampling", sampling, Sampling | None, "a Sampling")
+    check_type("progress", progress, Callable | None, "a function")
+    check_switch("sliding", sliding)
     check_examples(examples, model)
     for name, value in (("max_new_tokens", max_new_tokens), ("batch_size", batch_size)):
         check_integer(name, value, 1)

@@ -9,7 +9,7 @@ import pytest
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters
-from specdec.decoding import loop
+from specdec.decoding import compiling, loop, parallel
 from specdec.models import TransformerConfig, random_transformer
 from specdec.runtime import scheduling
 from tests.drafters.table import DRAFTERS
@@ -61,20 +61,22 @@ def test_the_loop_copies_no_cache_and_no_weights(name):
     assert moved_inside_loops(hlo, 1024 * 1024) == []
 
 
-def test_new_values_compile_nothing(target, draft):
+def test_new_values_compile_nothing(target, draft, monkeypatch):
+    monkeypatch.setattr(compiling, "make_room", lambda: None)
     run(target, [1, 2], drafter=drafters.DraftModel(draft))
-    programs = loop.run._cache_size()
+    programs, parts = loop.advance._cache_size(), parallel._step._cache_size()
     other, smaller = random_transformer(CONFIG, 5), random_transformer(CONFIG, 6, quantize="int4")
     sampling = Sampling(temperature=1, top_k=np.int64(3), top_p=0.5, repetition_penalty=2)
     options = dict(sampling=sampling, seed=2**50, max_new_tokens=33, eos_ids=[1, 2])
     results = run(other, [[7] * 30] * 6, drafter=drafters.DraftModel(smaller, 4), **options)
     assert len(results) == 6
-    assert loop.run._cache_size() == programs
+    assert (loop.advance._cache_size(), parallel._step._cache_size()) == (programs, parts)
     run(target, [1, 2], drafter=drafters.Lookup(length=2))
-    assert loop.run._cache_size() == programs + 1
+    assert loop.advance._cache_size() == programs + 1
 
 
-def test_all_slices_of_a_stream_share_one_program():
+def test_all_slices_of_a_stream_share_one_program(monkeypatch):
+    monkeypatch.setattr(compiling, "make_room", lambda: None)
     programs, drafter = loop.advance._cache_size(), drafters.Merge([drafters.Lookup(1)])
     pieces = specdec.stream(specdec.testing.TableModel.repetitive(), [0], drafter=drafter)
     assert len(list(pieces)) == 256

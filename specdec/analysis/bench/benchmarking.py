@@ -20,11 +20,12 @@ from specdec.analysis.bench.journal import RESUMING, Journal, environment
 from specdec.analysis.bench.report import Report, write_csv
 from specdec.analysis.bench.workload import Question, Workload
 from specdec.contracts import Drafter, Model, Sampling, Verifier
+from specdec.decoding.compiling import clearings
 from specdec.decoding.decode import make_decoder
 from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.io.files import atomic_write, writing
 from specdec.io.identity import Flexible, call_pattern, field_values
 from specdec.io.messages import Chat
@@ -66,6 +67,9 @@ def benchmark(
     seed: int = 0,
     stop: str | Sequence[str] | None = None,
     chat: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+    eos_ids: Sequence[int] | None = None,
+    skip_special_tokens: bool = True,
     batch_size: int = 1,
     out: str | os.PathLike[str] | None = None,
     progress: Progress = lambda *_: None,
@@ -82,6 +86,9 @@ def benchmark(
 
     The other arguments are those of `generate`.
     """
+    check_type("out", out, str | os.PathLike | None, "a path")
+    check_type("progress", progress, Callable, "a function")
+    check_switch("skip_special_tokens", skip_special_tokens)
     check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
     check_integer("seed", seed, 0, 2**64 - 1)
@@ -93,19 +100,26 @@ def benchmark(
         name: method if isinstance(method, Contestant) else Contestant(method)
         for name, method in {PLAIN: Plain(), **methods}.items()
     }
+    sampling = inputs.sampling_for(target, sampling)
     decoders = {
         name: make_decoder(each.target or target, each.drafter, each.verifier, sampling)
         for name, each in contestants.items()
     }
     workload = prompts if isinstance(prompts, Workload) else Workload(prompts)
     for question in workload:
-        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}")
+        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}", chat_options)
     options = {
         "max_new_tokens": max_new_tokens,
         "stop": inputs.stop_strings(target, stop),
         "chat": chat,
         "batch_size": batch_size,
     }
+    # These count only where they are set, so that results stored without them still match.
+    options |= {"chat_options": dict(chat_options)} if chat_options else {}
+    options |= {} if skip_special_tokens else {"skip_special_tokens": False}
+    if eos_ids is not None:
+        checked = make_decoder(target, eos_ids=eos_ids).eos_ids.tolist()
+        options["eos_ids"] = [token for token in checked if token >= 0]
     config = options | {
         "target": target.info.name,
         "target bytes": timing.weight_bytes(target),
@@ -218,7 +232,8 @@ class _Run:
                 for follow_up in questions[row].follow_ups[len(turns) :][:1]:
                     longer = _continued(target, prompt, answer, follow_up, chat)
                     try:
-                        inputs.encode(target, longer, chat, f"A turn of {questions[row].id}")
+                        label = f"A turn of {questions[row].id}"
+                        inputs.encode(target, longer, chat, label, self.options.get("chat_options"))
                         prompts[row] = longer
                     except SpecdecError as error:
                         warnings.warn(f"Skipped: {error}", stacklevel=1)
@@ -244,8 +259,8 @@ class _Run:
                 scheduling.plan(each.target, prompts, seed=seeds, **parts, **self.options)
             )
         shape, compiling = planned[PLAIN].request.prompts.tokens.shape, dict.fromkeys(names, 0.0)
-        if shape not in self.warm:
-            self.warm.add(shape)
+        if (key := (*shape, clearings())) not in self.warm:
+            self.warm.add(key)
             compiling = {name: timing.warm_up(job) for name, job in planned.items()}
         sizes = {name: timing.state_bytes(job) for name, job in planned.items()}
         timing.check_room(sum(sizes.values()))

@@ -75,7 +75,7 @@ def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, L
         lap.first_round_seconds = lap.first_round_seconds or lap.decode_seconds
         played[name] += rounds
         budgets = np.asarray(job.request.budgets)
-        share[name] = sum(len(job.tokens(row)) for row in range(len(budgets))) / budgets.sum()
+        share[name] = sum(map(job.length, range(len(budgets)))) / budgets.sum()
         if job.finished:
             lap.results = job.results()
             del share[name]

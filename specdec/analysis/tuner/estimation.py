@@ -86,8 +86,8 @@ def estimate(target: Model, draft: Any, prompts: Any, **conditions: Any) -> Esti
         target: The model whose output is wanted.
         draft: A cheaper model with the same tokenizer, a head, or what `drafters.load` gave.
         prompts: A `Workload`, or what one takes, of which six are then sampled.
-        conditions: `sampling`, `max_new_tokens` (64), `seed`, `stop`, `chat`, `batch_size` and
-            `progress`, as in `benchmark`.
+        conditions: `max_new_tokens` (64), `progress`, and the options of `generate` that
+            `benchmark` takes.
     """
     workload = prompts if isinstance(prompts, Workload) else Workload(prompts, limit=PROMPTS)
     if isinstance(draft := draft_of(draft), Heads):

@@ -5,7 +5,7 @@ round of the run shows instead what every shorter chain would have had accepted 
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,14 +72,19 @@ def survey_head(
     seed: int = 0,
     stop: str | Sequence[str] | None = None,
     chat: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+    eos_ids: Sequence[int] | None = None,
+    skip_special_tokens: bool = True,
     batch_size: int = 1,
     progress: Progress = lambda *_: None,
 ) -> HeadSurvey:
     """Decodes with the head's longest chain, and times that chain and the shortest."""
-    check_conditions(target, workload, max_new_tokens, batch_size, chat)
+    check_conditions(target, workload, max_new_tokens, batch_size, chat, chat_options)
+    sampling = inputs.sampling_for(target, sampling)
     longest = min(getattr(head, "length", _PILOT_LENGTH), LONGEST_DRAFT)
     shortest, pilot = (drafter_for(head, length=n, branching=1) for n in (1, longest))
-    options: dict[str, Any] = {"sampling": sampling, "stop": stop, "chat": chat}
+    options: dict[str, Any] = {"sampling": sampling, "stop": stop, "chat": chat, "eos_ids": eos_ids}
+    options |= {"chat_options": chat_options, "skip_special_tokens": skip_special_tokens}
     options |= {"drafter": pilot, "max_new_tokens": max_new_tokens, "batch_size": batch_size}
 
     batches, cache_bytes = [], 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.analysis.tuner.simulation import Candidate
 from specdec.analysis.tuner.traces import LONGEST_DRAFT
-from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.errors import SpecdecError, check_integer, check_number, check_type
 
 _UNUSED = "unused"
 _POPULATION = 40
@@ -27,6 +27,8 @@ class Space:
     confidences: tuple[float, ...] = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
     def __post_init__(self) -> None:
+        for name, values in vars(self).items():
+            check_type(name, values, list | tuple | range, "a list")
         if not (self.quantize and self.lengths):
             raise SpecdecError("The search needs at least one quantization and one length.")
         for size in (*self.lengths, *self.nodes):

@@ -41,6 +41,9 @@ def survey(
     seed: int = 0,
     stop: str | Sequence[str] | None = None,
     chat: bool = True,
+    chat_options: Mapping[str, Any] | None = None,
+    eos_ids: Sequence[int] | None = None,
+    skip_special_tokens: bool = True,
     batch_size: int = 1,
     progress: Progress = lambda *_: None,
 ) -> Survey:
@@ -49,7 +52,8 @@ def survey(
     That pilot run takes turns with a few plain steps. What its rounds cost beyond their passes is
     added to the price of every pass of a draft.
     """
-    check_conditions(target, workload, max_new_tokens, batch_size, chat)
+    check_conditions(target, workload, max_new_tokens, batch_size, chat, chat_options)
+    sampling = inputs.sampling_for(target, sampling)
     for draft in drafts.values():
         make_decoder(target, DraftModel(draft), None, sampling)
     smallest = min(drafts, key=lambda key: timing.weight_bytes(drafts[key]), default=None)
@@ -58,6 +62,9 @@ def survey(
         "sampling": sampling,
         "stop": stop,
         "chat": chat,
+        "chat_options": chat_options,
+        "eos_ids": eos_ids,
+        "skip_special_tokens": skip_special_tokens,
         "batch_size": batch_size,
     }
     runs = {"plain": (None, -(-max_new_tokens // _PLAIN_SHARE)), "pilot": (pilot, max_new_tokens)}
@@ -105,7 +112,12 @@ def survey(
 
 
 def check_conditions(
-    target: Model, workload: Workload, max_new_tokens: int, batch_size: int, chat: bool
+    target: Model,
+    workload: Workload,
+    max_new_tokens: int,
+    batch_size: int,
+    chat: bool,
+    chat_options: Mapping[str, Any] | None,
 ) -> None:
     """Refuses bad settings and prompts before anything is timed."""
     check_integer("max_new_tokens", max_new_tokens, 2)
@@ -116,7 +128,7 @@ def check_conditions(
             "with limit or per_category."
         )
     for question in workload:
-        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}")
+        inputs.encode(target, question.prompt, chat, f"Prompt {question.id}", chat_options)
 
 
 def _overhead(

@@ -15,7 +15,7 @@ from specdec.analysis.tuner.search import Space, evolve
 from specdec.analysis.tuner.simulation import Candidate
 from specdec.analysis.tuner.surveys import Survey, survey
 from specdec.contracts import Model
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.io.loading import load
 from specdec.methods.head_methods import Loader
 from specdec.methods.setups import Setup
@@ -82,6 +82,10 @@ def tune(
         loader: Makes a model from its name, as `specdec.load` does.
         progress: As in `benchmark`.
     """
+    check_type("setup", setup, Setup, "a Setup")
+    check_type("space", space, Space, "a Space")
+    for name, function in (("loader", loader), ("progress", progress)):
+        check_type(name, function, Callable, "a function")
     check_integer("evaluations", evaluations, 1)
     check_integer("finalists", finalists, 1, 16)
     if setup.draft or setup.verifier != "match":
@@ -102,7 +106,7 @@ def tune(
             space, lambda c: simulator.predict(c).speedup.value, evaluations, setup.seed or 0
         )
     for form, head in heads.items():
-        found = survey_head(target, head, workload, progress=progress, **conditions(plain))
+        found = survey_head(target, head, workload, progress=progress, **conditions(plain, target))
         for length in filter(lambda length: length < len(found.drafting), space.lengths):
             scores[Candidate((form,), (length,))] = found.predict(length).speedup.value
 
@@ -127,7 +131,7 @@ def tune(
         name: each.options(target, each.load_drafts(loader, target))["drafter"]
         for name, each in setups.items()
     }
-    report = benchmark(target, drafters, workload, progress=progress, **conditions(plain))
+    report = benchmark(target, drafters, workload, progress=progress, **conditions(plain, target))
     predicted = {spell(each): scores[each] for each in chosen}
     return Tuning({PLAIN: plain, **setups}, predicted, len(scores), report)
 
@@ -137,11 +141,11 @@ def default_quantize() -> tuple[str, ...]:
     return Space.quantize if ops.native_available() else ("none",)
 
 
-def conditions(setup: Setup) -> dict[str, Any]:
+def conditions(setup: Setup, target: Model | None = None) -> dict[str, Any]:
     """The arguments of `benchmark` and `estimate` that a set-up decides."""
     same = ("max_new_tokens", "stop", "chat", "batch_size")
-    settings = {name: getattr(setup, name) for name in same}
-    return settings | {"sampling": setup.make_sampling(), "seed": setup.seed or 0}
+    settings = {name: getattr(setup, name) for name in same} | setup.text_options()
+    return settings | {"sampling": setup.make_sampling(target), "seed": setup.seed or 0}
 
 
 def explore(
@@ -153,7 +157,7 @@ def explore(
 ) -> Survey:
     """Records traces and prices for every form of every draft in `space`."""
     drafts, target = _forms(setup, space, loader), setup.load_target(loader)
-    return survey(target, drafts, workload, progress=progress, **conditions(setup))
+    return survey(target, drafts, workload, progress=progress, **conditions(setup, target))
 
 
 def _forms(setup: Setup, space: Space, loader: Callable[..., Model]) -> dict[tuple[str, str], Any]:

@@ -43,9 +43,13 @@ class Costs:
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):
             return
-        widths = np.asarray(self.widths, np.float32)
-        valid = widths.ndim == 1 and widths.size and np.isfinite(widths).all() and widths.min() > 0
-        if not (valid and 0 <= self.draft_step < np.inf):
+        try:
+            widths = np.asarray(self.widths, np.float32)
+            valid = widths.ndim == 1 and np.isfinite(widths).all() and widths.min() > 0
+            valid = valid and bool(0 <= self.draft_step < np.inf)
+        except (TypeError, ValueError):
+            valid = False
+        if not valid:
             raise SpecdecError(
                 "Costs need a list of positive pass times and a draft step of at least 0. "
                 "Costs.measure(target, draft) makes them."

@@ -48,6 +48,9 @@ class Gated(Drafter):
     def init(self, context: Context) -> State:
         return self.drafter.init(context), AcceptanceEstimate.start(len(context.room), self.slots)
 
+    def read_prompt(self, state: State, context: Context, stop: Array) -> State:
+        return self.drafter.read_prompt(state[0], context, stop), state[1]
+
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         inner, estimate = state
         pays = best_speedup(estimate.acceptance, self.depth, self.costs, len(context.room)) > 1

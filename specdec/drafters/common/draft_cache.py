@@ -63,9 +63,8 @@ class DraftCache:
 
     @classmethod
     def start(cls, model: Model, context: Context, nodes: int, is_chain: bool) -> "DraftCache":
-        """Allocates the cache, and prefills the prompt but for its last token, the root."""
-        history = context.history
-        batch, capacity = history.tokens.shape
+        """Allocates the cache. `read_prompt` fills it, or else the first `catch_up`."""
+        batch, capacity = context.history.tokens.shape
         lead = _LAG + context.horizon + 1
         # A nested draft proposes several times between commits, and reuses its earlier nodes.
         slots = lead + nodes * min(context.horizon + 1, 4)
@@ -73,12 +72,17 @@ class DraftCache:
             batch, min(capacity, model.max_context), max(slots, chunk_size(capacity))
         )
         zeros = jnp.zeros(batch, jnp.int32)
-        stop = within_context(model, context) * (history.length - 1)
-        cache, _ = prefill(model, cache, history, zeros, stop)
         tree = jnp.zeros((batch, slots), jnp.int32)
         parents = tree + jnp.arange(slots) - 1
         is_chain = is_chain and context.horizon == 0
-        return cls(cache, stop, zeros, tree, parents, tree, zeros, lead, nodes, is_chain)
+        return cls(cache, zeros, zeros, tree, parents, tree, zeros, lead, nodes, is_chain)
+
+    def read_prompt(self, model: Model, context: Context, stop: Array) -> "DraftCache":
+        """Prefills the prompt up to `stop`, but not its last token, the root."""
+        history = context.history
+        stop = within_context(model, context) * jnp.minimum(history.length - 1, stop)
+        cache, _ = prefill(model, self.cache, history, self.committed, stop)
+        return dataclasses.replace(self, cache=cache, committed=stop)
 
     def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "DraftCache":
         """Commits what has been settled since the last proposal, and makes room for the next."""

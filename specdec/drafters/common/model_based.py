@@ -9,7 +9,7 @@ from specdec.contracts import Context, Drafter, Model, Review, Sampling, State
 from specdec.decoding.decode import check_plugin
 from specdec.drafters.adaptive.lengths import Fixed, Progress
 from specdec.drafters.common.draft_cache import DraftCache, within_context
-from specdec.drafters.common.vocabulary import check_same_tokenizer
+from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.pytrees import pytree
 
 
@@ -18,6 +18,11 @@ class DraftState:
     draft_cache: DraftCache
     rule: State
     inner: State = None
+
+
+def has_draft_cache(state: State) -> bool:
+    """A subclass may have a state of its own, or borrow the target's cache."""
+    return isinstance(state, DraftState) and isinstance(state.draft_cache, DraftCache)
 
 
 @pytree
@@ -37,6 +42,12 @@ class ModelBased(Drafter):
 
     def check(self, target: Model) -> None:
         check_same_tokenizer(self.model, target)
+
+    def read_prompt(self, state: State, context: Context, stop: Array) -> State:
+        if not has_draft_cache(state):
+            return state
+        read = state.draft_cache.read_prompt(fitted(self.model, context.target), context, stop)
+        return dataclasses.replace(state, draft_cache=read)
 
     def observe(self, state: DraftState, context: Context, review: Review) -> DraftState:
         return dataclasses.replace(state, rule=self.rule.observe(state.rule, context, review))
