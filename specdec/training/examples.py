@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from specdec.contracts import Model
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
-from specdec.io.identity import hashed_fields
+from specdec.io.identity import Flexible, hashed_fields
 from specdec.io.tensors import StoredTensor
 from specdec.models.heads import Signature
 from specdec.training.exchanges import encode_exchange
@@ -108,6 +108,23 @@ def check_recorded(examples: Sequence[Example], model: Model) -> None:
             f"The taps were recorded from {records[0].source.name}, which was quantized or has "
             f"other weights than {model.info.name}. Record them with that model."
         )
+
+
+def data_identity(examples: Sequence[Example], model: Model) -> Flexible:
+    """The digest, which also matches runs from before answers ended with the end of their turn.
+
+    Those ended with the first EOS in the checkpoint's configs, or with none if they had none.
+    """
+    eos_ids = model.info.eos_ids
+
+    def ending_with(end: Sequence[int]) -> Iterator[Example]:
+        for example in examples:
+            has_end = type(example) is Example and example.answer[-1] in eos_ids
+            answer = [*example.answer[:-1], *end]
+            yield dataclasses.replace(example, answer=answer) if has_end else example
+
+    earlier = (digest(ending_with(end)) for end in ((), eos_ids[:1]))
+    return Flexible(digest(examples), "|".join(earlier))
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -25,7 +25,7 @@ from specdec.io.identity import Flexible
 from specdec.training import runs
 from specdec.training.batches import Batch
 from specdec.training.curves import plot_curves
-from specdec.training.examples import Example, check_examples, check_recorded, digest
+from specdec.training.examples import Example, check_examples, check_recorded, data_identity
 from specdec.training.objective import Metrics, Objective, Params
 from specdec.training.placement import Placement
 from specdec.training.progress import Progress, Reporter, Timer
@@ -202,7 +202,10 @@ def _identity(objective: Objective, examples: Sequence[Example], settings: Setti
         raise SpecdecError(f"settings must be a training.Settings, not {settings!r:.60}.")
     check_examples(examples, objective.model)
     check_recorded(examples, objective.model)
-    own, shared = runs.identify(objective), {"data": digest(examples)} | settings.identity()
+    own, shared = (
+        runs.identify(objective),
+        {"data": data_identity(examples, objective.model)} | settings.identity(),
+    )
     # A setting hides an objective's field of the same name, which the first runs did not store.
     return own | shared | {f"objective's {k}": Flexible(own[k]) for k in own if k in shared}
 

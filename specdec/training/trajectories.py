@@ -18,7 +18,7 @@ from specdec.io.files import damaged, read_json, write_json
 from specdec.results import Result
 from specdec.runtime import inputs
 from specdec.training import runs
-from specdec.training.examples import Example, check_examples, digest
+from specdec.training.examples import Example, check_examples, data_identity
 from specdec.training.progress import Reporter, Timer
 from specdec.training.repetition import is_repetitive
 
@@ -91,7 +91,7 @@ def collect(
     identity = {
         "kind": "trajectories",
         "model": runs.identify(model),
-        "data": digest(examples),
+        "data": data_identity(examples, model),
         "sampling": runs.identify(sampling),
     } | dict(block=block, sliding=sliding, max_new_tokens=max_new_tokens, seed=seed)
 
