@@ -105,8 +105,8 @@ class Job:
         if has_ended:
             result = self.results()[row]
             text = result.text[sum(map(len, texts[: first + len(pieces)])) :]
-            last = (tokens[-1], accepted[-1]) if tokens else (None, False)
-            pieces.append(Piece(text, *last, result))
+            token, from_drafter = (tokens[-1], accepted[-1]) if tokens else (None, False)
+            pieces.append(Piece(text, token, from_drafter, result))
         return pieces
 
     def results(self) -> list[Result]:
