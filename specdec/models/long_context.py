@@ -2,11 +2,9 @@
 
 transformers then rotates the whole text anew. A KV cache cannot follow that, and a token's logits
 would depend on how many draft tokens come after it. Here the angles go on from where they were, at
-the slower frequencies, so each depends on its position alone. Attention sees only differences of
-angles, so two tokens on the same side of the boundary meet as they would in transformers.
+the slower frequencies, so each depends on its position alone.
 """
 
-import abc
 import dataclasses
 
 import jax.numpy as jnp
@@ -17,39 +15,38 @@ from specdec.models.rotary import Rope
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _SlowingRope(Rope, abc.ABC):
-    original_context: int
+class DynamicRope(Rope):
+    """Dynamic NTK scaling. Each step has the frequencies of the text that ends there."""
 
-    @abc.abstractmethod
-    def slowdown(self, head_dim: int) -> np.ndarray:
-        """What divides each frequency past the original context."""
+    original_context: int
+    factor: float
 
     def radians(self, positions: Float[Array, "B T 1"], head_dim: int) -> Float[Array, "B T half"]:
         within = jnp.minimum(positions, self.original_context - 1)
-        pace = (1 / self.slowdown(head_dim)).astype(np.float32)
-        return super().radians(within + (positions - within) * pace, head_dim)
+        # The step at x positions beyond is (1 + rate * x) ** (power - 1) times the usual one. This
+        # integrates them. A tiny last power gives the logarithm, which is the limit at 0.
+        rate = self.factor / self.original_context
+        powers = np.linspace(1, 1e-9, self.dims(head_dim) // 2, dtype=np.float32)
+        beyond = jnp.expm1(powers * jnp.log1p(rate * (positions - within))) * (1 / (powers * rate))
+        return super().radians(within + beyond, head_dim)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DynamicRope(_SlowingRope):
-    """Dynamic NTK scaling, at the frequencies of a text of `factor` times the original context."""
+class LongRope(Rope):
+    """LongRoPE (Ding et al., arXiv 2402.13753), with two divisors for each frequency.
 
-    factor: float
+    Attention sees only differences of angles, so two tokens on the same side of the boundary meet
+    as they would in transformers.
+    """
 
-    def slowdown(self, head_dim: int) -> np.ndarray:
-        growth = max(self.factor * (self.factor - 1) + 1, 1)
-        return growth ** np.linspace(0, 1, self.dims(head_dim) // 2)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LongRope(_SlowingRope):
-    """LongRoPE (Ding et al., arXiv 2402.13753), with two divisors for each frequency."""
-
+    original_context: int
     short_factors: tuple[float, ...]
     long_factors: tuple[float, ...]
 
     def frequencies(self, head_dim: int) -> np.ndarray:
         return super().frequencies(head_dim) / np.array(self.short_factors)
 
-    def slowdown(self, head_dim: int) -> np.ndarray:
-        return np.divide(self.long_factors, self.short_factors)
+    def radians(self, positions: Float[Array, "B T 1"], head_dim: int) -> Float[Array, "B T half"]:
+        within = jnp.minimum(positions, self.original_context - 1)
+        pace = np.divide(self.short_factors, self.long_factors, dtype=np.float32)
+        return super().radians(within + (positions - within) * pace, head_dim)

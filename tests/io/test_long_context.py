@@ -18,10 +18,7 @@ from tests.models.passes import TOKENS, full_pass
 ORIGINAL = "original_max_position_embeddings"
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
 LONGROPE = {"type": "longrope", "short_factor": [1.1, 1.5], "long_factor": [2.0, 30.0]}
-CHANGING = {
-    "mistral": dict(rope_scaling=DYNAMIC | {"factor": 2.5}, max_position_embeddings=16),
-    "phi3": {"rope_scaling": LONGROPE, ORIGINAL: 16, "partial_rotary_factor": 0.7},
-}
+PHI = {"rope_scaling": LONGROPE, ORIGINAL: 16, "partial_rotary_factor": 0.7}
 
 
 def rescale(folder, **fields):
@@ -55,9 +52,20 @@ def test_gemma3_already_counts_its_factor():
     assert read_blueprint(config | {"max_position_embeddings": 64}).config.max_context == 256
 
 
-@pytest.mark.parametrize("family", CHANGING)
-def test_logits_are_those_of_transformers_on_either_side_of_the_original_context(tmp_path, family):
-    rescale(write_checkpoint(tmp_path, family), **CHANGING[family])
+def test_dynamic_angles_advance_at_the_frequencies_of_transformers():
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = LLAMA | {"rope_scaling": DYNAMIC, "max_position_embeddings": 1024}
+    rope = read_blueprint(config).config.rope
+    for length in (5, 1020, 1030, 2000, 4090):
+        expected, _ = ROPE_INIT_FUNCTIONS["dynamic"](LlamaConfig.from_dict(config), seq_len=length)
+        before, after = rope.radians(np.float32([[[length - 5], [length + 3]]]), 10)[0]
+        np.testing.assert_allclose((after - before) / 8, expected, rtol=1e-3)
+
+
+def test_longrope_is_that_of_transformers_on_either_side_of_the_original_context(tmp_path):
+    rescale(write_checkpoint(tmp_path, "phi3"), **PHI)
     logits = full_pass(specdec.load(tmp_path), TOKENS)
     short, long = reference_logits(tmp_path, TOKENS[:, :16]), reference_logits(tmp_path, TOKENS)
     np.testing.assert_allclose(logits[:, :16], short, atol=5e-5)
@@ -68,7 +76,7 @@ def test_logits_are_those_of_transformers_on_either_side_of_the_original_context
 
 @pytest.mark.slow
 def test_speculation_is_exact_across_the_end_of_the_original_context(tmp_path):
-    model = specdec.load(rescale(write_checkpoint(tmp_path, "phi3"), **CHANGING["phi3"]))
+    model = specdec.load(rescale(write_checkpoint(tmp_path, "phi3"), **PHI))
     options = dict(sampling=Sampling(1), seed=0, max_new_tokens=30, eos_ids=())
     prompts = [TOKENS[0, :9].tolist(), TOKENS[1, :20].tolist()]
     plain = specdec.generate(model, prompts, **options)
