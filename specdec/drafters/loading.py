@@ -6,6 +6,7 @@ from typing import Any
 
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
+from specdec.drafters.assistant import Assistant
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_model import DraftModel
@@ -18,6 +19,7 @@ from specdec.models.heads import Heads
 
 _HEAD_DRAFTERS: tuple[type[HeadBased], ...] = (
     DraftBlock,
+    Assistant,
     Eagle,
     Medusa,
 )

@@ -15,7 +15,7 @@ from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.io.blueprint import Tensors, check_tensors
 from specdec.io.files import read_json
-from specdec.io.heads import NotAModelError, read_head
+from specdec.io.heads import NotAModelError, mtp, read_head
 from specdec.io.heads.blueprint import HeadBlueprint
 from specdec.io.hub import CONFIG, find_checkpoint
 from specdec.io.loading import load, read_weights
@@ -40,6 +40,12 @@ def load_draft(
 ) -> Model | Heads:
     """Whatever the checkpoint holds: a head or a draft model. See `drafters.load`."""
     check_type("quantize", quantize, str | None, "a name such as 'int8'")
+    if mtp.means_builtin_head(name_or_folder, target):
+        if revision is not None:
+            raise SpecdecError("A built-in head has its target's revision. Leave `revision` out.")
+        blueprint, tensors = mtp.read(target)
+        fitted = _fit(blueprint, target, taps, strict)
+        return build_head(target.info.name, fitted, tensors, target, quantize)
     settings: Any = _like(target) | {"quantize": None if quantize == "auto" else quantize}
     try:
         draft = load(

@@ -18,11 +18,10 @@ from specdec.models import random_transformer
 from specdec.testing import check_taps
 from tests.checkpoints import edit_json, edit_tensors
 from tests.heads import tiny
-from tests.heads.tiny import FILES, PROMPTS, STEPS, TEXT, answers
+from tests.heads.tiny import CHAIN, FILES, PROMPTS, STEPS, TEXT, answers
 from tests.models.passes import need_kernels
 
 LOGITS = load_file(FILES / "logits.safetensors")
-CHAIN = {"length": STEPS, "branching": 1, "quantize": None}
 slow = pytest.mark.slow
 
 

@@ -17,6 +17,7 @@ TEXT = np.random.default_rng(0).integers(0, 32, 14)
 PROMPTS = np.random.default_rng(1).integers(0, 32, (4, 5)).tolist()
 NEW_TOKENS = 24
 STEPS = 3
+CHAIN = {"length": STEPS, "branching": 1, "quantize": None}
 
 
 @functools.cache

@@ -10,11 +10,13 @@ import time
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
+from specdec import drafters
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
 from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
+from tests.heads import tiny
 
 NAME = "someone/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -28,7 +30,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         if hub.busy and path.endswith(hub.busy[0][1]) and self.command == hub.busy[0][0]:
             self.answer(hub.busy.pop(0)[2], error="Busy")
-        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/v1"):
+        elif path.removeprefix(f"/api/models/{NAME}") in (
+            "",
+            "/revision/v1",
+            f"/revision/{COMMIT}",
+        ):
             files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             self.answer(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": files}).encode())
         elif path.startswith(f"/api/models/{NAME}/revision/"):
@@ -111,6 +117,29 @@ def test_a_shard_without_tensors_of_the_text_model_is_not_fetched(hub):
     hub.requests.clear()
     load(NAME)
     assert hub.requests == []
+
+
+def test_a_built_in_head_fetches_its_own_shard(hub):
+    shutil.rmtree(hub.folder)
+    write_tokenizer(write_checkpoint(hub.folder, "qwen3_5"))
+    tensors = load_file(hub.folder / "model.safetensors")
+    (hub.folder / "model.safetensors").unlink()
+    places = {name: f"{name.startswith('mtp.')}.safetensors" for name in tensors}
+    for file in set(places.values()):
+        save_file({k: x for k, x in tensors.items() if places[k] == file}, hub.folder / file)
+    edit_json(hub.folder / "model.safetensors.index.json", weight_map=places)
+    target = load(NAME)
+    assert "True.safetensors" not in fetched(hub)
+    assert drafters.load(NAME, target).heads.kind == "mtp"
+
+
+def test_a_head_is_fetched_only_for_a_target_that_fits(hub, original):
+    shutil.rmtree(hub.folder)
+    shutil.copytree(tiny.FILES / "trained", hub.folder)
+    with pytest.raises(SpecdecError, match="a vocabulary of 32"):
+        drafters.load(NAME, load(original))
+    assert "model.safetensors" not in fetched(hub)
+    assert drafters.load(NAME, tiny.target()).heads.kind == "eagle3"
 
 
 @pytest.mark.parametrize("lost", ["model-00002-*", "tokenizer.json"])

@@ -7,10 +7,10 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import quantized_elsewhere
 from specdec.io.families.fields import Fields
-from specdec.io.heads import block, eagle3
+from specdec.io.heads import assistant, block, eagle3
 from specdec.io.heads.blueprint import HeadBlueprint, HeadFormat, architecture, read_signature
 
-FORMATS: tuple[HeadFormat, ...] = (block.FORMAT, eagle3.FORMAT)
+FORMATS: tuple[HeadFormat, ...] = (block.FORMAT, eagle3.FORMAT, assistant.FORMAT)
 
 _HEAD_CLASS = re.compile(r"Eagle(?!.*Conditional)|DraftModel|DFlash|DSpark|Speculator|Medusa")
 

@@ -1,0 +1,53 @@
+"""A draft tree from a Gemma 4 assistant."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import Context, Nodes, Proposal, Review
+from specdec.contracts.trees import with_root
+from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.common.tree_growth import Children, Frontier, grow
+from specdec.ops.rows import pick
+from specdec.pytrees import pytree
+
+_Hidden = Float[Array, "B T H"]
+
+
+@pytree
+class Assistant(HeadBased):
+    """Drafts token by token from the target's own KV cache. The fields are those of `Eagle`.
+
+    Draft tokens do not see each other, so the tree needs no cache and no mask. The state is the
+    target's last hidden state at the token before the root.
+    """
+
+    kind = "assistant"
+
+    def init(self, context: Context) -> _Hidden:
+        return pick(context.taps[0], context.history.length[:, None] - 2)
+
+    def propose(self, state: _Hidden, context: Context) -> tuple[Proposal, _Hidden]:
+        target, length = context.target, context.history.length
+
+        def children(
+            before: _Hidden, tokens: Int[Array, "B W"], count: Array, depth: Array | int
+        ) -> tuple[Children, _Hidden]:
+            nodes = Nodes.chain(tokens, length - 1, count)
+            logits, features = self.heads.step(target, context.cache, before, nodes)
+            return self._children(logits, length + depth, context), features
+
+        def expand(features: _Hidden, frontier: Frontier) -> tuple[Children, _Hidden]:
+            before = pick(features, frontier.origins)
+            return children(before, frontier.tokens, frontier.count, frontier.depth)
+
+        def go_on(frontier: Frontier) -> Array:
+            return frontier.depth < context.room - 1
+
+        before, count = self.heads.target_features(target, state), jnp.int32(context.room > 1)
+        first, features = children(before, context.history.last(1), count, 0)
+        carry = jnp.repeat(features, self.beam, 1)
+        return grow(self, first, expand, go_on, carry, self.beam)[0], state
+
+    def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
+        last = pick(with_root(review.path + 1, 0), review.accepted)
+        return pick(review.taps[0], last[:, None])
