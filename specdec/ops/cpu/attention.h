@@ -172,18 +172,29 @@ class AttentionPass {
     const int64_t depth = op_.depth;
     for (int64_t e = 0; e < kEntries; e += kLanes) {
       const int64_t entries = end_ - at - e, first = head_.place(at + e);
-      const bool is_whole = min(entries, op_.capacity - first) >= kLanes;
+      if (first + min<int64_t>(entries, kLanes) > op_.capacity) {
+        stage_wrapping_keys(first, min<int64_t>(entries, kLanes), staging_ + e);
+        continue;
+      }
       for (int64_t d = 0; d < depth; d += kLanes) {
-        const float* keys = head_.keys + d;
+        const float* keys = head_.keys + first * depth + d;
         float* to = staging_ + d * kEntries + e;
-        if (is_whole && d + kLanes <= depth) {
-          stage_square(to, [&](int i) { return load(keys + (first + i) * depth); });
+        if (entries >= kLanes && d + kLanes <= depth) {
+          stage_square(to, [&](int i) { return load(keys + i * depth); });
         } else {
           stage_square(to, [&](int i) {
-            return load_some(keys + head_.place(first + i) * depth, i < entries ? depth - d : 0);
+            return load_some(keys + i * depth, i < entries ? depth - d : 0);
           });
         }
       }
+    }
+  }
+
+  // The same for the few keys between which a ring wraps. It stays out of the common loop.
+  __attribute__((noinline)) void stage_wrapping_keys(int64_t first, int64_t entries, float* to) {
+    for (int64_t i = 0; i < kLanes; ++i) {
+      const float* key = head_.keys + head_.place(first + i) * op_.depth;
+      for (int64_t d = 0; d < op_.depth; ++d) to[d * kEntries + i] = i < entries ? key[d] : 0;
     }
   }
 
