@@ -52,6 +52,7 @@ class BuildKernels(build_ext):
     def build_extension(self, ext: Extension) -> None:
         units = {
             "handlers": [SOURCES / "handlers.cc", "-O2", "-isystem", ffi_headers()],
+            "recurrent": [SOURCES / "recurrent_handlers.cc", "-O2", "-isystem", ffi_headers()],
             "threads": [SOURCES / "threads.cc"],
             "portable": [SOURCES / "isa.cc"],
         }

@@ -56,7 +56,9 @@ def scan(
       paths: Each token's own slot and those of its ancestors. A dead token has none.
     """
     steps = Steps(*(x[:, : paths.shape[2]] for x in steps))
-    values = jax.vmap(_scan_head, (0, Steps(1, None, 1), Tokens(None, None, 1, 1), None, None), 1)
+    # The value heads of a group share its keys and queries.
+    by_value_head = Steps._make([1, None, 1]), Tokens._make([None, None, 1, 1])
+    values = jax.vmap(_scan_head, (0, *by_value_head, None, None), 1)
     heads = jax.vmap(values, (0, 1, 1, None, None), 1)
     return jax.vmap(heads)(state, steps, tokens, paths, start)
 
@@ -168,7 +170,8 @@ def native_commit(
     layers: Sequence[tuple[State, Window, Steps]], path: Int[Array, "B D"], count: Int[Array, " B"]
 ) -> list[tuple[State, Window]]:
     """Each layer's state and window after the slots `path[:count]`, in place."""
-    operands, aliases = [path.astype(jnp.int32), count.astype(jnp.int32)], {}
+    operands = [path.astype(jnp.int32), count.astype(jnp.int32)]
+    aliases: dict[int, int] = {}
     for i, (state, window, steps) in enumerate(layers):
         aliases |= {len(operands): 2 * i, len(operands) + 1: 2 * i + 1}
         operands += [state, window, *steps]

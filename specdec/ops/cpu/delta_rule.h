@@ -13,6 +13,11 @@ namespace {
 INLINE float scalar_exp(float x) { return exponential(splat(x))[0]; }
 INLINE float softplus(float x) { return x > 20.f ? x : __builtin_log1pf(scalar_exp(x)); }
 
+// The weights push a state out of the caches, and the processor prefetches only within a page.
+INLINE void prefetch_after(const float* entries, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(entries + 1024 + i);
+}
+
 float dot(const float* a, const float* b, int64_t size) {
   Floats sum{};
   for_each_vector(size, [&](int64_t i, int64_t n) INLINE_LAMBDA {
@@ -53,6 +58,7 @@ struct DeltaHead {
     const int64_t rows = c.key_size, width = c.value_size;
     for (int64_t k = 0; k < rows; ++k, before += width, after += width) {
       const Floats weight = splat(keys[k]);
+      prefetch_after(before, width);
       for_each_vector(width, [&](int64_t i, int64_t n) INLINE_LAMBDA {
         const Floats kept = decay * load_some(before + i, n);
         store_some(after + i, fma(weight, load_some(updates + i, n), kept), n);
@@ -65,6 +71,7 @@ struct DeltaHead {
 template <int kRows>
 INLINE void recall_rows(const float* state, int64_t width, const float* key, const float* query,
                         float* by_key, float* by_query) {
+  prefetch_after(state, kRows * width);
   Floats keys[kRows], queries[kRows];
   UNROLL for (int r = 0; r < kRows; ++r) keys[r] = splat(key[r]), queries[r] = splat(query[r]);
   for_each_vector(width, [&](int64_t i, int64_t n) INLINE_LAMBDA {

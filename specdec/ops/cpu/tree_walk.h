@@ -86,7 +86,8 @@ class TreeWalk {
 };
 
 // Gives dead tokens zeros, and returns the number of live ones.
-int64_t clear_dead(const TreeWalk* walks, int64_t batch, int64_t tokens, int64_t width, float* out) {
+int64_t clear_dead(const TreeWalk* walks, int64_t batch, int64_t tokens, int64_t width,
+                   float* out) {
   int64_t live = 0;
   for (int64_t b = 0; b < batch; ++b) {
     const int64_t count = walks[b].count;

@@ -1,11 +1,8 @@
-// The entry points of the recurrent layers. This is a part of handlers.cc, after its helpers.
-#pragma once
+// The entry points of the recurrent layers.
+#include "handlers.h"
 
 namespace specdec {
 namespace {
-
-using Floats1 = ffi::Buffer<ffi::F32, 1>;
-using Floats2 = ffi::Buffer<ffi::F32, 2>;
 
 bool read_tree(Ints1 start, Ints1 count, Ints2 parents, int64_t batch, int64_t tokens,
                int64_t capacity, Tree& tree) {
@@ -42,9 +39,13 @@ bool read_cache(Floats5 state, Floats4 window, Floats4 log_decays, Floats4 keys,
 bool read_cache(Floats3 state, Floats2 rates, Floats3 sizes, Floats3 drives, Floats3 writes,
                 StateSpace& op) {
   const auto shape = state.dimensions();
-  op = {shape[0],           shape[1],           shape[2],
-        sizes.dimensions()[1], state.typed_data(), rates.typed_data(),
-        sizes.typed_data(), drives.typed_data(), writes.typed_data()};
+  op.batch = shape[0], op.entries = shape[1], op.channels = shape[2];
+  op.slots = sizes.dimensions()[1];
+  op.state = state.typed_data();
+  op.rates = rates.typed_data();
+  op.sizes = sizes.typed_data();
+  op.drives = drives.typed_data();
+  op.writes = writes.typed_data();
   return has_shape(rates, {op.entries, op.channels}) &&
          has_shape(sizes, {op.batch, op.slots, op.channels}) &&
          has_shape(drives, {op.batch, op.slots, op.channels}) &&
