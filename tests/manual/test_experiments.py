@@ -257,6 +257,14 @@ def test_kernel_speed():
     assert timed == [(kernel, rows) for kernel in kernels for rows in ("1", "4")]
 
 
+def test_hybrid_speed():
+    printed = quick("hybrid_speed")
+    (limit,) = numbers(r"^Plain decoding .* of the limit, ([\d.]+) ms", printed)
+    (peer,) = numbers(r"^transformers, float32 +([\d.]+) ms", printed)
+    assert limit > 0 and peer > 0
+    assert numbers(r"^A pass of (\d+) .* x the first", printed) == [1, 4]
+
+
 def test_accelerator():
     printed = quick("accelerator", "--context=8")
     assert numbers(r"^ +(\d+) tokens .* x that limit", printed) == [1, 4]
