@@ -18,6 +18,7 @@ from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.io.files import open_text
 from specdec.io.heads import NotAModelError
+from specdec.io.heads.mtp import has_builtin_head
 from specdec.io.loading import load
 from specdec.io.messages import checked_options
 from specdec.methods import exit_methods, plugins, registry
@@ -188,11 +189,12 @@ class Setup:
         if self._drafts_with_copy:
             return [dataclasses.replace(self, quantize=self.draft_quantize[0]).load_target(loader)]
 
+        shared = loader if isinstance(loader, Loader) else Loader(loader)
+
         def load_one(name: str, quantize: str | None) -> Any:
-            try:
-                return loader(name, dtype=None, quantize=quantize, revision=None, **place)
-            except NotAModelError:
-                shared = loader if isinstance(loader, Loader) else Loader(loader)
+            if name != self.target or not has_builtin_head(target or self.load_target(shared)):
+                with contextlib.suppress(NotAModelError):
+                    return loader(name, dtype=None, quantize=quantize, revision=None, **place)
             quantize = quantize if self.draft_quantize else "auto"
             return shared.head(name, target or self.load_target(shared), quantize)
 

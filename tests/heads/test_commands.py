@@ -11,6 +11,7 @@ from specdec.analysis.bench.verdicts import verdict
 from specdec.decoding.statistics import Stats
 from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
+from tests.checkpoints import edit_tensors, write_checkpoint
 from tests.drafters.table import COSTS
 from tests.heads.blocks.texts import NEW_TOKENS, PROMPTS
 from tests.heads.test_block import FIXTURES, load, target_on
@@ -93,3 +94,19 @@ def test_tune_times_a_heads_chain_its_tree_and_auto_and_bench_would_warn():
     plain, chain, *_ = found.report.overall.values()
     poor = dataclasses.replace(chain, acceptance_by_depth=[0.3], rounds=50)
     assert "WARNING: only 30%" in verdict({"plain": plain, "chain": poor})[0]
+
+
+@pytest.mark.slow
+def test_a_built_in_head_is_used_unasked_and_by_the_targets_name(tmp_path):
+    from tests.heads.references import Mtp  # It imports torch.
+
+    Mtp(write_checkpoint(tmp_path, "qwen3_5_text")).save()
+    target, setup = (
+        specdec.load(tmp_path),
+        Setup(str(tmp_path), draft=str(tmp_path), method="draft"),
+    )
+    assert "MtpHead" in describe(drafters.auto(target, costs=COSTS))
+    assert "MtpHead" in describe(setup.options(target, setup.load_drafts())["drafter"])
+    edit_tensors(tmp_path, lambda found: {k: x for k, x in found.items() if k != "mtp.norm.weight"})
+    with pytest.warns(UserWarning, match="without the target's built-in head.*lacks"):
+        assert "Recycling" in describe(drafters.auto(target, costs=COSTS))

@@ -1,6 +1,7 @@
 """Choosing the drafter from measurements."""
 
 import dataclasses
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +19,9 @@ from specdec.drafters.loading import draft_of, drafter_for
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
-from specdec.errors import check_integer
+from specdec.errors import SpecdecError, check_integer
+from specdec.io.drafts import load_draft
+from specdec.io.heads.mtp import has_builtin_head
 from specdec.models.heads import Heads
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
@@ -42,12 +45,13 @@ def auto(
     It times a few passes, unless given `costs`. The result merges lookup with the draft's tree,
     or else with recycling, and decides in every round how much of that is worth verifying.
 
-    `draft` is a model, a head, or the drafter that `drafters.load` gave for either. For a head,
-    `costs.draft_step` is the cost of a whole round's drafting.
+    `draft` is a model, a head, or the drafter that `drafters.load` gave for either. By default it
+    is the head in the target's own checkpoint, if there is one. For a head, `costs.draft_step` is
+    the cost of a whole round's drafting.
     """
     check_plugin("target", target, Model, "specdec.load(name)")
     check_integer("batch_size", batch_size, 1)
-    draft = draft_of(draft)
+    draft = _builtin_head(target) if draft is None else draft_of(draft)
     model = None if isinstance(draft, Heads) else draft
     if isinstance(draft, Heads):
         draft.check(target)
@@ -88,3 +92,12 @@ def auto(
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
     tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
     return Fallback([lookup, tree], nodes, costs, enough=6.0)
+
+
+def _builtin_head(target: Model) -> Model | Heads | None:
+    """Nobody asked for it, so one that cannot be loaded must not stop the decode."""
+    try:
+        return load_draft(target.info.name, target) if has_builtin_head(target) else None
+    except SpecdecError as error:
+        warnings.warn(f"Decoding without the target's built-in head. {error}", stacklevel=3)
+        return None
