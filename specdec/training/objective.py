@@ -60,7 +60,7 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def save(self, result: Any, folder: Path) -> None:
-        """Writes the result so that `specdec.load` opens it."""
+        """Writes the result so that `specdec.load` or `drafters.load` opens it."""
 
     def frozen(self) -> "Objective":
         """This objective without the arrays that only `init` reads."""

@@ -44,7 +44,7 @@ def train(
     *,
     progress: Reporter | None = None,
 ) -> Path:
-    """Trains into the folder `out`, which `specdec.load` then opens.
+    """Trains into the folder `out`, which `specdec.load` or `drafters.load` then opens.
 
     The same call resumes a run that was stopped, and returns at once if it has finished.
 

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 import specdec
 from specdec import SpecdecError, drafters, training
 from specdec.contracts import ModelInfo
+from specdec.contracts.model import ModelWrapper
 from specdec.decoding.statistics import Stats
 from specdec.io.tensors import list_tensors
 from specdec.models import random_transformer
@@ -132,6 +133,22 @@ def test_it_merges_with_lookup_under_rejection_sampling():
     assert Stats.pooled([result.stats for result in results]).tokens_per_round > 2
 
 
+@specdec.pytree
+class Lender(ModelWrapper):
+    """A target that shows only what the `Model` contract has."""
+
+    vocab_size = 32
+
+    def extend(self, cache, nodes, taps=()):
+        return self.model.extend(cache, nodes, taps)
+
+    def embed(self, nodes, *, raw=False):
+        return self.model.embed(nodes, raw=raw)
+
+    def logits(self, hidden, count=None, *, raw=False):
+        return self.model.logits(hidden, count, raw=raw)
+
+
 def test_a_head_without_tables_borrows_the_targets(tmp_path):
     folder = shutil.copytree(FILES / "joint", tmp_path / "head")
     tables = ("embed_tokens.weight", "lm_head.weight")
@@ -140,6 +157,8 @@ def test_a_head_without_tables_borrows_the_targets(tmp_path):
     drafter = drafters.load(folder, target, quantize=None)
     assert not {"embedding", "head"} & drafter.heads.params.keys()
     assert_logits_match(drafter, target, "joint")
+    lender = Lender(target)
+    assert_logits_match(drafters.load(folder, lender, quantize=None), lender, "joint")
 
     need_kernels()
     for quantize, form in (("auto", "int8"), ("int4", "int4")):
@@ -193,6 +212,16 @@ def test_a_target_is_known_by_its_name_or_its_weights(copy):
         drafters.load(folder, target, strict=False)
     with pytest.raises(SpecdecError, match="does not give"):
         drafters.load(copy, specdec.testing.TableModel.repetitive())
+
+
+def test_logit_scale_multiplies_the_logits(copy):
+    edit_json(copy / "config.json", logit_scale=0.5)
+    features = np.ones((1, 1, 16), np.float32)
+    halved, whole = (
+        drafters.load(each, tiny.target()).heads.logits(None, features)
+        for each in (copy, FILES / "trained")
+    )
+    np.testing.assert_allclose(2 * halved, whole)
 
 
 @pytest.mark.parametrize(
