@@ -103,12 +103,16 @@ def run() -> None:
     if sys.stdout is not None:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cache_compilations()
-    if sys.argv[1:2] in (["generate"], ["demo"], ["estimate"]):
+    saves_nothing = sys.argv[1:2] in (["generate"], ["demo"], ["estimate"])
+    if saves_nothing:
         waiting.exit_soon_after_interrupt()
     try:
         with compiling.announced():
             sys.exit(main(sys.argv[1:]))
     except KeyboardInterrupt:
+        if saves_nothing:
+            # A compilation may still be running, and can crash an interpreter that shuts down.
+            os._exit(waiting.INTERRUPTED)
         sys.exit(waiting.INTERRUPTED)
     finally:
         streams.write_error("")  # A warning that could not be written would change the status.
