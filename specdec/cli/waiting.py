@@ -22,7 +22,7 @@ def show_notices() -> None:
 
 
 def exit_soon_after_interrupt() -> None:
-    """For commands with nothing to save. Python hears Ctrl-C only after a compilation has ended."""
+    """For commands with nothing to save. Native code can keep Python from hearing Ctrl-C."""
     reader, writer = socket.socketpair()
     writer.setblocking(False)
     signal.set_wakeup_fd(writer.detach())
