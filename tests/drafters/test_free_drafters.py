@@ -165,6 +165,23 @@ def test_auto_takes_fewer_slots_where_dead_ones_cost_too(target):
     assert drafters.auto(target, costs=costs).slots == (15 if target.native else 7)
 
 
+@pytest.mark.parametrize(
+    ("widths", "batch", "slots"),
+    [
+        (np.interp(np.arange(1, 17), [1, 2, 4, 8, 16], [1, 1.67, 2.5, 4.1, 6.2]), 1, 15),  # Experts
+        (np.maximum(1, np.arange(1, 17) / 6), 1, 15),  # A dense model, in ever larger batches
+        (np.maximum(1, np.arange(1, 17) / 6), 2, 7),
+        (np.maximum(1, np.arange(1, 17) / 6), 4, 3),
+        (np.maximum(1, np.arange(1, 17) / 6), 5, 0),
+    ],
+)
+def test_auto_judges_by_what_a_token_of_a_wide_pass_costs(target, widths, batch, slots):
+    if not target.skips_dead_tokens:
+        pytest.skip("On XLA, every slot costs time in every round.")
+    costs = drafters.Costs(widths, batch_size=1)
+    assert drafters.auto(target, batch_size=batch, costs=costs).slots == slots
+
+
 def test_measured_costs_are_relative_and_never_fall(target, draft):
     costs = drafters.Costs.measure(target, draft)
     assert costs.widths[0] == 1 and (np.diff(costs.widths) >= 0).all() and costs.draft_step > 0

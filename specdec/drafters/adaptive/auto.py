@@ -29,6 +29,8 @@ _SIZES = (1, 3, 7, 15)
 _MAX_DRAFT_COST = 0.5
 """The most plain decoding steps that drafting and verifying one token may cost. A slower draft
 model hardly ever gives a speed-up."""
+_MAX_TOKEN_COST = 0.8
+"""If each token of the widest pass costs this many plain steps, even a right draft gains little."""
 _HEAD_ACCEPTANCE = 0.7
 """A head is left out if it would not pay even at this acceptance rate."""
 
@@ -64,12 +66,11 @@ def auto(
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
     widths = np.asarray(costs.of_pass(jnp.arange(_SIZES[-1] + 1), batch_size))
     if target.skips_dead_tokens:
-        # Unused slots are nearly free, so allow a large tree for the rounds that can fill it.
-        limit = 3.5 if widths[1] < 1.6 else 0
+        nodes = _most_useful_nodes(widths)
     else:
         # Every slot costs time in every round, so take only those that barely slow a pass down.
         limit = 1.05 if draft is None else 1.2
-    nodes = max((size for size in _SIZES if widths[size] <= limit), default=0)
+        nodes = max((size for size in _SIZES if widths[size] <= limit), default=0)
     if nodes == 0:
         return Plain()
     if not target.skips_dead_tokens:
@@ -101,3 +102,13 @@ def _builtin_head(target: Model) -> Model | Heads | None:
     except SpecdecError as error:
         warnings.warn(f"Decoding without the target's built-in head. {error}", stacklevel=3)
         return None
+
+
+def _most_useful_nodes(widths: np.ndarray) -> int:
+    """Where unused slots are nearly free, allows a large tree for the rounds that can fill it."""
+    per_token = widths / np.arange(1, len(widths) + 1)
+    if per_token[-1] >= _MAX_TOKEN_COST:
+        return 0
+    # With experts, a wide pass is dear, but its tokens still cost less than in one half as wide.
+    useful = (n for n in _SIZES if widths[n] <= 3.5 or per_token[n] < 0.9 * per_token[n // 2])
+    return max(useful, default=0)
