@@ -75,6 +75,8 @@ def _checked(message: Any) -> Message:
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         raise _malformed(message)
     message, content = dict(message), message.get("content")
+    if isinstance(images := message.get("images"), list | tuple) and images:  # Ollama's layout.
+        raise SpecdecError("A message has 'images', and specdec reads only text. Remove them.")
     if message.get("tool_calls") is None:
         message.pop("tool_calls", None)  # Clients write null, and templates test for the key.
     elif not _is_list_of_mappings(message["tool_calls"]):

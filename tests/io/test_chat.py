@@ -184,6 +184,7 @@ def test_no_marker_comes_twice_and_nothing_is_dropped_in_silence(tmp_path):
     ("prompt", "options", "message"),
     [
         ([said("user", [{"type": "image_url", "image_url": {}}])], {}, "'image_url'"),
+        ([said("user", "What is this?", images=["cat.png"])], {}, "'images'"),
         ([said("user", [{"type": "input_audio"}])], {}, "'input_audio'"),
         ([said("user", [{"type": "text"}])], {}, "part of a message"),
         ([said("user", None)], {}, "must look like"),
