@@ -32,15 +32,18 @@ def respell(prefix):
             k.partition("language_model.")[2].removeprefix("model."): tensors[k] for k in tensors
         }
         assert "" in text, "The checkpoint has no tower."
-        # Loading would refuse either of these if it looked at them.
-        others = dict.fromkeys(("model.visual.weight", "mtp.fc.weight"), np.ones(3, np.int8))
+        # Loading would refuse any of these if it looked at them.
+        unread = "model.visual.weight", "model.language_model.visual.weight", "mtp.fc.weight"
+        others = dict.fromkeys(unread, np.ones(3, np.int8))
         return {prefix + name: values for name, values in text.items() if name} | others
 
     return change
 
 
-@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model."])
-def test_only_the_text_model_is_read_under_either_prefix(original, folder, prefix):
+@pytest.mark.parametrize(
+    "prefix", ["model.language_model.", "language_model.model.", "model." + 3 * "language_model."]
+)
+def test_only_the_text_model_is_read_under_any_prefix(original, folder, prefix):
     edit_tensors(folder, respell(prefix))
     jax.tree.map(np.testing.assert_array_equal, load(folder).params, load(original).params)
 

@@ -16,7 +16,8 @@ MULTIMODAL = {
 """The `model_type` of the text model, by that of the whole checkpoint."""
 
 _OUTER_FIELDS = ("eos_token_id", "bos_token_id", "pad_token_id", "quantization_config", "auto_map")
-_TEXT_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?")
+# Some versions of transformers 5 repeat the prefix on saving, and put the vision tower under it.
+_TEXT_PREFIX = re.compile(r"(model\.)?(language_model\.)++(model\.)?(?!visual\.)")
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
