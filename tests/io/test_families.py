@@ -208,6 +208,7 @@ def test_a_config_may_name_the_code_that_transformers_took_in(name):
         ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "a list of 5 numbers"),
         ({"attention_multiplier": 1.0}, "attention_multiplier"),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"rope_scaling": YARN, "rope_theta": 1}, "rope_theta"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1}}, "high_freq_factor"),
         ({"rope_scaling": "linear"}, "must be an object"),

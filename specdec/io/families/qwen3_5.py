@@ -80,6 +80,7 @@ def read_hybrid(fields: Fields, kv_heads: int) -> TransformerConfig:
     rope.ignore("mrope_section", "mrope_interleaved")  # Only images have positions on three axes.
     if not fields.flag("attn_output_gate", True):
         raise fields.unsupported("attn_output_gate", "true")
+    fields.choice("output_gate_type", SILU, "silu")  # That of the delta rule. vLLM knows others.
     bias = fields.flag("attention_bias", False)
     config = TransformerConfig(
         **read_sizes(fields, context=32_768, kv_heads=kv_heads, head_dim=256),
