@@ -107,8 +107,10 @@ def test_unmistakable_records_are_read_under_the_name_of_a_text_file(write):
         '<meta charset="windows-1252">' + "a" * 2**20 + "é",
         "\x1b[32m" + "hello the " * 2**17 + "é",
         "a" + "é" * 2**20,
+        "a" * (2**20 - 1) + "é",
+        "a" * (2**20 - 3) + "😀",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 @pytest.mark.filterwarnings("error")
 def test_valid_utf8_is_never_misread(text, write):
@@ -125,6 +127,38 @@ def test_every_reader_decodes_alike(encoding, write):
     assert list(read_documents(path, field="answer")) == [text]
     assert read_pairs(path) == [Pair(text, text)]
     assert read_json(path)["prompt"] == read_config(path, Pair)["prompt"] == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("It’s a “test” – isn’t it?", "cp1252"),
+        ("Напиши стихотворение, пожалуйста.", "cp1251"),
+        ("Напиши стихотворение, пожалуйста.", "koi8-r"),
+        ("請寫一首關於大海的詩", "big5"),
+        ("请写一首关于大海的诗", "gbk"),
+        ("今日は天気がいいので、散歩に行きましょう。C:\\temp", "cp932"),
+        ("今日は天気がいいので、散歩に行きましょう。", "euc-jp"),
+        ("Dlaczego niebo jest niebieskie? Wyjaśnij proszę, skąd się bierze światło.", "cp1250"),
+    ],
+)
+def test_legacy_encodings_read_right_with_a_warning(text, encoding, write):
+    for content in text.encode(encoding), gzip.compress(text.encode(encoding)):
+        with pytest.warns(UserWarning, match="not UTF-8"):
+            assert summary(read_prompts(write("a.txt", content))) == [("1", text)]
+
+
+def test_a_terminal_needs_one_end_of_file(monkeypatch):
+    class Terminal(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            return io.BytesIO(typed.pop(0)).readinto(buffer)
+
+    typed = [b"One\n", "Café\n".encode(), b""]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Terminal())))
+    assert summary(read_prompts("-")) == [("1", "One"), ("2", "Café")]
 
 
 def test_turns_ids_categories_and_lines(write):
@@ -187,6 +221,7 @@ BROKEN = [
     ("a.csv", "a,b\n1,2\n", "no header"),
     ("a.txt", " \n", "no prompts"),
     ("a.txt", "é\n".encode() + b"\xe9", "not valid UTF-8"),
+    ("a.txt", "Привет".encode("cp1251"), "not valid UTF-8. Supply"),
     ("a.txt", bytes(range(256)), "binary data"),
     ("a.xlsx", b"PK\x03\x04", "Office file"),
     ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "gzip data is damaged"),

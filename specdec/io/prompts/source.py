@@ -123,8 +123,14 @@ class Source:
 class _StandardInput(io.RawIOBase):
     """Closing it leaves the process's own stream open."""
 
+    _has_ended = False  # A terminal would wait for another Ctrl-D at each read.
+
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        return sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr]
+        if self._has_ended:
+            return 0
+        count = sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr]
+        self._has_ended = count < len(buffer)
+        return count
