@@ -100,7 +100,7 @@ def run() -> None:
     streams.open_closed()
     waiting.show_notices()
     if sys.argv[1:2] == ["train"]:
-        sys.stderr = streams.MainThreadOnly(sys.stderr)
+        sys.stderr = streams.QuietOnFullDisk(sys.stderr)
     if sys.stdout is not None:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     cache_compilations()

@@ -6,6 +6,7 @@ import threading
 from typing import Any, TextIO
 
 from specdec.errors import SpecdecError
+from specdec.io.files import SAVING
 
 
 def open_closed() -> None:
@@ -47,19 +48,25 @@ def write_error(text: str) -> None:
         _silence(sys.stderr)
 
 
-class MainThreadOnly:
-    """A stream that drops what other threads write.
+class QuietOnFullDisk:
+    """A stream that holds back what other threads write while a checkpoint is being saved.
 
-    When a checkpoint does not fit, the threads of orbax and tensorstore print dozens of tracebacks,
-    some past any hook or logger. The same failure reaches the main thread, which says it once.
+    If the checkpoint does not fit, the threads of orbax and tensorstore print dozens of tracebacks,
+    some past any hook or logger. The main thread says the same once, so only then is the text lost.
     """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
+        self._held: list[str] = []
 
     def write(self, text: str) -> int:
-        is_main = threading.get_ident() == threading.main_thread().ident
-        return self._stream.write(text) if is_main else len(text)
+        if not SAVING.is_set():
+            held, self._held = self._held, []
+            self._stream.write("".join(held))
+        elif threading.get_ident() != threading.main_thread().ident:
+            self._held.append(text)
+            return len(text)
+        return self._stream.write(text)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)

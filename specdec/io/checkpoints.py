@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 
 from specdec.errors import SpecdecError
 from specdec.io.export import to_host
+from specdec.io.files import SAVING
 
 
 class Checkpoints:
@@ -32,12 +33,17 @@ class Checkpoints:
 
     def save(self, step: int, state: Any) -> None:
         args, metadata = ocp.args.StandardSave(state), {"crc32": _checksums(state)}
+        SAVING.set()
+        cause = None
         try:
             self._manager.save(step, args=args, force=True, custom_metadata=metadata)
-        except ValueError as error:  # How tensorstore reports a full disk.
+        except (OSError, ValueError) as error:  # tensorstore reports a full disk as the latter.
             causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-            cause = next((each for each in causes if each in str(error)), f"{error!s:.300}")
-            raise OSError(cause) from error
+            cause = next((each for each in causes if each in str(error)), None)
+            raise OSError(cause or f"{error!s:.300}") from error
+        finally:
+            if cause is None:
+                SAVING.clear()
 
     def restore(self, like: Any) -> Any:
         """The newest state, with the structure and the shardings of `like`."""

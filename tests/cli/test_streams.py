@@ -1,12 +1,16 @@
 """Standard streams that are closed or full, and a config that cannot be written."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 
-from specdec.cli import options, tune
+from specdec.cli import options, streams, tune
 from specdec.cli.main import main
 from specdec.errors import SpecdecError
 from specdec.io.export import export
@@ -56,6 +60,35 @@ def test_a_tuned_config_that_cannot_be_written_is_shown_and_the_old_one_kept(tmp
     with pytest.raises(SpecdecError, match=r'No space left.*\{"method": "lookup"\}'):
         tune._write(out, '{\n"method": "lookup"\n}')
     assert out.read_text() == "old"
+
+
+@pytest.mark.parametrize("failure", [None, "Another fault", "No space left on device"])
+def test_only_a_full_disk_hides_what_threads_say(failure, tmp_path, monkeypatch):
+    from specdec.io import checkpoints
+
+    monkeypatch.setattr(checkpoints, "SAVING", threading.Event())
+    monkeypatch.setattr(streams, "SAVING", checkpoints.SAVING)
+    stream = streams.QuietOnFullDisk(written := io.StringIO())
+
+    def say(text):
+        (thread := threading.Thread(target=stream.write, args=(text,))).start()
+        thread.join()
+
+    def save(*_, **__):
+        say("during ")
+        if failure:
+            raise ValueError(failure)
+
+    say("before ")
+    assert written.getvalue() == "before "
+    store = checkpoints.Checkpoints(tmp_path)
+    monkeypatch.setattr(store._manager, "save", save)
+    with pytest.raises(OSError, match=failure) if failure else contextlib.nullcontext():
+        store.save(1, {"a": np.zeros(1)})
+    store.close()
+    stream.write("end")
+    is_full = failure == "No space left on device"
+    assert written.getvalue() == ("before end" if is_full else "before during end")
 
 
 @pytest.mark.slow
