@@ -6,12 +6,17 @@ the slower frequencies, so each depends on its position alone.
 """
 
 import dataclasses
+import functools
+import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from specdec.contracts import Model
 from specdec.models.rotary import Rope
+from specdec.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,3 +55,23 @@ class LongRope(Rope):
         within = jnp.minimum(positions, self.original_context - 1)
         pace = np.divide(self.short_factors, self.long_factors, dtype=np.float32)
         return super().radians(within + (positions - within) * pace, head_dim)
+
+
+def warn_past_original_context(model: Model, tokens: int) -> None:
+    """Warns if a text this long leaves the range where the model's logits are transformers'."""
+    parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Transformer))
+    configs = [part.config for part in parts if isinstance(part, Transformer)]
+    read = min(tokens, model.max_context) - 1  # The last token is never an input.
+    for rope in (each for config in configs for each in (config.rope, config.window_rope)):
+        if isinstance(rope, DynamicRope | LongRope) and read > rope.original_context:
+            _warn_once(model.info.name, rope.original_context)
+
+
+@functools.cache
+def _warn_once(name: str, context: int) -> None:
+    warnings.warn(
+        f"A prompt and its answer can pass the original context of {name}, {context:,} tokens. "
+        "Beyond it, this kind of rope scaling gives other tokens than in transformers, and they "
+        "may be worse. Shorten the prompt or max_new_tokens to stay within it.",
+        stacklevel=1,
+    )

@@ -18,6 +18,7 @@ from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_integer, check_switch
 from specdec.io import memory
 from specdec.io.detokenizer import Transcript
+from specdec.models.long_context import warn_past_original_context
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.pytrees import tree_bytes
 from specdec.results import Piece, Result
@@ -192,7 +193,9 @@ def plan(
         inputs.encode(target, prompt, chat, label, chat_options)
         for prompt, label in zip(prompts, labels, strict=False)
     ]
-    capacity = inputs.bucket(target, max(map(len, encoded)) + max_new_tokens)
+    longest = max(map(len, encoded)) + max_new_tokens
+    warn_past_original_context(target, longest)
+    capacity = inputs.bucket(target, longest)
     batch += -batch % shards
     check_memory(target, batch, capacity, decoder.drafter.slots)
     if mesh is not None:

@@ -1,6 +1,7 @@
 """Rope scaling extends the context, and what was stored for the shorter one still fits."""
 
 import dataclasses
+import warnings
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from specdec import Sampling, drafters
 from specdec.io.families import read_blueprint
 from specdec.io.identity import as_json, differences
 from specdec.models.heads import MedusaHeads, Signature
+from specdec.runtime.scheduling import plan
 from specdec.training.runs import identify
 from tests.checkpoints import edit_json, reference_logits, write_checkpoint
 from tests.io.test_families import LINEAR, LLAMA, LLAMA3, YARN
@@ -74,7 +76,23 @@ def test_longrope_is_that_of_transformers_on_either_side_of_the_original_context
     np.testing.assert_allclose(logits[:, 15 + 14 :], long[:, 15 + 14 :], atol=5e-5)
 
 
+@pytest.mark.parametrize(("scaling", "count"), [(DYNAMIC, 1), (LONGROPE, 1), (LINEAR, 0)])
+def test_passing_the_original_context_warns_once(scaling, count, tmp_path):
+    sizes = {ORIGINAL: 16, "max_position_embeddings": 64 if scaling is LONGROPE else 16}
+    write_checkpoint(tmp_path, "phi3" if scaling is LONGROPE else "llama")
+    fields = PHI if scaling is LONGROPE else {"rope_scaling": scaling}
+    model = specdec.load(rescale(tmp_path, **fields | sizes))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        plan(model, [[1] * 10], max_new_tokens=7)
+        assert not caught
+        for limit in 8, 9:
+            plan(model, [[1], [1] * 10], max_new_tokens=limit)
+            assert ["original context" in str(each.message) for each in caught] == [True] * count
+
+
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*original context")
 def test_speculation_is_exact_across_the_end_of_the_original_context(tmp_path):
     model = specdec.load(rescale(write_checkpoint(tmp_path, "phi3"), **PHI))
     options = dict(sampling=Sampling(1), seed=0, max_new_tokens=30, eos_ids=())
