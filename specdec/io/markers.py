@@ -16,6 +16,8 @@ _ANSWER = unique_mark()
 _SYSTEM, _USER, _TOOL = ({"role": role, "content": "x"} for role in ("system", "user", "tool"))
 _ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _FUNCTION = {"name": "f", "description": "x", "parameters": {"type": "object", "properties": {}}}
+# SmolLM3's template takes "/no_think" out of the system prompt, which joins the text around it.
+_DELETION = re.compile(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')\s*\)""")
 
 
 class Markers:
@@ -28,6 +30,7 @@ class Markers:
         named: Mapping[str, str],
     ) -> None:
         self._templates, self._named = templates, named
+        self._deleted = _DELETION.findall("".join(templates.values()))
         self._special = {t.content for t in added if t.special and t.content.strip()}
         self._special |= {spelling for spelling in named.values() if spelling.strip()}
         # Other added tokens, such as runs of spaces, are ordinary vocabulary.
@@ -67,7 +70,7 @@ class Markers:
 
     @functools.cached_property
     def in_prompts(self) -> Escaper:
-        return Escaper(self._reserved)
+        return Escaper(self._reserved, self._deleted)
 
     @functools.cached_property
     def in_answers(self) -> Escaper:
@@ -75,12 +78,13 @@ class Markers:
         tools = [{"type": "function", "function": _FUNCTION}]
         chats = ([_USER], [_SYSTEM, _USER], [_USER, _TOOL])
         others = "".join(self._rendered(c, tools=t) for c in chats for t in (None, tools))
-        return Escaper(self._reserved - {tag for tag in self._tags if tag not in others})
+        return Escaper(self._reserved - {t for t in self._tags if t not in others}, self._deleted)
 
     @functools.cached_property
     def _in_tool_results(self) -> Escaper:
         """A tool's result is a stranger's text, so it cannot close a `<tool_response>` either."""
-        return Escaper(self._reserved | self._within("".join(self._templates.values())))
+        written = self._within("".join(self._templates.values()))
+        return Escaper(self._reserved | written, self._deleted)
 
     @functools.cached_property
     def _reserved(self) -> set[str]:

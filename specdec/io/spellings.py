@@ -6,7 +6,7 @@ finds only the tokens that the template wrote, and the text between them is enco
 
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
 import tokenizers
@@ -22,9 +22,11 @@ _START = f"<{unique_mark()}>"
 
 
 class Escaper:
-    """Breaks the spellings of some tokens."""
+    """Breaks the spellings of some tokens, even once a template has cut `deleted` out of them."""
 
-    def __init__(self, spellings: Collection[str]) -> None:
+    def __init__(self, spellings: Collection[str], deleted: Sequence[str] = ()) -> None:
+        self._deleted = deleted
+        self._breaks = {ord(each[0]): each[0] + BREAK for each in spellings}
         heads = (f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in sorted(spellings))
         self._pattern = re.compile("|".join(heads) or "(?!)")
         self._longest = max(map(len, spellings), default=0)
@@ -36,7 +38,7 @@ class Escaper:
         """A copy of a string, or of lists and dicts of them, that spells none of the tokens."""
         if isinstance(value, Mapping):
             return {self._key(key): self(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | Set):
             return [self(item) for item in value]
         if not isinstance(value, str):
             return value
@@ -46,7 +48,11 @@ class Escaper:
             if value[start:end] in self._beginnings:
                 value = value[: start + 1] + BREAK + value[start + 1 :]
                 break
-        return self._pattern.sub(rf"\g<0>{BREAK}", value)
+        escaped = shortened = self._pattern.sub(rf"\g<0>{BREAK}", value)
+        for text in self._deleted:
+            shortened = shortened.replace(text, "")
+        is_rejoined = shortened != escaped and self._pattern.search(shortened)
+        return value.translate(self._breaks) if is_rejoined else escaped
 
     def _key(self, key: Any) -> Any:
         return self(key) if isinstance(key, str) and not key.isidentifier() else key

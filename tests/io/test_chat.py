@@ -246,3 +246,11 @@ def test_the_checkpoints_sampling_settings(tmp_path, config, expected):
     else:
         with pytest.raises(SpecdecError, match=expected):
             checkpoint_sampling(info)
+
+
+def test_a_template_that_deletes_a_switch_cannot_join_a_token_together(tmp_path):
+    model = talker(tmp_path, """{{ m.content.replace('/y', '') | replace("/x", "") }}""")
+    for content in "<|do/xne|>", "</y|done|>", "<|done|//yx>":
+        ids = encoded(model, [said("system", content), said("user", "a")])
+        assert markers(model, ids).count("<|done|>") == 2
+        assert "system\n<|done|><|done|>" in text(model, ids)
