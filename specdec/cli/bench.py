@@ -22,7 +22,7 @@ from specdec.analysis.tuner.tuning import conditions
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
 from specdec.io.loading import load
-from specdec.methods import registry
+from specdec.methods import plugins, registry
 from specdec.methods.head_methods import Loader
 from specdec.methods.setups import FIELDS, METHOD_FIELDS, SPEC_FIELDS, Setup, expanded, read_config
 
@@ -37,7 +37,7 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     baseline, setups = _setups(options.setup_fields(values), values["methods"].value)
     workload = measuring.workload(values, values["turns"].value)
-    identities = {name: setup.changed() for name, setup in setups.items()}
+    identities = {name: _identity(setup) for name, setup in setups.items()}
     run = json.dumps([baseline.changed(), identities, workload.digest, environment()])
     folder = Path(
         values["out"].value or f"results/bench-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
@@ -56,6 +56,13 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         settings = conditions(baseline, target)
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
+
+
+def _identity(setup: Setup) -> dict[str, Any]:
+    """A user's plug-in that was edited is another method, so its stored results do not count."""
+    builds = registry.find_method(setup.method).origin, registry.find_verifier(setup.verifier)
+    digests = [digest for build in builds if (digest := plugins.code_digest(build))]
+    return ({"plug-in code": digests} if digests else {}) | setup.changed()
 
 
 def _setups(fields: dict[str, Any], specs: list[str] | None) -> tuple[Setup, dict[str, Setup]]:

@@ -3,6 +3,8 @@
 A spec is a name followed by settings, as in `lookup:min_match=2` or `my.module:Class:depth=3`.
 """
 
+import contextlib
+import hashlib
 import importlib
 import inspect
 import json
@@ -10,6 +12,7 @@ import numbers
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -79,6 +82,16 @@ def search_current_directory() -> None:
     """A console script's path lacks it. It goes last, so that it hides no installed package."""
     if "" not in sys.path:
         sys.path.append("")
+
+
+def code_digest(build: Build | None) -> str | None:
+    """A digest of the file that defines a user's plug-in. None for ours, or if it has no file."""
+    if build is not None:
+        with contextlib.suppress(TypeError, OSError):
+            path = Path(inspect.getfile(inspect.unwrap(build)))
+            if not path.is_relative_to(Path(__file__).parents[1]):
+                return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+    return None
 
 
 def parameters(build: Build) -> tuple[Fields, set[str]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,8 @@ class Method:
     """The drafter's fields that one of `options` sets, each with that option."""
     fields: plugins.Fields = dataclasses.field(default_factory=dict)
     """Its other fields, which a spec sets."""
+    origin: plugins.Build | None = None
+    """The class or function that it was derived from."""
 
 
 def method_of(make: plugins.Build, length: str = "length", **changes: Any) -> Method:
@@ -58,7 +61,7 @@ def method_of(make: plugins.Build, length: str = "length", **changes: Any) -> Me
     needed = tuple(flags.get(name, name) for name in required - (loaded - set(options)))
     count = range(bool(drafts & required), bool(drafts) + 1)
     others = {k: types for k, types in fields.items() if k not in loaded and k not in flags}
-    method = Method(build, tuple(options), needed, count, flags=flags, fields=others)
+    method = Method(build, tuple(options), needed, count, flags=flags, fields=others, origin=make)
     return dataclasses.replace(method, **changes)
 
 
@@ -144,6 +147,9 @@ def register_method(name: str, build: Callable[..., Any], *, kind: str = "drafte
             f"Cannot register {build!r:.60}. Pass a subclass of Drafter, Verifier or Objective, or "
             f"a function and its kind: {', '.join(_TABLES)}."
         )
+    if inspect.isabstract(build):
+        missing = ", ".join(sorted(vars(build)["__abstractmethods__"]))
+        raise SpecdecError(f"Cannot register {build.__name__}, which does not define {missing}.")
     if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
         raise SpecdecError(f"A name has only letters, digits, _ and -, unlike {name!r:.40}.")
     if name in _TABLES[kind] and (kind, name) not in _registered:
@@ -156,6 +162,11 @@ def find_method(spec: str) -> Method:
     """The method that a spec names."""
     found = plugins.find("method", METHODS, plugins.split(METHODS, spec)[0], Drafter)
     return found if isinstance(found, Method) else method_of(found)
+
+
+def find_verifier(spec: str) -> plugins.Build:
+    """The class or function that a verifier's spec names."""
+    return plugins.find("verifier", VERIFIERS, plugins.split(VERIFIERS, spec)[0], Verifier)
 
 
 def describe_method(options: Mapping[str, Any]) -> str:

@@ -158,7 +158,7 @@ class Setup:
 
     def make_verifier(self) -> Verifier:
         name, texts = plugins.split(registry.VERIFIERS, self.verifier)
-        build = plugins.find("verifier", registry.VERIFIERS, name, Verifier)
+        build = registry.find_verifier(name)
         fields, required = plugins.parameters(build)
         settings = plugins.read_settings(fields, texts)
         for verifier, flag in _VERIFIER_FLAGS.items():
@@ -336,7 +336,7 @@ def expanded(fields: Mapping[str, Any]) -> dict[str, Any]:
         key, _, text = (setting := settings.pop(0)).partition("=")
         if key == "verifier":
             found[key], settings = plugins.split(registry.VERIFIERS, ":".join([text, *settings]))
-            build = plugins.find(key, registry.VERIFIERS, found[key], Verifier)
+            build = registry.find_verifier(found[key])
             of_verifier = plugins.parameters(build)[0].keys() - {_VERIFIER_FLAGS.get(found[key])}
         elif key in of_verifier:
             found["verifier"] += f":{setting}"

@@ -108,6 +108,10 @@ def test_a_drafter_and_a_verifier_run_in_bench_and_generate(model, folder, capsy
     result = json.loads(capsys.readouterr().out)
     assert result["tokens"][3:] == [7] * 5 and not result["exact"]
 
+    (folder / "ideas.py").write_text(SOURCE.replace("last(1)", "last(2)[:, :1]"))
+    assert main(["bench", *shared, "--plugins=ideas", rows, "--out=out"]) == 2
+    assert "results of another run" in capsys.readouterr().err
+
 
 def test_an_objective_trains_by_the_name_that_a_python_config_registers(model, folder):
     (folder / "data.csv").write_text("prompt,answer\nab,cd\nef,gh\n")
@@ -180,6 +184,7 @@ def test_registering():
     for name, build, message in [
         ("plain", drafters.Lookup, "built-in drafter"),
         ("a:b", drafters.Lookup, "only letters"),
+        ("mine", specdec.Verifier, "does not define verify"),
         ("mine", dict, "Cannot register"),
         ("mine", drafters.Lookup(), "Cannot register"),
     ]:
