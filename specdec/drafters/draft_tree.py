@@ -52,7 +52,7 @@ class DraftTree(ModelBased, TreeDrafter):
     branching: int = static(default=3)
     beam: int = static(default=3)
     floor: float = 0.0
-    copies: int = static(default=0)
+    copies: int = static(default=0, repr=False)
 
     def __post_init__(self) -> None:
         ModelBased.__post_init__(self)
