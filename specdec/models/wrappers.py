@@ -57,8 +57,8 @@ def wrap_flax(
         counter: The name of the cache variables that count the tokens read, such as "cache_index".
             Naming it promises that the module reads several tokens in one call, and that setting
             those variables back makes it forget the later tokens. Without it, the module reads one
-            token a call and is rolled back from a copy: that suits any cache, but checking guesses
-            is then no cheaper than decoding plainly.
+            token a call and is rolled back from a copy: that suits any cache, but verification is
+            then no cheaper than plain decoding.
         info: A name, a tokenizer and EOS ids, such as another model's `info`.
     """
     check_integer("max_context", max_context, 2, 2**30)

@@ -1,7 +1,7 @@
 """Packs texts into rows. A row is a forest of tokens in which texts share their common start.
 
 That one idea packs several examples into a row, reads a shared schema once, and puts a teacher's
-text and a student's guesses through one pass.
+text and a student's draft tokens through one pass.
 """
 
 import dataclasses
