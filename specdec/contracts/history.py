@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specdec.ops.rows import write_rows
+from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree
 
 
@@ -20,7 +20,7 @@ class History:
         """Each row's `width` tokens from `start` on, with -1 outside the text."""
         index = start[:, None] + jnp.arange(width)
         inside = (index >= 0) & (index < self.length[:, None])
-        return jnp.where(inside, jnp.take_along_axis(self.tokens, index, 1, mode="clip"), -1)
+        return jnp.where(inside, pick(self.tokens, index), -1)
 
     def last(self, width: int) -> Int[Array, "B width"]:
         """Each row's last `width` tokens, with -1 before the text's start. `width` is static."""
