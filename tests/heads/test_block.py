@@ -16,7 +16,7 @@ from specdec import SpecdecError, drafters, verifiers
 from specdec.contracts import Nodes
 from specdec.contracts.noise import gumbel_at
 from specdec.decoding.statistics import Stats
-from tests.checkpoints import edit_json
+from tests.checkpoints import edit_json, edit_tensors
 from tests.heads.blocks.texts import ANCHOR, NEW_TOKENS, PROMPTS, TEXT, VOCAB
 
 FIXTURES = Path(__file__).parent / "blocks"
@@ -189,7 +189,7 @@ def test_the_confidence_head_cuts_a_chain_before_its_first_unsure_token():
         (dict(speculators_model_type="xpress"), "xpress"),
         (dict(projector_type="domino"), "projector_type.*domino"),
         (dict(rope_is_neox_style=False), "rope_is_neox_style"),
-        (dict(dflash_config={"attention_sink_bias": True}), "attention_sink_bias"),
+        (dict(dflash_config={"attention_value_scale": 0.5}), "attention_value_scale"),
         (dict(num_attention_heads=1), "gated queries"),
         (dict(markov_head_type="gru"), "markov_head_type"),
         (dict(markov_rank=0), "no place for .*markov"),
@@ -201,6 +201,17 @@ def test_the_confidence_head_cuts_a_chain_before_its_first_unsure_token():
 def test_a_head_that_cannot_run_is_refused_by_name(tmp_path, changes, complaint):
     folder = relabelled(tmp_path / "head", "Qwen3DSparkModel")
     edit_json(folder / "config.json", **changes)
+    with pytest.raises(SpecdecError, match=complaint):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "complaint"),
+    [("attention_sink_bias", "attention sinks"), ("qkv_proj.weight", "fused qkv_proj")],
+)
+def test_other_attention_is_recognised_by_its_tensors(tmp_path, tensor, complaint):
+    folder = shutil.copytree(FIXTURES / "ours", tmp_path / "head")
+    edit_tensors(folder, lambda found: found | {f"layers.0.self_attn.{tensor}": np.zeros(2, "f")})
     with pytest.raises(SpecdecError, match=complaint):
         load(folder)
 
