@@ -6,6 +6,7 @@ from specdec.decoding.rounds import Plain
 from specdec.drafters.adaptive import lengths
 from specdec.drafters.adaptive.auto import auto
 from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.adaptive.loading import load
 from specdec.drafters.common.corpus_index import CorpusIndex
 from specdec.drafters.common.translation import translate
 from specdec.drafters.corpus import Corpus
@@ -15,7 +16,6 @@ from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
 from specdec.drafters.function import Function
 from specdec.drafters.jacobi import Jacobi
-from specdec.drafters.loading import load
 from specdec.drafters.lookahead import Lookahead
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa

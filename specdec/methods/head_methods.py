@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.contracts import Drafter, Model
 from specdec.drafters import lengths
-from specdec.drafters.loading import drafter_for
+from specdec.drafters.adaptive.loading import drafter_for
 from specdec.errors import SpecdecError
 from specdec.io.drafts import load_draft
 from specdec.io.loading import load

@@ -47,6 +47,8 @@ def method_of(make: plugins.Build, length: str = "length", **changes: Any) -> Me
     loadable = ("target", "model", "draft", "rule", *FILES)
     loaded = {name for name in loadable if name in fields and fields[name] <= plugins.ANY}
     loaded |= fields.keys() & {"batch_size"}
+    if not loaded & {"model", "draft"}:
+        loaded.discard("rule")  # --rule applies to a draft model.
     sizes = {length: "length", "nodes": "nodes"}
     flags = {name: flag for name, flag in sizes.items() if fields.get(name, set()) & {"int", "Any"}}
     drafts = loaded & {"model", "draft"}

@@ -262,7 +262,7 @@ class Setup:
             check_integer("length and nodes", size, 1, MOST_SLOTS)
         if len(self.length) not in (0, 1, len(self.draft)):
             raise SpecdecError("length takes one value, or one for each model of a chain.")
-        is_timed = self.method == "auto" or self.rule == "cost"
+        is_timed = method.origin is drafters.auto or self.rule == "cost"
         if is_timed and not isinstance(self.make_verifier(), verifiers.Match):
             raise SpecdecError(
                 f"With verifier={self.verifier} the tokens depend on the draft, which method=auto "

@@ -169,6 +169,7 @@ def test_a_spec_that_sets_flags_is_the_set_up_of_those_flags():
         ("--method=ideas:tree:width=2", "takes 1 draft"),
         ("--method=specdec.drafters:Merge", "Name a function that passes it"),
         ("--method=jacobi:block=3 --length=4", "set both"),
+        ("--method=specdec.drafters:auto --verifier=rejection", "a seed would not repeat"),
         ("--method=lookup --verifier=lenient:lenience=some", "takes float values"),
     ],
 )

@@ -12,7 +12,7 @@ from specdec.analysis.tuner.head_surveys import survey_head
 from specdec.analysis.tuner.simulation import Candidate, Prediction
 from specdec.analysis.tuner.surveys import survey
 from specdec.contracts import Model
-from specdec.drafters.loading import draft_of
+from specdec.drafters.adaptive.loading import draft_of
 from specdec.models.heads import Heads
 
 PROMPTS = 6

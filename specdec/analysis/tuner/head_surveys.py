@@ -20,7 +20,7 @@ from specdec.analysis.tuner.traces import LONGEST_DRAFT
 from specdec.contracts import Model, Sampling
 from specdec.decoding.statistics import Stats
 from specdec.drafters.adaptive.head_times import drafting_costs
-from specdec.drafters.loading import drafter_for
+from specdec.drafters.adaptive.loading import drafter_for
 from specdec.models.heads import Heads
 from specdec.runtime import inputs, scheduling
 

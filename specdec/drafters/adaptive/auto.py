@@ -13,9 +13,9 @@ from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.adaptive.gating import Gated, best_speedup
 from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.lengths import CostAware
+from specdec.drafters.adaptive.loading import draft_of, drafter_for
 from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.drafters.draft_tree import DraftTree
-from specdec.drafters.loading import draft_of, drafter_for
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
