@@ -6,19 +6,17 @@ from typing import Any
 import numpy as np
 
 from specdec.errors import SpecdecError
-from specdec.io.blueprint import Blueprint, Recipe, StackRecipe, Tensors, quantized_elsewhere
+from specdec.io.blueprint import Blueprint, Recipe, StackRecipe, quantized_elsewhere
 from specdec.io.families.common import read_experts, read_sizes, read_windows
 from specdec.io.families.fields import Fields
 from specdec.io.families.llama import LLAMA
+from specdec.io.families.mxfp4 import in_mxfp4
 from specdec.io.families.naming import Naming, TransformerBlueprint
 from specdec.io.families.rope import read_rope, rope_section
 from specdec.models import TransformerConfig
 from specdec.models.feed_forward import Experts, Mlp
 from specdec.models.layers import Layer
-from specdec.models.parameters import Matrices
-from specdec.models.placement import Reader, take
 from specdec.ops import ClampedSwiglu
-from specdec.ops.packing import decode_mxfp4
 from specdec.ops.weights import GROUP
 
 _EXPERTS = "layers.{}.mlp.experts"
@@ -70,7 +68,7 @@ def _naming(fields: Fields, config: TransformerConfig) -> Naming:
             raise SpecdecError(
                 f"In MXFP4, hidden_size and intermediate_size must be multiples of {GROUP}."
             )
-        convert = _in_mxfp4
+        convert = in_mxfp4
     converters = dict.fromkeys(("experts_up.weight", "experts_down.weight"), convert)
     return dataclasses.replace(LLAMA, modules=_MODULES, bare=("sinks",), converters=converters)
 
@@ -80,41 +78,3 @@ def _transposed(recipe: Recipe) -> Recipe:
     ((name, (count, outputs, inputs)),) = recipe.sources.items()
     sources = {name: (count, inputs, outputs)}
     return StackRecipe(recipe.parameter, sources, np.transpose, is_stacked=True)
-
-
-def _in_mxfp4(recipe: Recipe) -> Recipe:
-    ((name, (count, outputs, inputs)),) = recipe.sources.items()
-    groups = (count, outputs, inputs // GROUP)
-    sources = {f"{name}_blocks": (*groups, GROUP // 2), f"{name}_scales": groups}
-    return _Mxfp4Recipe(recipe.parameter, sources, decode_mxfp4, is_stacked=True)
-
-
-class _Mxfp4Recipe(StackRecipe):
-    """Decodes one expert at a time. Storing those values as "mxfp4" again loses nothing."""
-
-    source_types = ("U8",)
-
-    def dtype(self, tensors: Tensors | None) -> str:
-        return "mxfp4"
-
-    def make(self, tensors: Tensors) -> Matrices:
-        return self._decoded(tensors, 0, np.arange(self.parameter.shape[1]))
-
-    def reader(self, tensors: Tensors) -> Reader:
-        def read(axis: int, entries: np.ndarray) -> Matrices:
-            if axis < 2:
-                return self._decoded(tensors, 0, entries) if axis else self.make(tensors)
-            groups, places = np.unique(entries // GROUP, return_inverse=True)
-            wider, columns = self._decoded(tensors, 1, groups), places * GROUP + entries % GROUP
-            return dataclasses.replace(wider, matrix=lambda i: take(wider.matrix(i), 1, columns))
-
-        return read
-
-    def _decoded(self, tensors: Tensors, axis: int, entries: np.ndarray) -> Matrices:
-        """Some rows of each expert, or some groups of its inputs."""
-        stored = [dataclasses.replace(tensors[name], dtype="uint8") for name in self.sources]
-
-        def matrix(index: int) -> np.ndarray:
-            return self.combine(*(take(each.at(index).read(), axis, entries) for each in stored))
-
-        return Matrices(self.parameter.shape[0], matrix, "mxfp4")

@@ -6,7 +6,8 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Tensors
 from specdec.io.families.fields import Fields
-from specdec.io.families.gemma4 import GEMMA4, read_attentions, read_settings
+from specdec.io.families.gemma4 import GEMMA4, read_settings
+from specdec.io.families.gemma4_attention import read_attentions
 from specdec.io.heads.blueprint import HeadBlueprint, HeadFormat
 from specdec.models import TransformerConfig
 from specdec.models.attention import SharedAttention
