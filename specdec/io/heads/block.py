@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.io.blueprint import Tensors
@@ -17,6 +17,7 @@ from specdec.io.heads.blueprint import (
     read_taps,
     read_target_name,
 )
+from specdec.io.heads.speculators import BUFFERS, common_entries, default_taps
 from specdec.models import Rope, TransformerConfig
 from specdec.models.heads.block import BlockHead
 from specdec.models.heads.block_layers import Convolution, block_stack
@@ -67,7 +68,7 @@ class _Blueprint(HeadBlueprint):
             LLAMA,
             modules=_MODULES | _TRANSITIONS[kind],
             bare=("attention_kernel", "mlp_kernel", *(_CODEBOOKS if kind == "selector" else ())),
-            buffers=rf"{LLAMA.buffers}|verifier_(lm_head|norm)\.weight",
+            buffers=BUFFERS,
         )
         return cls(head, naming)
 
@@ -123,7 +124,7 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
         layer, depth = fields.section("transformer_layer_config"), None
         taps = read_taps(fields, "aux_hidden_state_layer_ids")
         if not taps and target_layers:
-            taps = (2, target_layers // 2, target_layers - 3)
+            taps = default_taps(target_layers)
         block = size("block_size", 8, high=LONGEST_BLOCK)
         causal = (False, not flag("sliding_window_non_causal", variant == "dflash2"))
     else:
@@ -219,34 +220,13 @@ def save_block_head(head: BlockHead, target_architectures: list[str], folder: Pa
     """Writes a head that `training.DSpark` made, in the layout of speculators."""
     config, transition = head.config, head.transition
     algorithm = "dspark" if transition or head.confidence_inputs else "dflash"
-    entries: dict[str, Any] = {
-        "speculators_model_type": algorithm,
+    entries = common_entries(head, algorithm, head.length, target_architectures, model_type="qwen3")
+    entries |= {
         "architectures": ["DSparkDraftModel" if algorithm == "dspark" else "DFlashDraftModel"],
-        "speculators_config": {
-            "algorithm": algorithm,
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": head.length}],
-            "verifier": {"name_or_path": head.target.name, "architectures": target_architectures},
-        },
-        "transformer_layer_config": {
-            "model_type": "qwen3",
-            "vocab_size": config.vocab_size,
-            "hidden_size": config.width,
-            "intermediate_size": config.mlp_width,
-            "num_hidden_layers": config.layers,
-            "num_attention_heads": config.heads,
-            "num_key_value_heads": config.kv_heads,
-            "head_dim": config.head_dim,
-            "max_position_embeddings": config.max_context,
-            "rms_norm_eps": config.norm_eps,
-            "rope_theta": cast(Rope, config.rope).theta,
-        },
-        "draft_vocab_size": config.vocab_size,
         "aux_hidden_state_layer_ids": list(head.taps),
         "block_size": head.block,
         "mask_token_id": head.mask_token,
         "sample_from_anchor": head.anchor_predicts,
-        "dtype": "float32",
     }
     if algorithm == "dspark":
         entries |= {

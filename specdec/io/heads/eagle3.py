@@ -17,6 +17,7 @@ from specdec.io.heads.blueprint import (
     read_taps,
     read_target_name,
 )
+from specdec.io.heads.speculators import BUFFERS, common_entries, default_taps
 from specdec.models import TransformerConfig
 from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec
@@ -50,49 +51,23 @@ class _Blueprint(HeadBlueprint):
         return blueprint.with_head(config=paired), found
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
-    """A low, a middle and a high state of a target with that many layers."""
-    return 2, layers // 2, layers - 3
-
-
 def save(head: Eagle3Head, steps: int, target_classes: list[str], folder: Path) -> None:
     """Writes a head with Llama layers in the layout of speculators, which vLLM serves."""
-    config: Any = head.config
     layer = {
         "model_type": "llama",
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.width,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "head_dim": config.head_dim,
-        "intermediate_size": config.mlp_width,
-        "max_position_embeddings": config.max_context,
         "hidden_act": "silu",
-        "rms_norm_eps": config.norm_eps,
-        "rope_theta": config.rope.theta,
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    serving = {
-        "algorithm": "eagle3",
-        "default_proposal_method": "greedy",
-        "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": steps}],
-        "verifier": {"name_or_path": head.target.name, "architectures": target_classes},
-    }
-    entries = {
+    first: Any = head.config.layer(0).mixer
+    entries = common_entries(head, "eagle3", steps, target_classes, **layer) | {
         "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": serving,
-        "transformer_layer_config": layer,
-        "draft_vocab_size": head.output_size,
         _LAYER_IDS: list(head.taps),
         "num_target_layers": head.target.layers,
-        "norm_before_residual": config.layer(0).mixer.norm_before_residual,
+        "norm_before_residual": first.norm_before_residual,
         "norm_before_fc": head.joint_norm,
         "fc_norm": head.tap_norms,
         "norm_output": head.norm_output,
-        "dtype": "float32",
     }
     HeadBlueprint(head, _naming(len(head.taps))).save(entries, folder)
 
@@ -166,8 +141,7 @@ def _naming(taps: int) -> Naming:
         "taps_norm": "input_norm",
         **{f"tap_{i}_norm": f"fc_norm.{i}" for i in range(taps)},
     }
-    buffers = f"{LLAMA.buffers}|verifier_(lm_head|norm)\\.weight"
-    return dataclasses.replace(LLAMA, modules=modules, buffers=buffers)
+    return dataclasses.replace(LLAMA, modules=modules, buffers=BUFFERS)
 
 
 FORMAT = HeadFormat("an EAGLE-3 head", _recognises, _read)

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float
 from specdec.errors import SpecdecError, check_integer, set_integer, set_number
 from specdec.io.export import describe
 from specdec.io.heads import eagle3 as layout
+from specdec.io.heads.speculators import default_taps
 from specdec.models import Rope, TransformerConfig
 from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec
@@ -67,7 +68,7 @@ class Eagle3(HeadTraining):
     def __post_init__(self) -> None:
         super().__post_init__()
         layers = self.model.config.layers
-        default = [min(max(tap, 0), layers) for tap in layout.default_taps(layers)]
+        default = [min(max(tap, 0), layers) for tap in default_taps(layers)]
         object.__setattr__(self, "taps", checked_taps(self.taps or default, self.model))
         set_integer(self, "depth", 1, 64)
         set_number(self, "decay", 1e-6, 1)
