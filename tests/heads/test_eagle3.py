@@ -14,6 +14,7 @@ from specdec import SpecdecError, drafters, training
 from specdec.contracts import ModelInfo
 from specdec.contracts.model import ModelWrapper
 from specdec.decoding.statistics import Stats
+from specdec.io.heads import read_head
 from specdec.io.tensors import list_tensors
 from specdec.models import random_transformer
 from specdec.testing import check_taps
@@ -212,6 +213,21 @@ def test_a_target_is_known_by_its_name_or_its_weights(copy):
         drafters.load(folder, target, strict=False)
     with pytest.raises(SpecdecError, match="does not give"):
         drafters.load(copy, specdec.testing.TableModel.repetitive())
+
+
+@pytest.mark.parametrize(
+    ("ids", "taps"),
+    [
+        ([1, 17, 32], (2, 18, 33)),
+        ([2, 18, 33], (2, 18, 33)),
+        ([24, 30, 36], (24, 30, 36)),
+        ([3, 10, 20], (4, 11, 21)),
+    ],
+)
+def test_specforges_key_is_read_in_either_numbering(ids, taps):
+    config = json.loads((FILES / "trained" / "config.json").read_text())["transformer_layer_config"]
+    config |= FLAT["specforge"][1] | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": ids}}
+    assert read_head(config, 36).head.taps == taps
 
 
 def test_logit_scale_multiplies_the_logits(copy):

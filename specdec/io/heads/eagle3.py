@@ -123,8 +123,10 @@ def _read_taps(fields: Fields, options: Fields, target_layers: int | None) -> tu
     if taps := read_taps(fields, _LAYER_IDS) or read_taps(fields, "target_layer_ids", 1):
         return taps
     if ids := read_taps(options, _LAYER_IDS):
-        # Some publishers use SpecForge's key with the other numbering. Only the last id shows it.
-        return ids if target_layers in ids else tuple(i + 1 for i in ids)
+        # Some publishers use SpecForge's key with the other numbering. That shows in an id that
+        # names no layer, or in EAGLE's default taps, which SpecForge would write as one less.
+        is_counted = target_layers and (target_layers in ids or ids == default_taps(target_layers))
+        return ids if is_counted else tuple(i + 1 for i in ids)
     if target_layers is None:
         raise SpecdecError(
             f"It names no taps, and the default ones depend on the target's depth, which only a "
