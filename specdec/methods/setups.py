@@ -192,7 +192,8 @@ class Setup:
         shared = loader if isinstance(loader, Loader) else Loader(loader)
 
         def load_one(name: str, quantize: str | None) -> Any:
-            if name != self.target or not has_builtin_head(target or self.load_target(shared)):
+            is_target = _same_checkpoint(name, self.target)
+            if not is_target or not has_builtin_head(target or self.load_target(shared)):
                 with contextlib.suppress(NotAModelError):
                     return loader(name, dtype=None, quantize=quantize, revision=None, **place)
             quantize = quantize if self.draft_quantize else "auto"
@@ -393,3 +394,7 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
         )
     plugins.check_keys(f"The config {path}", values, [f.name for f in dataclasses.fields(record)])
     return values
+
+
+def _same_checkpoint(first: str, second: str) -> bool:
+    return len({os.path.realpath(os.path.expanduser(name)) for name in (first, second)}) == 1

@@ -103,7 +103,7 @@ def test_a_built_in_head_is_used_unasked_and_by_the_targets_name(tmp_path):
     Mtp(write_checkpoint(tmp_path, "qwen3_5_text")).save()
     target, setup = (
         specdec.load(tmp_path),
-        Setup(str(tmp_path), draft=str(tmp_path), method="draft"),
+        Setup(str(tmp_path), draft=f"{tmp_path}/", method="draft"),
     )
     assert "MtpHead" in describe(drafters.auto(target, costs=COSTS))
     assert "MtpHead" in describe(setup.options(target, setup.load_drafts())["drafter"])
