@@ -13,6 +13,7 @@ from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
 from tests.checkpoints import edit_tensors, write_checkpoint
 from tests.drafters.table import COSTS
+from tests.heads import tiny
 from tests.heads.blocks.texts import NEW_TOKENS, PROMPTS
 from tests.heads.test_block import FIXTURES, load, target_on
 
@@ -57,6 +58,17 @@ def test_auto_leaves_out_a_head_that_cannot_pay():
     assert "DraftBlock" in describe(drafters.auto(target_on(), head, costs=COSTS))
     dear = dataclasses.replace(COSTS, draft_step=3.0)
     assert "DraftBlock" not in describe(drafters.auto(target_on(), head, costs=dear))
+
+
+def test_auto_makes_a_dear_autoregressive_head_shallow_before_it_leaves_it_out():
+    head = drafters.load(tiny.FILES / "trained", tiny.target())
+
+    def depths(draft_step):
+        costs = dataclasses.replace(COSTS, draft_step=draft_step)
+        members = drafters.auto(tiny.target(), head, costs=costs).drafters
+        return [member.depth for member in members if member.taps]
+
+    assert [depths(draft_step) for draft_step in (0.5, 2.0, 4.0)] == [[5], [2], []]
 
 
 @native

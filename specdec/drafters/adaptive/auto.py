@@ -15,6 +15,7 @@ from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.lengths import CostAware
 from specdec.drafters.adaptive.loading import draft_of, drafter_for
 from specdec.drafters.common.vocabulary import check_same_tokenizer
+from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
@@ -33,6 +34,7 @@ _MAX_TOKEN_COST = 0.8
 """If each token of the widest pass costs this many plain steps, even a right draft gains little."""
 _HEAD_ACCEPTANCE = 0.7
 """A head is left out if it would not pay even at this acceptance rate."""
+_SHALLOW = 2
 
 
 def auto(
@@ -83,7 +85,12 @@ def auto(
         if is_timed:
             (step,) = drafting_costs(target, [head], batch_size)[1]
             costs = dataclasses.replace(costs, draft_step=step)
-        if best_speedup(jnp.array([_HEAD_ACCEPTANCE]), head.depth, costs, batch_size)[0] > 1:
+        if not _pays(head, costs, batch_size) and not isinstance(head, DraftBlock):
+            # Each level of its tree costs a forward pass, so a shallow one may still pay.
+            length = min(head.depth, _SHALLOW)
+            costs = dataclasses.replace(costs, draft_step=costs.draft_step * length / head.depth)
+            head = drafter_for(draft, nodes=nodes, length=length)
+        if _pays(head, costs, batch_size):
             # Elsewhere a paused head would take its time all the same.
             head = Gated(head, costs) if target.skips_dead_tokens else head
             return Fallback([lookup, head], nodes, costs, enough=6.0)
@@ -97,6 +104,10 @@ def auto(
         model, nodes, length=10, beam=2, floor=floor, copies=copies, rule=CostAware(costs)
     )
     return Fallback([lookup, tree], nodes, costs, enough=6.0)
+
+
+def _pays(head: Drafter, costs: Costs, batch_size: int) -> bool:
+    return bool(best_speedup(jnp.array([_HEAD_ACCEPTANCE]), head.depth, costs, batch_size)[0] > 1)
 
 
 def _builtin_head(target: Model) -> Model | Heads | None:
