@@ -14,12 +14,11 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 
 _EXAMINED_BYTES = 2**20
-_EXCLUDED = (
-    # Valid UTF-8 can hold their escape sequences by chance.
-    *("utf-7", "hz", "iso2022_kr", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext"),
-    "shift_jis_2004",  # Unlike cp932, it reads a backslash as a yen sign.
+# Other single-byte encodings are left out, since short Western text gets mistaken for them.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("ascii", "cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
-_CONFIDENT = 0.15  # A sentence of Russian reaches this. Mistakes about short texts stay below it.
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
 
 SAVING = threading.Event()
@@ -40,23 +39,12 @@ def open_text(file: Any, name: object) -> io.TextIOWrapper:
 
     buffered = io.BufferedReader(file, _EXAMINED_BYTES + 1)
     start = buffered.peek()
-    ranked = chardet.detect_all(
-        start,
-        ignore_threshold=True,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        max_bytes=_EXAMINED_BYTES,
-        exclude_encodings=_EXCLUDED,
-        prefer_superset=True,
-        compat_names=False,
+    found = chardet.detect(
+        start, max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False
     )
-    confidence = {each["encoding"] or "utf-8": each["confidence"] for each in ranked}
-    encoding, best = next(iter(confidence.items()))
+    encoding = found["encoding"] or "utf-8"
     if start[: _EXAMINED_BYTES - 3].isascii() and not encoding.startswith("utf"):
-        encoding = "utf-8"  # ASCII may go on as UTF-8, even with a character across the limit.
-    elif confidence.get("cp1252", 0) > best * (0.8 if best >= _CONFIDENT else 0.5):
-        encoding = "cp1252"  # Many encodings fit Western text about equally.
-    elif best < _CONFIDENT:
-        encoding = "utf-8"  # Reading it then fails, which is better than a guess.
+        encoding = "utf-8"  # Only the start was examined, and ASCII is a part of UTF-8.
     if encoding not in _CERTAIN:
         note = f"{name}: not UTF-8, so read as {encoding}. If that is wrong, save it as UTF-8."
         warnings.warn(for_terminal(note), stacklevel=2)

@@ -133,19 +133,24 @@ def test_every_reader_decodes_alike(encoding, write):
     ("text", "encoding"),
     [
         ("It’s a “test” – isn’t it?", "cp1252"),
-        ("Напиши стихотворение, пожалуйста.", "cp1251"),
-        ("Напиши стихотворение, пожалуйста.", "koi8-r"),
+        ("résumé", "cp1252"),
+        ("Perché è così?", "cp1252"),
+        ("바다에 대한 시를 써 주세요", "euc-kr"),
         ("請寫一首關於大海的詩", "big5"),
         ("请写一首关于大海的诗", "gbk"),
         ("今日は天気がいいので、散歩に行きましょう。C:\\temp", "cp932"),
         ("今日は天気がいいので、散歩に行きましょう。", "euc-jp"),
-        ("Dlaczego niebo jest niebieskie? Wyjaśnij proszę, skąd się bierze światło.", "cp1250"),
     ],
 )
 def test_legacy_encodings_read_right_with_a_warning(text, encoding, write):
     for content in text.encode(encoding), gzip.compress(text.encode(encoding)):
         with pytest.warns(UserWarning, match="not UTF-8"):
             assert summary(read_prompts(write("a.txt", content))) == [("1", text)]
+
+
+def test_an_encoding_that_is_not_supported_is_not_misread_in_silence(write):
+    with pytest.warns(UserWarning, match="a.txt: not UTF-8.*save it as UTF-8"):
+        list(read_prompts(write("a.txt", "Напиши стихотворение, пожалуйста.".encode("cp1251"))))
 
 
 def test_a_terminal_needs_one_end_of_file(monkeypatch):
@@ -221,7 +226,6 @@ BROKEN = [
     ("a.csv", "a,b\n1,2\n", "no header"),
     ("a.txt", " \n", "no prompts"),
     ("a.txt", "é\n".encode() + b"\xe9", "not valid UTF-8"),
-    ("a.txt", "Привет".encode("cp1251"), "not valid UTF-8. Supply"),
     ("a.txt", bytes(range(256)), "binary data"),
     ("a.xlsx", b"PK\x03\x04", "Office file"),
     ("a.txt.gz", gzip.compress(b"abc\n" * 999)[:-9], "gzip data is damaged"),
