@@ -9,8 +9,11 @@ from specdec import SpecdecError, drafters
 from specdec.analysis import Space, estimate, tune
 from specdec.analysis.bench.verdicts import verdict
 from specdec.decoding.statistics import Stats
+from specdec.drafters.adaptive.loading import drafter_for
 from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
+from specdec.models.heads import AssistantHead
+from specdec.models.heads.draft_head import TargetSpec
 from tests.checkpoints import edit_tensors, write_checkpoint
 from tests.drafters.table import COSTS
 from tests.heads import tiny
@@ -51,6 +54,11 @@ def test_the_draft_flag_takes_a_head():
 def test_flags_that_do_not_fit_a_head_are_refused(fields, complaint):
     with pytest.raises(SpecdecError, match=complaint):
         built(draft=DFLASH, **fields)
+
+
+def test_an_assistant_finds_its_drafter_which_nothing_else_imports():
+    head = AssistantHead({}, target_on().config, taps=(5,), target=TargetSpec(16))
+    assert type(drafter_for(head)).__name__ == "Assistant"
 
 
 def test_auto_leaves_out_a_head_that_cannot_pay():

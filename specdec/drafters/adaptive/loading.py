@@ -6,12 +6,18 @@ from typing import Any
 
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
+from specdec.drafters.assistant import Assistant
 from specdec.drafters.common.head_based import HeadBased
+from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_model import DraftModel
 from specdec.drafters.draft_tree import DraftTree
+from specdec.drafters.eagle import Eagle
+from specdec.drafters.medusa import Medusa
 from specdec.errors import SpecdecError
 from specdec.io.drafts import load_draft
 from specdec.models.heads import Heads
+
+_HEAD_DRAFTERS: tuple[type[HeadBased], ...] = (DraftBlock, Assistant, Eagle, Medusa)
 
 
 def load(
@@ -50,7 +56,7 @@ def drafter_for(draft: Model | Heads, **options: Any) -> Drafter:
     """The drafter for a loaded head or draft model. It grows a tree unless `branching` is 1."""
     kind: Any = DraftTree
     if isinstance(draft, Heads):
-        kind = next((each for each in HeadBased.__subclasses__() if each.takes(draft)), None)
+        kind = next((each for each in _HEAD_DRAFTERS if each.takes(draft)), None)
         if kind is None:
             raise SpecdecError(
                 f"No drafter takes {draft.kind} heads. Pass them to their own class, after "
