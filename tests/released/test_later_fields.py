@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from specdec import Drafter, Sampling, SpecdecError, drafters, pytree, testing, training
-from specdec.io.identity import Flexible, call_pattern, differences
+from specdec.io.identity import Flexible, as_json, call_pattern, differences
 from specdec.methods.registry import describe
 from specdec.training import runs
 from specdec.training.examples import digest
@@ -41,7 +41,7 @@ def test_in_a_models_config(model, expected, part):
             rope = dataclasses.replace(rope, stretch=grown(rope.stretch, **values))
         config = dataclasses.replace(config, rope=grown(rope, **values) if part == "rope" else rope)
         config = grown(config, **values) if part == "config" else config
-        return runs.identify(dataclasses.replace(model, config=config))
+        return as_json(runs.identify(dataclasses.replace(model, config=config)))
 
     assert identity() == expected["model"]
     assert len({identity(), *(identity(**values) for values in CHANGES)}) == 4

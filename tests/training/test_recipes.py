@@ -95,5 +95,5 @@ def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
     assert main(["generate", f"--target={tmp_path / 'heads'}", "--prompt=a"]) == 2
     assert "not a model" in capsys.readouterr().err
     edit_json(tmp_path / "heads/heads.json", kind="hydra")
-    with pytest.raises(SpecdecError, match="does not describe heads"):
+    with pytest.raises(SpecdecError, match="kind 'hydra', whose class has not been imported"):
         specdec.load(tmp_path / "heads")
