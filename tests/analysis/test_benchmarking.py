@@ -126,6 +126,7 @@ def test_the_verdict_names_the_cause(report, phrases):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_warm_up(models):
     costs = drafters.Costs([1.0] * 32, 0.05)
     drafter = drafters.auto(models["big"], models["small"], costs=costs)

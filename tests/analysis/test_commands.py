@@ -84,6 +84,7 @@ def test_bench_refuses(flags, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_tune_writes_a_config_of_a_timed_set_up(capsys):
     flags = ("--draft=small", "--draft_quantize=none", "--evaluations=30", "--finalists=1")
     assert command("tune", *flags) == 0

@@ -43,6 +43,7 @@ def recorded(models):
         ),
     ],
 )
+@pytest.mark.slow
 def test_simulated_rounds_are_the_real_ones(models, recorded, candidate, build, tolerance):
     real = Stats.pooled([result.stats for result in run(models, build(models))])
     simulated = Simulator(recorded, FREE).predict(candidate)

@@ -89,6 +89,7 @@ def test_chains_are_exact(case, verifier):
     ],
     ids=["three models", "jacobi under a draft", "sampled tree", "one-hot tree", "jacobi"],
 )
+@pytest.mark.slow
 def test_compositions_are_exact_under_the_rejection_rules(drafter, verifier):
     decoded = sample(P, drafter, verifier)
     assert fit(decoded, P) > LEVEL

@@ -28,6 +28,7 @@ def test_the_table_has_every_drafter(target, draft):
 @pytest.mark.parametrize(
     "name", [case(name) for name in DRAFTERS if name not in NEED_A_TRANSFORMER]
 )
+@pytest.mark.slow
 def test_the_contract_check_passes(name):
     stats = check_drafter(lambda target: DRAFTERS[name](target, target))
     assert stats.tokens_per_round > 1.5

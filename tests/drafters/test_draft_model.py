@@ -60,6 +60,7 @@ def test_the_cache_keeps_up_between_another_drafters_rounds(target, sampling):
 
 
 @pytest.mark.parametrize("sampling", SETTINGS)
+@pytest.mark.slow
 def test_a_nested_drafter_never_changes_the_draft(target, draft, sampling):
     # Three levels, with a tree at the bottom: 'target' is drafted for by a poor model's chain.
     poor = random_transformer(dataclasses.replace(target.config, layers=1), quantize="int8")

@@ -111,6 +111,7 @@ def test_a_tuned_lens_beats_the_logit_lens_and_is_refused_by_another_model(
         specdec.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_commands_train_a_probe_and_say_that_it_is_lossy(tmp_path, capsys):
     (model := tmp_path / "model").mkdir()
     export(one_layer(vocab_size=101), model)

@@ -33,6 +33,7 @@ def step(model, cache, position):
 
 
 @pytest.mark.parametrize("model", [calm(2), calm(2, 0), confirm(2)], ids=["queue", "fill", "draft"])
+@pytest.mark.slow
 def test_a_threshold_that_never_fires_is_plain_decoding(model):
     for sampling in (None, SAMPLED):
         results, plain = run(model, sampling=sampling), run(MODEL, sampling=sampling)

@@ -43,7 +43,7 @@ def noise_for(positions):
 
 # A text model that is published inside a multimodal checkpoint is tested there.
 PUBLISHED = [family for family in [*FAMILIES, *MULTIMODAL] if family not in MULTIMODAL.values()]
-QUICK = ("llama", "mistral", "gemma2", "gpt2", "gpt_neox", "mamba", "jamba", "qwen2", "qwen3")
+QUICK = ("llama", "mistral", "gpt2", "jamba")
 
 
 @pytest.mark.parametrize(

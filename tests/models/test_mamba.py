@@ -22,6 +22,7 @@ def test_a_rejected_token_leaves_no_trace(tmp_path):
     check_model(model, tolerance=0 if ops.native_available() else 1e-4)
 
 
+@pytest.mark.slow
 def test_it_drafts_for_itself_with_a_drafter_of_its_own(tmp_path):
     """The draft takes tokens back between commits. If its state kept them, it would guess wrong."""
     model = specdec.load(write_checkpoint(tmp_path, "mamba", num_hidden_layers=1))

@@ -59,6 +59,7 @@ def running(variables, tokens):
     return Running().apply(variables, tokens, mutable=["cache"])[0]
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs_and_its_guesses_are_accepted():
     manual = (Path(__file__).parents[2] / "docs" / "own-model.md").read_text("utf-8")
     names = {"__name__": __name__}
@@ -77,6 +78,7 @@ def test_an_nnx_module_with_flaxs_attention_keeps_the_contract():
         specdec.wrap_flax(module, max_context=CONTEXT, counter="cache_index")
 
 
+@pytest.mark.slow
 def test_a_recurrent_module_drafts_a_tree_for_its_own_function(variables):
     target = specdec.wrap_function(running, variables, max_context=CONTEXT)
     draft = specdec.wrap_flax(Running(), variables, max_context=CONTEXT)

@@ -91,6 +91,7 @@ def test_a_collapse_is_noticed():
         assert watch_for_collapse(collapsed, EXAMPLES)["repetitive"] == 1
 
 
+@pytest.mark.slow
 def test_distillation_raises_acceptance(collected, tmp_path):
     objective = training.Distillation(tiny.model(1), MODEL)
     training.train(objective, collected, tmp_path, dataclasses.replace(SETTINGS, optimizer="muon"))
@@ -102,6 +103,7 @@ def test_distillation_raises_acceptance(collected, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["Medusa", "Eagle"])
+@pytest.mark.slow
 def test_trained_heads_draft_well_and_only_for_their_model(collected, tmp_path, name):
     heads = specdec.load(
         training.train(getattr(training, name)(MODEL), collected, tmp_path, SETTINGS)

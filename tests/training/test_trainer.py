@@ -107,6 +107,7 @@ training.train(training.NextToken(tiny.model()), tiny.EXAMPLES, sys.argv[1], set
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_on_two_devices_resumes_on_one(finished, tmp_path, pytestconfig):
     killed = subprocess.run(
         [sys.executable, "-c", SHARDED, tmp_path],
