@@ -101,7 +101,7 @@ def test_tokens_are_those_of_transformers_after_the_ring_has_wrapped(tmp_path, s
         assert [result.tokens for result in plain] == expected
 
         for known, least, most in ((texts, 2, 4), ((texts + 7) % VOCAB, 1, 1.5)):
-            fast = specdec.generate(model, prompts, drafter=Forked(known, 4, 512), **options)
+            fast = specdec.generate(model, prompts, drafter=Forked(known, 4, 5), **options)
             assert [result.tokens for result in fast] == expected
             assert all(least <= result.stats.tokens_per_round < most for result in fast)
             if model.native:
