@@ -5,24 +5,22 @@ round of the run shows instead what every shorter chain would have had accepted 
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from specdec.analysis.bench import timing
-from specdec.analysis.bench.benchmarking import Progress
 from specdec.analysis.bench.intervals import of_totals
 from specdec.analysis.bench.workload import Workload
+from specdec.analysis.tuner.pilot_run import PilotRun
 from specdec.analysis.tuner.simulation import Prediction
-from specdec.analysis.tuner.surveys import check_conditions
 from specdec.analysis.tuner.traces import LONGEST_DRAFT
-from specdec.contracts import Model, Sampling
+from specdec.contracts import Model
 from specdec.decoding.statistics import Stats
 from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.loading import drafter_for
 from specdec.models.heads import Heads
-from specdec.runtime import inputs, scheduling
+from specdec.runtime import scheduling
 
 _PILOT_LENGTH = 7
 """For a head that has no block to set its length."""
@@ -62,43 +60,19 @@ class HeadSurvey:
         )
 
 
-def survey_head(
-    target: Model,
-    head: Heads,
-    workload: Workload,
-    *,
-    sampling: Sampling | None = None,
-    max_new_tokens: int = 64,
-    seed: int = 0,
-    stop: str | Sequence[str] | None = None,
-    chat: bool = True,
-    chat_options: Mapping[str, Any] | None = None,
-    eos_ids: Sequence[int] | None = None,
-    skip_special_tokens: bool = True,
-    batch_size: int = 1,
-    progress: Progress = lambda *_: None,
-) -> HeadSurvey:
+def survey_head(target: Model, head: Heads, workload: Workload, **conditions: Any) -> HeadSurvey:
     """Decodes with the head's longest chain, and times that chain and the shortest."""
-    check_conditions(target, workload, max_new_tokens, batch_size, chat, chat_options)
-    sampling = inputs.sampling_for(target, sampling)
+    run = PilotRun(target, workload, **conditions)
     longest = min(getattr(head, "length", _PILOT_LENGTH), LONGEST_DRAFT)
     shortest, pilot = (drafter_for(head, length=n, branching=1) for n in (1, longest))
-    options: dict[str, Any] = {"sampling": sampling, "stop": stop, "chat": chat, "eos_ids": eos_ids}
-    options |= {"chat_options": chat_options, "skip_special_tokens": skip_special_tokens}
-    options |= {"drafter": pilot, "max_new_tokens": max_new_tokens, "batch_size": batch_size}
 
     batches, cache_bytes = [], 0
-    count = -(-len(workload) // batch_size)
-    for index, questions in enumerate(workload.batches(batch_size)):
-        progress("Recording", index, count)
-        prompts = [question.prompt for question in questions]
-        seeds = inputs.seeds_for(seed, len(prompts), index * batch_size)
-        job = next(scheduling.plan(target, prompts, seed=seeds, **options))
+    for options in run.batches():
+        job = next(scheduling.plan(drafter=pilot, **options))
         cache_bytes = max(cache_bytes, timing.state_bytes(job))
         batches.append([result.stats for result in job.run()])
 
-    progress("Timing single passes", count, count)
-    step, ends = drafting_costs(target, [shortest, pilot], batch_size, 5, sampling)
-    (seconds,) = timing.pass_seconds([(target, pilot.depth + 1)], batch_size)
+    step, ends = drafting_costs(target, [shortest, pilot], run.batch_size, 5, run.sampling)
+    (seconds,) = timing.pass_seconds([(target, pilot.depth + 1)], run.batch_size)
     drafting = [0.0, *np.linspace(min(ends), ends[1], pilot.depth).tolist()]
     return HeadSurvey(batches, drafting, [each / seconds[0] for each in seconds], step, cache_bytes)
