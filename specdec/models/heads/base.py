@@ -41,7 +41,9 @@ class Signature:
         ours, theirs = np.array(self.sample), np.array(Signature.of(model).sample)
         weight = _sampled(model)[-1]
         is_formatted = isinstance(weight, ops.Packed | ops.Quantized)
-        slack = abs(ours).max(initial=0) * ops.FORMATS[weight.format].error if is_formatted else 0
+        # Our own sample may come from int16, which rounds small weights more than bfloat16 does.
+        formats = ("int16", weight.format) if is_formatted else ("int16",)
+        slack = abs(ours).max(initial=0) * max(ops.FORMATS[name].error for name in formats)
         return ours.shape == theirs.shape and np.allclose(ours, theirs, _ROUNDING, slack)
 
     def accepts(self, model: Any) -> bool:
