@@ -76,7 +76,8 @@ def get_config() -> ConfigDict:
         _round("forcing-2", 800, 12, False, _trainer(450, 3e-3)),
     )
     small_trees = [{"nodes": nodes, "length": 4} for nodes in (4, 7)]
-    general = _head("DSpark", _trainer(600, 3e-3), small_trees, 2048, block=4, **block)
+    long_rows = _trainer(700, 3e-3, length=416, scored=416)
+    general = _head("DSpark", long_rows, small_trees, 2048, block=4, anchors=96, **block)
     return ConfigDict(
         {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",

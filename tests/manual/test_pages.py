@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 import runpy
-import shutil
 from pathlib import Path
 
 import jax
@@ -35,7 +34,6 @@ def checkpoint(tmp_path_factory):
 def given(checkpoint, tmp_path, monkeypatch):
     """The files and names that the pages take for granted."""
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(checkpoint, "runs/base")
     rows = [{"prompt": f"add {n} and 1", "answer": f"it is {n + 1}"} for n in range(8)]
     for name in ("pairs", "question"):
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
