@@ -33,6 +33,7 @@ nav:
       - compiling.md
       - training.md
       - cllm.md
+      - trained-methods.md
       - early-exit.md
   - Extending specdec:
       - drafters.md
