@@ -56,7 +56,7 @@ def _quick() -> dict:
         "gsm8k": {
             "prompts": 2,
             "changes": {"max_new_tokens": 8, "timed": 2, "trials": 1},
-            "heads": [dspark],
+            "head": ("DSpark", dspark[1] | {"name": "gsm8k-head"}),
         },
     }
 
@@ -77,10 +77,7 @@ def get_config() -> ConfigDict:
     )
     small_trees = [{"nodes": nodes, "length": 4} for nodes in (4, 7)]
     long_rows = _trainer(700, 3e-3, length=416, scored=416)
-    general = {
-        "EAGLE-3": _head("Eagle3", long_rows, small_trees, 2048, depth=3, taps=_TAPS),
-        "DSpark": _head("DSpark", long_rows, small_trees, 2048, block=4, anchors=96, **block),
-    }
+    general = _head("Eagle3", long_rows, small_trees, 2048, depth=3, taps=_TAPS)
     return ConfigDict(
         {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -104,7 +101,7 @@ def get_config() -> ConfigDict:
             "gsm8k": {
                 "prompts": 1000,
                 "changes": {"max_new_tokens": 128, "timed": 40, "trials": 8},
-                "heads": list(general.items()),
+                "head": ("EAGLE-3", general | {"name": "gsm8k-head"}),
             },
             "quick": _quick(),
         }

@@ -4,7 +4,7 @@
     python experiments/trained_methods.py --parts=python --config.score_on=validation
 
 `python` fine-tunes the model on a generated task, and then trains every method for it. `gsm8k`
-trains the best heads for the untuned model. The same command continues an interrupted run.
+trains the best head for the untuned model. The same command continues an interrupted run.
 """
 
 import dataclasses
@@ -81,11 +81,9 @@ def gsm8k(experiment: Experiment) -> list[tables.Row]:
     asked = train[: -config.trials][: config.gsm8k.prompts]
     examples = training.encode_pairs(race.load(config.model), asked)
     answers = race.collect("gsm8k-answers", config.model, examples, block=1)
-    methods = {"Lookup": race.fastest(Method(config.model, drafters.Lookup), config.lookup)}
-    for name, recipe in config.gsm8k.heads:
-        apart = {**recipe, "name": f"gsm8k-{recipe['name']}"}
-        methods[name] = head(race, config.model, apart, answers)
-    return race.rows(methods)
+    name, recipe = config.gsm8k.head
+    lookup = race.fastest(Method(config.model, drafters.Lookup), config.lookup)
+    return race.rows({"Lookup": lookup, name: head(race, config.model, recipe, answers)})
 
 
 def main(experiment: Experiment) -> None:
