@@ -19,9 +19,9 @@ from common.launcher import QUICK_PROMPTS, TINY, define_parts, launch
 import specdec
 from specdec import drafters
 from specdec.analysis.bench import tables, timing
+from specdec.checkpoints.drafts import head_placement, with_quantized_output
+from specdec.checkpoints.heads import read_head
 from specdec.drafters.adaptive.head_times import drafting_costs
-from specdec.io.drafts import head_placement, with_quantized_output
-from specdec.io.heads import read_head
 from specdec.io.prompts import read_prompts
 from specdec.models import Rope, Transformer, TransformerConfig, random_transformer
 from specdec.runtime import inputs

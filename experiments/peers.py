@@ -44,7 +44,7 @@ def main(experiment: "Experiment") -> None:
 
     from specdec.analysis import Workload
     from specdec.io.files import read_json
-    from specdec.io.tokenizer import Tokenizer
+    from specdec.text.tokenizer import Tokenizer
 
     config = experiment.config.to_dict()
     names = chosen(

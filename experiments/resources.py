@@ -21,11 +21,11 @@ from specdec import SpecdecError
 from specdec.analysis import Workload
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.tables import render, table
-from specdec.io.hub import find_checkpoint
-from specdec.io.tokenizer import Tokenizer
+from specdec.checkpoints.hub import find_checkpoint
 from specdec.methods.setups import Setup
 from specdec.runtime import scheduling
-from specdec.startup.keys import usable_cores
+from specdec.storage.keys import usable_cores
+from specdec.text.tokenizer import Tokenizer
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")
 DRAFT = flags.DEFINE_string("draft", "HuggingFaceTB/SmolLM2-135M-Instruct", "Its draft.")

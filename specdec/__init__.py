@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from specdec import display, drafters, early_exit, processors, testing, verifiers
     from specdec.api import generate, stream
+    from specdec.checkpoints.loading import load
     from specdec.contracts import (
         ROOT,
         Context,
@@ -36,8 +37,6 @@ if TYPE_CHECKING:
     from specdec.early_exit.calibration import calibrate
     from specdec.errors import SpecdecError
     from specdec.io.audio import Audio
-    from specdec.io.compilation import cache_compilations
-    from specdec.io.loading import load
     from specdec.methods.registry import register_method
     from specdec.models.wrappers import wrap_flax, wrap_function
     from specdec.pytrees import pytree, static
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
     from specdec.runtime.engine import Engine
     from specdec.runtime.scoring import score
     from specdec.runtime.stepping import Round, rounds
+    from specdec.storage.compilation import cache_compilations
 
 __all__ = [  # noqa: RUF022
     # Decoding
@@ -110,8 +110,8 @@ _HOMES = {
     "early_exit.calibration": "calibrate",
     "errors": "SpecdecError",
     "io.audio": "Audio",
-    "io.compilation": "cache_compilations",
-    "io.loading": "load",
+    "storage.compilation": "cache_compilations",
+    "checkpoints.loading": "load",
     "methods.registry": "register_method",
     "models.wrappers": "wrap_flax wrap_function",
     "pytrees": "pytree static",

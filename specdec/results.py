@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from specdec.contracts import TextCodec
 from specdec.decoding.statistics import Stats
-from specdec.io import markup
-from specdec.io.detokenizer import Detokenizer
+from specdec.text import markup
+from specdec.text.detokenizer import Detokenizer
 
 RESULT_VERSION = 1
 

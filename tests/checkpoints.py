@@ -8,7 +8,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
-from specdec.io.families.multimodal import MULTIMODAL
+from specdec.checkpoints.families.multimodal import MULTIMODAL
 
 VOCAB = 101
 CONTEXT = 64

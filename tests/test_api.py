@@ -12,9 +12,9 @@ import tokenizers
 import specdec
 from specdec import Sampling, SpecdecError, drafters
 from specdec.contracts import ModelInfo
-from specdec.io.tokenizer import Tokenizer
 from specdec.runtime import slices
 from specdec.testing import TableModel
+from specdec.text.tokenizer import Tokenizer
 from tests.checkpoints import write_tokenizer
 from tests.scripts import run
 

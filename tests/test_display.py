@@ -18,9 +18,9 @@ from specdec.analysis.bench.intervals import Interval
 from specdec.analysis.tuner.simulation import Prediction
 from specdec.contracts import ModelInfo
 from specdec.decoding.statistics import Stats
-from specdec.io import markup
-from specdec.runtime import side_by_side
+from specdec.display import side_by_side
 from specdec.runtime.stepping import Round
+from specdec.text import markup
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp; </div><script>$x$\x1b[2J\u202e"
 SHOWN = HOSTILE.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")

@@ -30,6 +30,6 @@ def test_each_name_is_what_type_checkers_take_it_for():
     assert set(homes) <= set(dir(specdec))
 
 
-@pytest.mark.parametrize("name", ["generat", "__main__", "io.hub"])
+@pytest.mark.parametrize("name", ["generat", "__main__", "checkpoints.hub"])
 def test_an_unknown_name_is_an_attribute_error(name):
     assert not hasattr(specdec, name)

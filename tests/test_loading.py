@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specdec.checkpoints.loading import load
+from specdec.checkpoints.tensors import INDEX, StoredTensor
 from specdec.errors import SpecdecError
-from specdec.io import memory
-from specdec.io.loading import load
-from specdec.io.tensors import INDEX, StoredTensor
 from specdec.models.config import declare_parameters
 from specdec.models.devices import DeviceFacts, assuming
 from specdec.models.precision import Precision
+from specdec.storage import memory
 from tests.checkpoints import edit_json, edit_tensors, reference_logits, write_checkpoint
 from tests.models.passes import TOKENS, full_pass, need_kernels
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from specdec import SpecdecError
-from specdec.startup.store import cache_folder
+from specdec.storage.store import cache_folder
 
 SPECDEC = (sys.executable, "-m", "specdec", "generate")
 

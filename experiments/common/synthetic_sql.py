@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import tokenizers
 
 from specdec.contracts import ModelInfo
-from specdec.io.tokenizer import Tokenizer
+from specdec.text.tokenizer import Tokenizer
 from specdec.training import Pair
 
 TABLES = """singer concert student course flight airport player team book author shop order_line

@@ -10,11 +10,11 @@ from pathlib import Path
 import filelock
 import tokenizers
 
+from specdec.checkpoints.export import export
 from specdec.contracts import ModelInfo
-from specdec.io.compilation import cache_folder
-from specdec.io.export import export
-from specdec.io.tokenizer import Tokenizer
 from specdec.models import Transformer, TransformerConfig, random_transformer
+from specdec.storage.compilation import cache_folder
+from specdec.text.tokenizer import Tokenizer
 
 _CONFIG = TransformerConfig(
     vocab_size=128,

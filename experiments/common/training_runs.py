@@ -8,9 +8,10 @@ from typing import Any
 import specdec
 from common.experiment import Experiment
 from specdec import training
+from specdec.checkpoints.saved import read_manifest
 from specdec.cli.train import ProgressLines
-from specdec.io.files import read_json, write_json
-from specdec.io.saved import read_manifest
+from specdec.io.files import read_json
+from specdec.storage.atomic import write_json
 
 SCORES_VERSION = 1
 

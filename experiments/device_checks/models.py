@@ -11,7 +11,7 @@ import numpy as np
 
 import specdec
 from specdec import Context, Drafter, Proposal, Review, ops
-from specdec.io.heads import read_head
+from specdec.checkpoints.heads import read_head
 from specdec.models import Transformer, TransformerConfig, random_transformer
 from specdec.models.precision import Precision
 from specdec.models.shapes import SHAPES as PUBLISHED_SHAPES

@@ -14,10 +14,10 @@ from device_checks.models import SHAPES, SetAcceptance, echo_model
 from device_checks.report import Report
 from device_checks.timing import Call, sizes_of
 from specdec import drafters
-from specdec.io import memory
 from specdec.models import Transformer, random_transformer
 from specdec.models.traffic import bytes_read
 from specdec.ops.platforms import has_kernels
+from specdec.storage import memory
 
 _DRAFTS = {"llama-3-70b": "llama-3-1b", "llama-3-8b": "llama-3-1b", "tiny": "tiny"}
 _BY_MEMORY = ("llama-3-8b", "llama-3-1b", "smollm2-135m")

@@ -19,9 +19,9 @@ from specdec.analysis import Contestant, benchmark
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.journal import environment
 from specdec.analysis.tuner.tuning import conditions
+from specdec.checkpoints.loading import load
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
-from specdec.io.loading import load
 from specdec.methods import plugins, registry
 from specdec.methods.config_files import read_config
 from specdec.methods.head_methods import Loader

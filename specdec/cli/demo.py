@@ -16,11 +16,11 @@ from rich.text import Text
 
 from specdec import ops
 from specdec.cli import options
+from specdec.display.side_by_side import Race, Side
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.methods.registry import describe_method, find_method
 from specdec.methods.setups import Setup
-from specdec.runtime.side_by_side import Race, Side
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"

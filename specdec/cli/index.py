@@ -5,10 +5,10 @@ Builds a suffix array over your text, for `specdec generate --method=corpus --in
 
 from absl import flags
 
+from specdec.checkpoints.loading import load
 from specdec.cli import options
 from specdec.drafters import CorpusIndex
 from specdec.errors import SpecdecError
-from specdec.io.loading import load
 
 TAKES_ARGUMENTS = True
 

@@ -17,7 +17,7 @@ from absl import flags
 # Nothing here imports JAX, which takes a second. That waits until a command has been chosen.
 from specdec.cli import streams, waiting
 from specdec.errors import SpecdecError
-from specdec.startup import store
+from specdec.storage import store
 
 # Each is a module of this package with `define(values)` and `main(values, arguments)`.
 COMMANDS = {
@@ -110,8 +110,8 @@ def _run_command(argv: Sequence[str]) -> None:
 def _start_up(argv: Sequence[str]) -> None:
     """Imports the command, and turns on what is kept on disk."""
     gc.disable()  # Imports make many objects and no garbage.
-    from specdec.io.compilation import cache_compilations
-    from specdec.startup import programs
+    from specdec.storage import programs
+    from specdec.storage.compilation import cache_compilations
 
     cache_compilations()
     if argv[0] in _ANSWER:

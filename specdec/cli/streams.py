@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.io.files import SAVING
+from specdec.storage.atomic import SAVING
 
 
 def open_closed() -> None:

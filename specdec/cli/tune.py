@@ -16,8 +16,8 @@ from specdec.analysis import Space
 from specdec.analysis.tuner import tuning
 from specdec.cli import measuring, options
 from specdec.errors import SpecdecError
-from specdec.io.files import atomic_write, writing
 from specdec.methods.setups import Setup
+from specdec.storage.atomic import atomic_write, writing
 
 
 def define(values: flags.FlagValues) -> None:

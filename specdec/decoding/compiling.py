@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from specdec.decoding.notices import say
-from specdec.startup import programs
+from specdec.storage import programs
 
 _EVENTS = "/jax/core/compile/"
 _PATIENCE_SECONDS = 1.5

@@ -37,7 +37,7 @@ from specdec.ops.platforms import columns
 from specdec.ops.reductions import at_token, log_normalizer
 from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree
-from specdec.startup import programs
+from specdec.storage import programs
 
 
 @pytree

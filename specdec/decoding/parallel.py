@@ -23,7 +23,7 @@ from specdec.decoding.loop import Decoded, Decoder, LoopState, Request
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.native import vary, varying_axes
-from specdec.startup import programs
+from specdec.storage import programs
 
 _ROWS, _EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
 

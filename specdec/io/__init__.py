@@ -1,1 +1,1 @@
-"""Checkpoints, tokenizers, chat templates, prompt and audio files, and text for display."""
+"""What users bring: prompt files, chat messages and audio, and keeping their text as text."""

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from specdec.checkpoints.loading import load
 from specdec.contracts import Drafter, Model
 from specdec.early_exit import Calm, Confirm, Converged, EarlyExit, Policy, Ponder, SelfDraft, View
 from specdec.early_exit.calibration import calibrate
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import SpecdecError
-from specdec.io.loading import load
 from specdec.io.prompts import read_prompts
 from specdec.methods.parts import Parts
 

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from specdec.checkpoints.drafts import load_draft
+from specdec.checkpoints.loading import load
 from specdec.contracts import Drafter, Model
 from specdec.drafters import lengths
 from specdec.drafters.adaptive.loading import drafter_for
 from specdec.errors import SpecdecError
-from specdec.io.drafts import load_draft
-from specdec.io.loading import load
 from specdec.methods.parts import Parts
 from specdec.models.heads import Heads
 

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from specdec.checkpoints.loading import load
 from specdec.contracts import Model
 from specdec.drafters import CorpusIndex, Costs, lengths
-from specdec.io.loading import load
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from types import ModuleType, NoneType
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.startup import store
+from specdec.storage import store
 
 Build = Callable[..., Any]
 """A plug-in's class, or a function that returns a plug-in."""

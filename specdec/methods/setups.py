@@ -11,12 +11,12 @@ from typing import Any, get_args
 import jax
 
 from specdec import drafters, ops, verifiers
+from specdec.checkpoints.heads import NotAModelError
+from specdec.checkpoints.heads.mtp import has_builtin_head
+from specdec.checkpoints.loading import load
 from specdec.contracts import MOST_SLOTS, Model, Sampling, Verifier
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError, check_integer, check_number
-from specdec.io.heads import NotAModelError
-from specdec.io.heads.mtp import has_builtin_head
-from specdec.io.loading import load
 from specdec.io.messages import checked_options
 from specdec.methods import exit_methods, plugins, registry
 from specdec.methods.head_methods import Loader

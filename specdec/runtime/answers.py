@@ -10,9 +10,9 @@ from specdec.decoding.loop import Decoded, Decoder
 from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError
-from specdec.io.transcript import Transcript
 from specdec.results import Piece, Result
 from specdec.runtime.requests import Query
+from specdec.text.transcript import Transcript
 
 
 class Answer:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from specdec.checkpoints.model_info import checkpoint_sampling
 from specdec.contracts import History, Model
 from specdec.decoding.loop import Request
 from specdec.decoding.notices import say
@@ -16,9 +17,8 @@ from specdec.errors import SpecdecError, check_integer, check_switch
 from specdec.io.audio import Audio, as_audio
 from specdec.io.escaping import for_terminal
 from specdec.io.messages import Chat, checked_messages, checked_options, text_of
-from specdec.io.model_info import checkpoint_sampling
-from specdec.io.tokenizer import Tokenizer
 from specdec.runtime import sources
+from specdec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Audio | os.PathLike[str]
 

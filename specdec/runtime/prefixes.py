@@ -10,8 +10,8 @@ import numpy as np
 
 from specdec.contracts import Cache, Model, State
 from specdec.decoding.prefill import Prefiller
-from specdec.io import memory
 from specdec.pytrees import tree_bytes
+from specdec.storage import memory
 
 _DEFAULT_BYTES = 2 << 30
 _MOST_PREFIXES = 256

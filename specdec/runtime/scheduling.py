@@ -17,7 +17,6 @@ from specdec.decoding.prefill import tentative_slots
 from specdec.decoding.rounds import Plain
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_integer
-from specdec.io import memory
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
@@ -26,6 +25,7 @@ from specdec.runtime.answers import Answer
 from specdec.runtime.prefixes import Plan, Prefix, Prefixes
 from specdec.runtime.processing import Provision
 from specdec.runtime.requests import BatchFormat, Query
+from specdec.storage import memory
 
 DEFAULT_BATCH = 8
 DEFAULT_TOKENS = requests.DEFAULT_TOKENS

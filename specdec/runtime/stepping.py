@@ -11,10 +11,10 @@ from specdec.decoding import loop
 from specdec.decoding.compiling import announced
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_switch
-from specdec.io import markup
 from specdec.results import spelled
 from specdec.runtime.inputs import Prompt
 from specdec.runtime.scheduling import single_job
+from specdec.text import markup
 
 _TOKENS_BEFORE = 3
 _compiled_round = jax.jit(loop.Decoder.round)

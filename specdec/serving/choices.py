@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-from specdec.io.detokenizer import Detokenizer
-from specdec.io.tokenizer import Tokenizer
 from specdec.results import Piece, Result
+from specdec.text.detokenizer import Detokenizer
+from specdec.text.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

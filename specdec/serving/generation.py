@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.io.detokenizer import Detokenizer
 from specdec.io.messages import checked_options
 from specdec.results import Piece, Result
 from specdec.runtime import inputs, scoring
@@ -16,6 +15,7 @@ from specdec.serving.choices import Choice, Delta, Token, offsets_in
 from specdec.serving.errors import ApiError, shutting_down
 from specdec.serving.parameters import ChatParameters, Parameters
 from specdec.serving.service import Service
+from specdec.text.detokenizer import Detokenizer
 
 
 class Generation:

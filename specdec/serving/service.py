@@ -9,12 +9,12 @@ from typing import Any
 
 from specdec.contracts import Sampling
 from specdec.errors import SpecdecError
-from specdec.io.tokenizer import Tokenizer
 from specdec.models.encoder import refuse_encoder
 from specdec.processors.token_bytes import token_bytes
 from specdec.runtime.engine import Engine
 from specdec.serving.errors import ApiError
 from specdec.serving.parameters import Parameters
+from specdec.text.tokenizer import Tokenizer
 
 DEFAULT_QUEUE = 256
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from specdec.api import generate
+from specdec.checkpoints.export import declared_layout
 from specdec.decoding.statistics import Stats
 from specdec.drafters import Jacobi
-from specdec.io.export import declared_layout
 from specdec.models import Transformer
 from specdec.models.config import declare_parameters
 from specdec.models.precision import Precision

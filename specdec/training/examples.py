@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from specdec.checkpoints.tensors import StoredTensor
 from specdec.contracts import Model
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
-from specdec.io.identity import Flexible, hashed_fields
-from specdec.io.tensors import StoredTensor
 from specdec.models.heads import Signature
+from specdec.storage.identity import Flexible, hashed_fields
 from specdec.training.exchanges import encode_exchange
 from specdec.training.pairs import Pair
 

@@ -7,8 +7,8 @@ from typing import Any
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.messages import Chat, checked_messages, text_of
-from specdec.io.tokenizer import Tokenizer, turn_end
 from specdec.runtime import inputs
+from specdec.text.tokenizer import Tokenizer, turn_end
 
 _LONGEST_OPENING = 8
 """The most tokens, such as `<think>`, that open a turn to be written but not a finished one."""

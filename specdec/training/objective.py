@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from specdec.checkpoints.export import describe, export
+from specdec.checkpoints.saved import save_heads
 from specdec.errors import SpecdecError, set_integer
-from specdec.io.export import describe, export
-from specdec.io.saved import save_heads
 from specdec.models import Transformer
 from specdec.models.encoder import refuse_encoder
 from specdec.models.heads import Heads, Signature

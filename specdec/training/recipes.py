@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from specdec import training
+from specdec.checkpoints.loading import load
 from specdec.contracts import Sampling
 from specdec.errors import SpecdecError
-from specdec.io.loading import load
 from specdec.methods import plugins
 from specdec.methods.registry import OBJECTIVES
 from specdec.models import Transformer, TransformerConfig

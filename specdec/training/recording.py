@@ -19,6 +19,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from specdec.api import generate
+from specdec.checkpoints.export import write_tensors
+from specdec.checkpoints.tensors import StoredTensor, read_header
 from specdec.contracts import Context, History, Model, Review, State
 from specdec.decoding.prefill import chunk_size, prefill
 from specdec.decoding.rounds import Plain
@@ -26,15 +28,14 @@ from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import SpecdecError, check_integer, check_type
-from specdec.io.export import write_tensors
-from specdec.io.files import atomic_write, damaged
-from specdec.io.tensors import StoredTensor, read_header
+from specdec.io.files import damaged
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
 from specdec.ops.rows import write_rows
 from specdec.pytrees import pytree, static
 from specdec.runtime import inputs
 from specdec.runtime.scoring import predictions
+from specdec.storage.atomic import atomic_write
 from specdec.training import runs
 from specdec.training.examples import Example, Recorded, TappedExample, check_examples, digest
 

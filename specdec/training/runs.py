@@ -14,13 +14,14 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from specdec.checkpoints.hub import CONFIG
+from specdec.checkpoints.saved import MANIFEST, read_manifest, write_manifest
 from specdec.errors import SpecdecError, check_type
-from specdec.io.files import atomic_write, read_json
-from specdec.io.hub import CONFIG
-from specdec.io.identity import Flexible, as_json, differences, field_values, stable_repr
-from specdec.io.saved import MANIFEST, read_manifest, write_manifest
+from specdec.io.files import read_json
 from specdec.models import Transformer
 from specdec.models.heads import Signature
+from specdec.storage.atomic import atomic_write
+from specdec.storage.identity import Flexible, as_json, differences, field_values, stable_repr
 
 METRICS = "metrics.jsonl"
 TOTALS = ("step", "examples", "tokens", "seconds", "cpu_seconds")

@@ -7,7 +7,7 @@ import jax
 import optax
 
 from specdec.errors import check_integer, set_integer, set_number
-from specdec.io.identity import field_values
+from specdec.storage.identity import field_values
 from specdec.training.objective import check_choice
 
 _CHOICES = {

@@ -17,11 +17,11 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
+from specdec.checkpoints.export import to_host
+from specdec.checkpoints.training_state import Checkpoints
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError, check_type
-from specdec.io.checkpoints import Checkpoints
-from specdec.io.export import to_host
-from specdec.io.identity import Flexible
+from specdec.storage.identity import Flexible
 from specdec.training import runs
 from specdec.training.batches import Batch
 from specdec.training.curves import plot_curves

@@ -10,8 +10,8 @@ import pytest
 import specdec
 from specdec import SpecdecError, drafters, verifiers
 from specdec.analysis import Setup
+from specdec.checkpoints.export import export
 from specdec.cli.main import main
-from specdec.io.export import export
 from specdec.methods import METHODS, VERIFIERS, plugins, registry
 from specdec.training.recipes import OBJECTIVES
 from tests.checkpoints import edit_json, write_tokenizer

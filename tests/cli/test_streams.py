@@ -10,10 +10,10 @@ import threading
 import numpy as np
 import pytest
 
+from specdec.checkpoints.export import export
 from specdec.cli import options, streams, tune
 from specdec.cli.main import main
 from specdec.errors import SpecdecError
-from specdec.io.export import export
 from tests.checkpoints import edit_json, write_tokenizer
 from tests.training import tiny
 
@@ -64,7 +64,7 @@ def test_a_tuned_config_that_cannot_be_written_is_shown_and_the_old_one_kept(tmp
 
 @pytest.mark.parametrize("failure", [None, "Another fault", "No space left on device"])
 def test_only_a_full_disk_hides_what_threads_say(failure, tmp_path, monkeypatch):
-    from specdec.io import checkpoints
+    from specdec.checkpoints import training_state as checkpoints
 
     monkeypatch.setattr(checkpoints, "SAVING", threading.Event())
     monkeypatch.setattr(streams, "SAVING", checkpoints.SAVING)

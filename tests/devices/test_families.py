@@ -9,7 +9,7 @@ from specdec import drafters
 from specdec.decoding import parallel
 from specdec.runtime import scheduling
 from tests.checkpoints import GEMMA4_EXPERTS, SETTINGS, reference_logits, write_checkpoint
-from tests.io.test_adapters import write_adapter
+from tests.loading.test_adapters import write_adapter
 from tests.models.passes import TOKENS, full_pass
 
 pytestmark = pytest.mark.matrix

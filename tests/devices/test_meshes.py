@@ -10,8 +10,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import specdec
 from experiments.common import programs
 from specdec import Sampling, SpecdecError, drafters
+from specdec.checkpoints.tensors import StoredTensor
 from specdec.decoding import parallel
-from specdec.io.tensors import StoredTensor
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES

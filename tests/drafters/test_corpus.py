@@ -13,7 +13,7 @@ from specdec.contracts import Context, History, Model, ModelInfo
 from specdec.drafters.common.corpus_index import CorpusIndex
 from specdec.drafters.corpus import Corpus
 from specdec.errors import SpecdecError
-from specdec.io.tokenizer import Tokenizer
+from specdec.text.tokenizer import Tokenizer
 
 ROWS, CAPACITY = 128, 10
 

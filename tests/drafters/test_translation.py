@@ -9,9 +9,9 @@ import tokenizers
 import specdec
 from specdec import SpecdecError, drafters, pytree, static
 from specdec.contracts import ModelInfo
-from specdec.io.tokenizer import Tokenizer
 from specdec.methods.setups import Setup
 from specdec.testing import TableModel
+from specdec.text.tokenizer import Tokenizer
 
 # The same words in the manner of SentencePiece and of GPT-2, in other orders.
 TARGET = ["</s>", "a", "▁one", "▁two", "▁three", "▁thirty", "7", "<tool>"]

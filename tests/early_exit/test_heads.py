@@ -8,9 +8,9 @@ import specdec
 from specdec import SpecdecError, training
 from specdec.analysis import exits
 from specdec.analysis.probes import Probe
+from specdec.checkpoints.export import export
 from specdec.cli.main import main
 from specdec.early_exit import Calm, EarlyExit, View
-from specdec.io.export import export
 from specdec.models import random_transformer
 from specdec.training import Batch, Row
 from tests.checkpoints import edit_json, write_tokenizer

@@ -11,11 +11,11 @@ from safetensors.numpy import load_file
 
 import specdec
 from specdec import SpecdecError, drafters, training
+from specdec.checkpoints.heads import read_head
+from specdec.checkpoints.tensors import list_tensors
 from specdec.contracts import ModelInfo
 from specdec.contracts.model import ModelWrapper
 from specdec.decoding.statistics import Stats
-from specdec.io.heads import read_head
-from specdec.io.tensors import list_tensors
 from specdec.models import random_transformer
 from specdec.testing import check_taps
 from tests.checkpoints import edit_json, edit_tensors

@@ -6,7 +6,7 @@ import torch
 
 import specdec
 from specdec import SpecdecError, drafters
-from specdec.io.heads.mtp import has_builtin_head
+from specdec.checkpoints.heads.mtp import has_builtin_head
 from tests.checkpoints import write_checkpoint
 from tests.heads import tiny
 from tests.heads.references import Mtp, assert_rounds_match, fit, greedy_texts

@@ -6,9 +6,9 @@ import pytest
 
 import specdec
 from specdec import SpecdecError, training
+from specdec.checkpoints.families import read_blueprint
+from specdec.checkpoints.tensors import list_tensors
 from specdec.early_exit import Calm, EarlyExit, SelfDraft, View
-from specdec.io.families import read_blueprint
-from specdec.io.tensors import list_tensors
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.config import declare_parameters
 from specdec.models.delta_rule import DeltaRule, hybrid

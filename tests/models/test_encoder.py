@@ -8,8 +8,8 @@ import pytest
 
 import specdec
 from specdec import Nodes, SpecdecError, ops
+from specdec.checkpoints.families.t5 import offset_buckets
 from specdec.contracts import Source
-from specdec.io.families.t5 import offset_buckets
 from tests import encoders
 from tests.checkpoints import edit_json
 from tests.encoders import END, GERMAN, NO_TIMESTAMPS, START, SUPPRESSED, TRANSCRIBE
@@ -149,6 +149,6 @@ def test_the_checkpoints_language_and_task_make_the_prompt(tmp_path):
 def test_every_language_has_the_code_that_transformers_gives_it():
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-    from specdec.io.families.whisper import LANGUAGE_CODES
+    from specdec.checkpoints.families.whisper import LANGUAGE_CODES
 
     assert {code: name for name, code in LANGUAGE_CODES.items()} == LANGUAGES

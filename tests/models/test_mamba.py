@@ -8,7 +8,7 @@ import pytest
 
 import specdec
 from specdec import Nodes, SpecdecError, drafters, ops
-from specdec.io.families import read_blueprint
+from specdec.checkpoints.families import read_blueprint
 from specdec.models import Mamba, MambaConfig, random_transformer
 from specdec.models.placement import Placement
 from specdec.testing import check_model

@@ -10,13 +10,13 @@ import pytest
 import tokenizers
 
 from specdec import SpecdecError
-from specdec.io.tokenizer import Tokenizer
 from specdec.processors import Choice, JsonSchema, Regex, patterns
 from specdec.processors.automaton import compile_automaton
 from specdec.processors.byte_automaton import DEAD, START, byte_automaton
 from specdec.processors.token_bytes import token_bytes
-from tests.io.test_detokenizer import built, byte_fallback, byte_level
+from specdec.text.tokenizer import Tokenizer
 from tests.processors.tiny import EOS, PIECES, SCHEMA, TABLE
+from tests.text.test_detokenizer import built, byte_fallback, byte_level
 
 PET = {
     "type": "object",

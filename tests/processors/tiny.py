@@ -7,8 +7,8 @@ import tokenizers
 
 import specdec
 from specdec import ModelInfo, pytree
-from specdec.io.tokenizer import Tokenizer
 from specdec.testing import TableModel
+from specdec.text.tokenizer import Tokenizer
 
 EOS = 31
 MERGES = [('"', ":"), ('":', " "), (",", " "), ("{", '"'), ("a", "b"), ("1", "0"), ('"', "}")]

@@ -17,9 +17,9 @@ from safetensors.numpy import load_file
 import specdec
 from specdec import SpecdecError, drafters, ops, training
 from specdec.cli.main import main
-from specdec.io import offload
 from specdec.methods.config_files import read_config
 from specdec.methods.setups import Setup
+from specdec.storage import offload
 from specdec.training.examples import digest
 from tests.released import calls
 from tests.released.conftest import edit_header

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from specdec import Drafter, Sampling, SpecdecError, drafters, pytree, testing, training
-from specdec.io.identity import Flexible, as_json, call_pattern, differences
 from specdec.methods.registry import describe
+from specdec.storage.identity import Flexible, as_json, call_pattern, differences
 from specdec.training import runs
 from specdec.training.examples import digest
 from tests.released import calls

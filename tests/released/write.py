@@ -23,10 +23,10 @@ import surface
 import specdec
 from specdec import drafters, training
 from specdec.analysis.probes import Probe
+from specdec.checkpoints.export import export
 from specdec.cli.main import main
-from specdec.io import offload
-from specdec.io.export import export
 from specdec.models import TransformerConfig, random_transformer
+from specdec.storage import offload
 from specdec.training import runs, trainer
 from specdec.training.examples import digest
 from tests.checkpoints import edit_json, write_tokenizer

@@ -9,7 +9,7 @@ import pytest
 
 import specdec
 from experiments.common.tiny_model import byte_model
-from specdec.io.export import export
+from specdec.checkpoints.export import export
 from specdec.runtime.batching import Scheduler
 from specdec.serving.server import Server, listen, url_of
 from specdec.serving.service import Defaults, Service

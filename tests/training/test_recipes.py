@@ -6,8 +6,8 @@ import pytest
 
 import specdec
 from specdec import SpecdecError, training
+from specdec.checkpoints.export import export
 from specdec.cli.main import main
-from specdec.io.export import export
 from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe_method
 from specdec.methods.setups import Setup

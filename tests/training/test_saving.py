@@ -7,11 +7,11 @@ from safetensors.numpy import load_file
 
 import specdec
 from specdec import training
+from specdec.checkpoints.export import export
+from specdec.checkpoints.saved import save_heads, write_manifest
 from specdec.contracts import ModelInfo
-from specdec.io.export import export
-from specdec.io.saved import save_heads, write_manifest
-from specdec.io.tokenizer import Tokenizer
 from specdec.models.heads import MedusaHeads
+from specdec.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json, reference_logits, write_checkpoint, write_tokenizer
 from tests.models.passes import TOKENS, full_pass
 from tests.training import tiny

@@ -26,14 +26,14 @@ from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
-from specdec.io.files import atomic_write, writing
-from specdec.io.identity import Flexible, call_pattern, field_values
 from specdec.io.messages import Chat
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
 from specdec.results import Result
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
+from specdec.storage.atomic import atomic_write, writing
+from specdec.storage.identity import Flexible, call_pattern, field_values
 
 _PROBES = 7
 

@@ -15,8 +15,8 @@ import jax
 
 from specdec import ops
 from specdec.errors import SpecdecError
-from specdec.io.files import writing
-from specdec.io.identity import as_json, differences
+from specdec.storage.atomic import writing
+from specdec.storage.identity import as_json, differences
 
 JOURNAL_VERSION = 1
 _TIMED_CODE = ("contracts", "ops", "models", "decoding", "drafters", "early_exit", "runtime")

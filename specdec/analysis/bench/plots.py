@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.report import Report
 from specdec.io.escaping import for_terminal
-from specdec.io.files import atomic_write
+from specdec.storage.atomic import atomic_write
 
 _LONGEST_LABEL = 44
 

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from specdec.io import markup
 from specdec.io.escaping import for_terminal
+from specdec.text import markup
 
 _WIDTH = 100
 

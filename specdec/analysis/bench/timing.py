@@ -12,10 +12,10 @@ from specdec.contracts import Model
 from specdec.decoding import loop
 from specdec.drafters.adaptive import pass_times
 from specdec.errors import SpecdecError
-from specdec.io import memory
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
 from specdec.runtime.scheduling import Job
+from specdec.storage import memory
 
 _SLICE_SECONDS = 0.3
 _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from specdec.analysis import theory
 from specdec.analysis.bench.figures import PLAIN, Figures
-from specdec.runtime.side_by_side import explain_mismatch
+from specdec.display.side_by_side import explain_mismatch
 
 _LOW_ACCEPTANCE_LENGTH = 1.15
 _NOISE = 0.05

@@ -14,9 +14,9 @@ from specdec.analysis.tuner.head_surveys import survey_head
 from specdec.analysis.tuner.search import Space, evolve
 from specdec.analysis.tuner.simulation import Candidate
 from specdec.analysis.tuner.surveys import Survey, survey
+from specdec.checkpoints.loading import load
 from specdec.contracts import Model
 from specdec.errors import SpecdecError, check_integer, check_type
-from specdec.io.loading import load
 from specdec.methods.head_methods import Loader
 from specdec.methods.setups import Setup
 from specdec.models.heads import Heads

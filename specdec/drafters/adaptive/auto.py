@@ -6,6 +6,8 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 
+from specdec.checkpoints.drafts import load_draft
+from specdec.checkpoints.heads.mtp import has_builtin_head
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
@@ -21,11 +23,9 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 from specdec.errors import SpecdecError, check_integer
-from specdec.io.drafts import load_draft
-from specdec.io.heads.mtp import has_builtin_head
 from specdec.models.devices import device_facts
 from specdec.models.heads import Heads
-from specdec.startup import programs, timings
+from specdec.storage import programs, timings
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15, 31, 63)

@@ -18,7 +18,7 @@ from specdec.errors import SpecdecError, check_integer
 from specdec.models.devices import device_facts
 from specdec.models.traffic import bytes_read
 from specdec.pytrees import pytree, static
-from specdec.startup import timings
+from specdec.storage import timings
 
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 _DECAY = 0.95

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from specdec.checkpoints.drafts import load_draft
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.drafters.assistant import Assistant
@@ -14,7 +15,6 @@ from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.eagle import Eagle
 from specdec.drafters.medusa import Medusa
 from specdec.errors import SpecdecError
-from specdec.io.drafts import load_draft
 from specdec.models.heads import Heads
 
 _HEAD_DRAFTERS: tuple[type[HeadBased], ...] = (DraftBlock, Assistant, Eagle, Medusa)

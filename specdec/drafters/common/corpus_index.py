@@ -15,8 +15,8 @@ from jaxtyping import Array, Int
 
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
-from specdec.io.files import atomic_write
 from specdec.pytrees import pytree, static
+from specdec.storage.atomic import atomic_write
 
 SEPARATOR = -1
 """Ends every document, and sorts before every token."""

@@ -11,9 +11,9 @@ from specdec.contracts import Cache, Model, ModelInfo, Nodes, Scores, TextCodec
 from specdec.contracts.model import ModelWrapper
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
-from specdec.io.tokenizer import turn_end
 from specdec.models.encoder import refuse_encoder
 from specdec.pytrees import pytree, static
+from specdec.text.tokenizer import turn_end
 
 
 @pytree

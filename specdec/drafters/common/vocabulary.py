@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from specdec.contracts import Cache, Model, Nodes, Scores, TextCodec
 from specdec.contracts.model import ModelWrapper
 from specdec.errors import SpecdecError
-from specdec.io.tokenizer import Tokenizer
 from specdec.pytrees import pytree, static
+from specdec.text.tokenizer import Tokenizer
 
 # Versions of one tokenizer often rename a few reserved tokens.
 _RENAMED_SHARE = 0.01

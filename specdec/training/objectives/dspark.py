@@ -12,9 +12,9 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specdec.checkpoints.export import describe
+from specdec.checkpoints.heads.block import LONGEST_BLOCK, save_block_head, spread_taps
 from specdec.errors import set_integer, set_number
-from specdec.io.export import describe
-from specdec.io.heads.block import LONGEST_BLOCK, save_block_head, spread_taps
 from specdec.models import Rope, Transformer, TransformerConfig
 from specdec.models.heads.block import BlockHead
 from specdec.models.heads.block_layers import block_stack

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from specdec.checkpoints.export import describe
+from specdec.checkpoints.heads import eagle3 as layout
+from specdec.checkpoints.heads.speculators import default_taps
 from specdec.errors import set_integer, set_number
-from specdec.io.export import describe
-from specdec.io.heads import eagle3 as layout
-from specdec.io.heads.speculators import default_taps
 from specdec.models import Rope, TransformerConfig
 from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec

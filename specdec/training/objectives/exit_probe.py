@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from specdec.checkpoints.loading import load
 from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.early_exit.heads import ExitHeads
 from specdec.errors import SpecdecError
-from specdec.io.loading import load
 from specdec.models.layers import Hidden
 from specdec.ops.reductions import first_argmax
 from specdec.pytrees import pytree, static

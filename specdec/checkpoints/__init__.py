@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints: the hub, safetensors, adapters, families and heads."""

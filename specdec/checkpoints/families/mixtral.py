@@ -1,0 +1,43 @@
+"""Mixtral (arXiv 2401.04088): a Mistral with a few large experts."""
+
+import dataclasses
+
+from specdec.checkpoints.blueprint import Blueprint
+from specdec.checkpoints.families.common import ACTIVATIONS, read_experts, read_sizes, with_mixtures
+from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.llama import LLAMA
+from specdec.checkpoints.families.naming import TransformerBlueprint
+from specdec.checkpoints.families.rope import read_rope, rope_section
+from specdec.models import TransformerConfig
+from specdec.models.feed_forward import Experts, Mlp
+
+_MIXTURE = "layers.{}.block_sparse_moe"
+_NAMING = dataclasses.replace(
+    LLAMA,
+    modules={
+        **LLAMA.modules,
+        "router": f"{_MIXTURE}.gate",
+        "experts_up": f"{_MIXTURE}.experts.{{}}.w1 {_MIXTURE}.experts.{{}}.w3",
+        "experts_down": f"{_MIXTURE}.experts.{{}}.w2",
+    },
+    # What transformers 5 writes if it is told not to restore the published names.
+    aliases={
+        "router": "layers.{}.mlp.gate",
+        "experts_up": "layers.{}.mlp.experts.gate_up_proj",
+        "experts_down": "layers.{}.mlp.experts.down_proj",
+    },
+)
+
+
+def read(fields: Fields) -> Blueprint:
+    config = TransformerConfig(
+        **read_sizes(fields, context=131_072, kv_heads=8),
+        tied_head=fields.flag("tie_word_embeddings", False),
+        rope=read_rope(fields, rope_section(fields), fields.number("rope_theta", 1e6)),
+        windows=(fields.get("sliding_window") and fields.size("sliding_window"),),
+        activation=fields.choice("hidden_act", ACTIVATIONS, "silu"),
+        norm_eps=fields.number("rms_norm_eps", 1e-5),
+    )
+    expert = Mlp(config.mlp_width, config.activation)
+    mixture = Experts(expert, *read_experts(fields, count=8, per_token=2), renormalize=True)
+    return TransformerBlueprint(with_mixtures(config, mixture), _NAMING)

@@ -1,0 +1,234 @@
+"""Loads a checkpoint from the hub or a folder."""
+
+import dataclasses
+import functools
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+import jax
+from jax.sharding import Mesh
+
+from specdec.checkpoints import saved
+from specdec.checkpoints.adapters import Adapter
+from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors
+from specdec.checkpoints.families import read_blueprint
+from specdec.checkpoints.families.encoder_decoder import EncoderDecoderBlueprint
+from specdec.checkpoints.families.multimodal import text_names
+from specdec.checkpoints.heads import refuse_head
+from specdec.checkpoints.hub import CONFIG, find_checkpoint
+from specdec.checkpoints.model_info import read_info
+from specdec.checkpoints.tensors import ADAPTER, ADAPTER_CONFIG, files_in, is_adapter, list_tensors
+from specdec.errors import SpecdecError, check_switch
+from specdec.io.files import read_json
+from specdec.models import Transformer
+from specdec.models.encoder import EncoderDecoder, unsupported
+from specdec.models.placement import Placement
+from specdec.models.precision import Precision
+from specdec.ops.native import PANEL_VERSION
+from specdec.storage import kept_weights, memory, store
+from specdec.storage import offload as offloading
+
+_READERS = 2  # One tensor is read while another is packed.
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: Any = None,
+    quantize: str | None = None,
+    revision: str | None = None,
+    native: bool | None = None,
+    mesh: Mesh | str | None = None,
+    replicate: bool = False,
+    offload: bool | str | os.PathLike[str] = False,
+    kv_cache: str | None = None,
+) -> Transformer:
+    """Loads a model, with its tokenizer and EOS ids in `.info`.
+
+    Args:
+        name_or_folder: A hub name, or a folder with config.json and safetensors weights. A folder
+            of trained heads gives those heads, for `drafters.Medusa` or `drafters.Eagle`. A peft
+            LoRA adapter gives its base model, with the adapter merged.
+        dtype: "float32" or "bfloat16". By default, the checkpoint's precision with the native
+            kernels, float32 on a CPU without them, and bfloat16 on an accelerator. A GPU without
+            bfloat16, such as a T4, takes float32 if that leaves room.
+        quantize: "int16", "int8" or "int4" weights. With "int4", embedding and head are int8.
+        revision: A branch, tag or commit on the hub.
+        native: False gives plain XLA weights, which can be differentiated. By default, the CPU
+            kernels are used where they can run.
+        mesh: A mesh with the axes "data" and "model", or a text such as "data=2,model=4". The
+            layers are split over "model", and the rows of a batch over "data".
+        replicate: Gives each device of the mesh a whole copy instead, which suits a small draft.
+        offload: For a model larger than memory. On the CPU, the weights are paged in from a file
+            in the user's cache, or in the folder given here. On an accelerator, the layers stay in
+            host memory and are brought over one at a time.
+        kv_cache: "float32" or "float16": the type of keys and values on the CPU kernels. By default
+            it is float16 with int8 and int4 weights, and otherwise float32.
+    """
+    name = os.fspath(name_or_folder) if isinstance(name_or_folder, os.PathLike) else name_or_folder
+    if not isinstance(name, str) or not name:
+        raise SpecdecError(f"The model must be a hub name or a folder, not {name!r:.60}.")
+    check_switch("replicate", replicate)
+    paged = _is_paged(offload, mesh)
+    on_host = bool(offload) and not paged
+    placement = Placement.choose(dtype, quantize, native, mesh, replicate, on_host)
+    precision = placement.precision
+    cache_type = precision.cache_type(kv_cache)
+    if saved.holds_heads(name):
+        return cast(Any, saved.load_heads(name, precision))
+    describe = functools.partial(_describe, name, None if paged else placement)
+    folder = find_checkpoint(name, revision, vet=describe, select=text_names)
+    found = time.time()
+
+    if is_adapter(files_in(own := folder)):
+        folder, blueprint, tensors = _merge_adapter(name, own, placement, paged)
+    else:
+        blueprint, tensors = describe(folder), list_tensors(folder, text_names)
+    if mesh is not None and isinstance(blueprint, EncoderDecoderBlueprint):
+        raise unsupported("A mesh", name)
+    blueprint, tensors = blueprint.adapt(tensors)
+    recipes, structure = jax.tree.flatten(blueprint.recipes())
+    try:
+        check_tensors(recipes, tensors)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot load {name}. {error}") from None
+    if not paged:
+        placement = _fit(name, blueprint, placement, tensors)
+        precision, cache_type = placement.precision, placement.precision.cache_type(kv_cache)
+    info = read_info(name, folder, blueprint.vocab_size, own)
+
+    source = _Source(recipes, tensors, precision, own, folder)
+    read = functools.partial(read_weights, recipes, tensors, placement)
+    if paged:
+        store.forbid("timings")  # A pass may wait for the disk, unlike others of these shapes.
+        path = offloading.file_for(None if isinstance(offload, bool) else offload, source.name)
+        arrays = offloading.map_weights(path, source.version(), source.shapes(), source.convert)
+    elif _is_kept(placement) and not source.changed_since(found):
+        arrays = kept_weights.map_or_read(source.name, source.version(), source.shapes(), read)
+    else:
+        arrays = read()
+    params = jax.tree.unflatten(structure, arrays)
+    model = blueprint.build(params, precision, info)
+    if isinstance(model, Transformer):
+        model = dataclasses.replace(model, is_split=placement.shards > 1, kv_cache=cache_type)
+    elif isinstance(model, EncoderDecoder):
+        model = dataclasses.replace(
+            model, model=dataclasses.replace(model.model, kv_cache=cache_type)
+        )
+    return cast(Transformer, model)
+
+
+def _merge_adapter(
+    name: str, folder: Path, placement: Placement, paged: bool
+) -> tuple[Path, Blueprint, Tensors]:
+    """The folder of the adapter's base model, and that model with the adapter merged."""
+    try:
+        adapter = Adapter.from_folder(folder)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot use the {ADAPTER_CONFIG} of {name}. {error}") from None
+    describe = functools.partial(_describe, adapter.base, None if paged else placement)
+    try:
+        base = find_checkpoint(adapter.base, adapter.base_revision, describe, text_names)
+        if is_adapter(files_in(base)):
+            raise SpecdecError(f"{adapter.base} is an adapter itself.")
+        blueprint, tensors = describe(base), list_tensors(base, text_names)
+    except SpecdecError as error:
+        raise SpecdecError(
+            f"Cannot load the base model of the adapter {name}, which is base_model_name_or_path "
+            f"in its {ADAPTER_CONFIG}. {error}"
+        ) from error
+    precision = placement.precision
+    widen = precision.dtype == "float32" or precision.quantize is not None
+    try:
+        return base, *adapter.merge(blueprint, tensors, widen=widen)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot merge the adapter {name}. {error}") from None
+
+
+def _is_kept(placement: Placement) -> bool:
+    return store.keeps("weights") and placement.is_default and jax.default_backend() == "cpu"
+
+
+def _is_paged(offload: object, mesh: object) -> bool:
+    """Whether the weights are to lie in a file."""
+    if not isinstance(offload, bool | str | os.PathLike) or offload == "":
+        raise SpecdecError(f"offload must be True, False or a folder, not {offload!r:.60}.")
+    paged = bool(offload) and jax.default_backend() == "cpu"
+    if paged and mesh is not None:
+        raise SpecdecError("On the CPU, offload works on one device. Leave mesh or offload out.")
+    return paged
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """What a file of converted weights is made from."""
+
+    recipes: list[Recipe]
+    tensors: Tensors
+    precision: Precision
+    checkpoint: Path
+    base: Path
+    """Differs from `checkpoint` if that is an adapter."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.checkpoint.resolve()} {self.precision}"
+
+    @functools.cached_property
+    def _stats(self) -> list[tuple[str, os.stat_result]]:
+        files = sorted({self.base / CONFIG, *(tensor.path for tensor in self.tensors.values())})
+        if self.base != self.checkpoint:
+            files += [self.checkpoint / ADAPTER_CONFIG, self.checkpoint / ADAPTER]
+        return [(file.name, file.stat()) for file in files]
+
+    def version(self) -> str:
+        sources = [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in self._stats]
+        return f"{PANEL_VERSION} {sources}"
+
+    def changed_since(self, moment: float) -> bool:
+        """If so, the recipes may come from older files than `version` names."""
+        return any(stat.st_ctime > moment for _, stat in self._stats)
+
+    def shapes(self) -> list[Any]:
+        return [self.precision.abstract(x.parameter, x.dtype(self.tensors)) for x in self.recipes]
+
+    def convert(self, i: int) -> Any:
+        return self.precision.convert(self.recipes[i].parameter, self.recipes[i].make(self.tensors))
+
+
+def read_weights(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> list[Any]:
+    def convert(i: int) -> Any:
+        recipe = recipes[i]
+        if placement.is_default:
+            return placement.precision.store(recipe.parameter, recipe.make(tensors))
+        return placement.store(recipe.parameter, recipe.dtype(tensors), recipe.reader(tensors))
+
+    # Largest first, so that their temporary copies come and go while memory is still empty.
+    order = sorted(range(len(recipes)), key=lambda i: -recipes[i].parameter.size)
+    with ThreadPoolExecutor(_READERS) as pool:
+        arrays = dict(zip(order, pool.map(convert, order), strict=True))
+    return [arrays[i] for i in range(len(recipes))]
+
+
+def _describe(name: str, placement: Placement | None, folder: Path) -> Blueprint:
+    """Reads config.json, and refuses all that can be refused without the weights."""
+    config = read_json(folder / CONFIG)
+    refuse_head(name, config)
+    try:
+        blueprint = read_blueprint(config)
+    except SpecdecError as error:
+        raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
+    if placement is not None:
+        _fit(name, blueprint, placement, None)
+    return blueprint
+
+
+def _fit(
+    name: str, blueprint: Blueprint, placement: Placement, tensors: Tensors | None
+) -> Placement:
+    """Without `tensors`, assumes the smallest type that they could have."""
+    recipes = jax.tree.leaves(blueprint.recipes())
+    return memory.fit(name, [(each.parameter, each.dtype(tensors)) for each in recipes], placement)

@@ -1,0 +1,1 @@
+"""What specdec keeps on disk, under which keys, and how much memory is left."""

@@ -1,0 +1,1 @@
+"""Tokenizers, chat templates, and the way from tokens back to text."""
