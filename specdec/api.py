@@ -6,10 +6,12 @@ from typing import Any
 
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.decoding.notices import Tally
-from specdec.results import Piece
-from specdec.runtime import batching, inputs, scheduling
+from specdec.errors import SpecdecError
+from specdec.results import Piece, Result
+from specdec.runtime import inline, inputs, request
 from specdec.runtime.inputs import Prompt
-from specdec.runtime.requests import SamplingOption
+from specdec.runtime.request import SamplingOption
+from specdec.runtime.scheduler import Scheduler
 
 
 def generate(
@@ -19,7 +21,7 @@ def generate(
     drafter: Drafter | None = None,
     verifier: Verifier | None = None,
     sampling: SamplingOption | Sequence[SamplingOption] = None,
-    max_new_tokens: int | Sequence[int] = scheduling.DEFAULT_TOKENS,
+    max_new_tokens: int | Sequence[int] = request.DEFAULT_TOKENS,
     seed: int | Sequence[int] | None = None,
     stop: str | Sequence[str] | None = None,
     eos_ids: Sequence[int] | None = None,
@@ -56,28 +58,23 @@ def generate(
         top_logprobs: How many of the likeliest tokens to report at each position.
 
     Raises:
-        SpecdecError: For bad input, before anything compiles.
+        SpecdecError: For bad input, before anything compiles. Also if the target gives NaN for a
+            prompt. The others are still answered, and the error's `results` holds them in order,
+            with None for each that has failed.
     """
+    options = {name: value for name, value in locals().items() if name in request.OPTIONS}
     listed, single = inputs.as_list(prompts)
-    answers, schedulers = batching.schedule(
-        target,
-        listed,
-        drafter=drafter,
-        verifier=verifier,
-        sampling=sampling,
-        max_new_tokens=max_new_tokens,
-        seed=seed,
-        stop=stop,
-        eos_ids=eos_ids,
-        chat=chat,
-        chat_options=chat_options,
-        skip_special_tokens=skip_special_tokens,
-        batch_size=batch_size,
-        processors=processors,
-        top_logprobs=top_logprobs,
-    )
-    results = list(batching.in_order(answers, schedulers, Tally(len(listed))))
-    return results[0] if single else results
+    outcomes = [*inline.in_order(*inline.schedule(target, listed, **options), Tally(len(listed)))]
+    if failed := [i for i, outcome in enumerate(outcomes) if not isinstance(outcome, Result)]:
+        error: Any = outcomes[failed[0]]
+        if not single:
+            error = SpecdecError(
+                f"Prompt {failed[0]}: {error} This error's `results` holds the "
+                f"{len(listed) - len(failed):,} answers that were finished."
+            )
+        error.results = [x if isinstance(x, Result) else None for x in outcomes]
+        raise error
+    return outcomes[0] if single else outcomes
 
 
 def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Piece]:
@@ -85,13 +82,14 @@ def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Piece]:
 
     The pieces' texts add up to the text of `generate`, and the last piece carries the `Result`.
     """
-    listed = scheduling.one_prompt("stream", prompt)
-    scheduling.check_options("stream", options)
-    _, schedulers = batching.schedule(target, listed, **options)
-    return _pieces(schedulers)
+    listed = request.one_prompt("stream", prompt)
+    request.check_options("stream", options)
+    return _pieces(inline.schedule(target, listed, **options)[1])
 
 
-def _pieces(schedulers: list[batching.Scheduler]) -> Iterator[Piece]:
-    with contextlib.closing(batching.run(schedulers, rounds=1)) as updates:
-        for answer in updates:
-            yield from answer.new_pieces()
+def _pieces(scheduler: Scheduler) -> Iterator[Piece]:
+    with contextlib.closing(inline.run(scheduler, rounds=1)) as updates:
+        for sequence in updates:
+            if sequence.error is not None:
+                raise sequence.error
+            yield from sequence.new_pieces()

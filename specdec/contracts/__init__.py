@@ -12,7 +12,7 @@ hidden width. Token ids, indices and counts are int32.
 """
 
 from specdec.contracts.distributions import Distributions
-from specdec.contracts.drafter import Context, Drafter, Review, State
+from specdec.contracts.drafter import Context, Drafter, DrafterWrapper, Review, State
 from specdec.contracts.history import History, Source
 from specdec.contracts.model import (
     Cache,
@@ -27,5 +27,6 @@ from specdec.contracts.model import (
 from specdec.contracts.noise import Noise
 from specdec.contracts.processor import Processor, Processors
 from specdec.contracts.sampling import Sampling
+from specdec.contracts.taps import Taps
 from specdec.contracts.trees import MOST_SLOTS, ROOT, Proposal, Shape
 from specdec.contracts.verifier import Outcome, Verifier

@@ -1,6 +1,7 @@
 """The `Drafter` contract: proposing draft tokens, and learning what became of them."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 from jaxtyping import Array, Float, Int
@@ -11,6 +12,7 @@ from specdec.contracts.model import Cache, Model
 from specdec.contracts.noise import Noise
 from specdec.contracts.processor import Processors
 from specdec.contracts.sampling import Sampling
+from specdec.contracts.taps import Taps
 from specdec.contracts.trees import Proposal
 from specdec.pytrees import pytree, static
 
@@ -32,7 +34,7 @@ class Context:
     """How many tokens of the history are final. That is all of them, unless the target is itself a
     draft model, whose latest tokens may still be rejected."""
     sampling: Sampling
-    """The sampling settings to draft with: the user's, unless the verifier changes them."""
+    """The settings to draft with, by row: the user's, unless the verifier changes them."""
     noise: Noise
     """The randomness of this round. If `noise.shared`, the target samples with the same noise."""
     target: Model
@@ -51,6 +53,23 @@ class Context:
     processors: Processors = Processors()
     """In `propose` and `observe`, the request's logits processors, with their states after the
     history. A drafter that has logits is accepted more often if it applies them too."""
+    hidden: Taps | None = None
+    """If the drafter has `taps`: the target's hidden states for the history without the root. In
+    every call, `hidden.window` reads any part of them without the cost of the whole capacity."""
+    shared: State = None
+    """What `Drafter.init_shared` and `Drafter.learn` have made of the scope's requests so far."""
+    allocate: Callable[[Model, int, int, int], Cache] | None = static(default=None)
+    """What `new_cache` calls, where there are pages."""
+
+    def new_cache(self, model: Model, slots: int) -> Cache:
+        """In `init`: an empty cache for a draft model, in pages if the model allows that.
+
+        Rows with a common prefix share its pages, so entry `i` may depend only on the tokens up to
+        `i + 1`. `slots` is as in `Model.init_cache`.
+        """
+        batch, capacity = self.history.tokens.shape
+        sizes = batch, min(capacity, model.max_context), slots
+        return self.allocate(model, *sizes) if self.allocate else model.init_cache(*sizes)
 
     @property
     def rows(self) -> Int[Array, ""] | int:
@@ -99,11 +118,8 @@ class Drafter(abc.ABC):
     With an exact verifier, wrong draft tokens cost time but do not change the output. A broken
     drafter therefore looks merely slow, so test yours with `specdec.testing.check_drafter`.
 
-    If every array of the state has the batch on its first axis, a row that has ended is replaced:
-    `init` runs for the next prompt alone, and its state is written into that row. Otherwise, a
-    batch runs to its end before the next starts. Prompts with different sampling settings share a
-    batch only if the class sets `mixes_sampling = True`, which says that it can read a `Sampling`
-    with a value for each row. The same holds for a model, a verifier or a length rule of your own.
+    Every array of the state has the batch on its first axis: `init` runs for the next prompt alone,
+    and its state is written into a free row. What all rows have in common goes into `init_shared`.
     """
 
     @property
@@ -150,7 +166,7 @@ class Drafter(abc.ABC):
         """
 
     def init(self, context: Context) -> State:
-        """Builds the state, once for each batch or prompt, after the target's prefill.
+        """Builds the state, for each prompt, after the target's prefill.
 
         Args:
             context: Its history is the prompt, and its `taps` hold the prompt's hidden states.
@@ -170,7 +186,7 @@ class Drafter(abc.ABC):
 
         Args:
             state: What `init` returned.
-            earlier: The state of the earlier request, after `read_prompt` or after any round.
+            earlier: What `kept` took of an earlier request, after `read_prompt` or any round.
             context: As for `read_prompt`.
             length: `[B]` how many leading tokens the texts share. The root is not among them.
 
@@ -178,6 +194,13 @@ class Drafter(abc.ABC):
             A state of the same structure. By default it is `state`, so the prompt is read again.
         """
         return state
+
+    def kept(self, state: State) -> State:
+        """The part of a state that `reuse_prefix` reads, which is stored with each cached prefix.
+
+        By default it is all of it if the class overrides `reuse_prefix`, and else None.
+        """
+        return None if type(self).reuse_prefix is Drafter.reuse_prefix else state
 
     def read_prompt(self, state: State, context: Context, stop: Int[Array, ""]) -> State:
         """Does the slow part of `init`, such as a draft model's prefill, in parts.
@@ -228,8 +251,31 @@ class Drafter(abc.ABC):
         """
         return state
 
+    def init_shared(self, target: Model) -> State:
+        """Builds what outlives a request, such as a table of earlier answers. By default None.
+
+        It has no batch axis, and every method finds it in `Context.shared`. It lasts through a call
+        of `generate` and for the life of an `Engine`, which keeps one for each scope.
+        """
+        return None
+
+    def learn(self, shared: State, context: Context, review: Review) -> State:
+        """Updates the shared state after `observe`, from the rows whose `context.room` is not 0.
+
+        It is called only with a verifier whose tokens do not depend on the proposals, as `Match`.
+
+        Args:
+            shared: What `init_shared` or the last call returned.
+            context: As for `observe`.
+            review: As for `observe`, but its `slots` mean nothing.
+
+        Returns:
+            A state of the same structure. By default, it is unchanged.
+        """
+        return shared
+
     def report(self, state: State) -> dict[str, Array]:
-        """Gives figures for `result.stats.drafter`, after the last round or slice of rounds.
+        """Gives figures for `result.stats.drafter`, after a row's last round.
 
         Args:
             state: The latest state.
@@ -239,3 +285,44 @@ class Drafter(abc.ABC):
             Python scalar if the array has shape `[B]`.
         """
         return {}
+
+
+@pytree
+class DrafterWrapper(Drafter):
+    """Passes every call on to another drafter. The state is that one's, and then the wrapper's."""
+
+    drafter: Drafter
+
+    @property
+    def slots(self) -> int:
+        return self.drafter.slots
+
+    @property
+    def depth(self) -> int:
+        return self.drafter.depth
+
+    @property
+    def branches(self) -> bool:
+        return self.drafter.branches
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.drafter.taps
+
+    def check(self, target: Model) -> None:
+        self.drafter.check(target)
+
+    def reuse_prefix(self, state: State, earlier: State, context: Context, length: Array) -> State:
+        return self.drafter.reuse_prefix(state[0], earlier, context, length), state[1]
+
+    def kept(self, state: State) -> State:
+        return self.drafter.kept(state[0])
+
+    def read_prompt(self, state: State, context: Context, stop: Array) -> State:
+        return self.drafter.read_prompt(state[0], context, stop), state[1]
+
+    def init_shared(self, target: Model) -> State:
+        return self.drafter.init_shared(target)
+
+    def learn(self, shared: State, context: Context, review: Review) -> State:
+        return self.drafter.learn(shared, context, review)

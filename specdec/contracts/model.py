@@ -190,7 +190,17 @@ class Model(abc.ABC):
     def skips_dead_tokens(self) -> bool:
         """Whether the cost of a pass depends on its live tokens alone, and not on its shape.
 
-        It only affects how costs are measured and how large a tree `drafters.auto` chooses.
+        It also promises the same bits however a text is cut into passes, as the CPU kernels give.
+        Prefill then takes shorter turns, and drafts are sized by the rows that are running.
+        """
+        return False
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether a row costs only what its text uses, whatever its capacity.
+
+        Each `ops.KV` of the cache that is no ring is then moved into pages that all rows draw on,
+        so only `ops.attention` and `ops.keep_path` may touch it.
         """
         return False
 
@@ -201,7 +211,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
-        """Allocates an empty cache, once for each batch, before prefill.
+        """Allocates an empty cache, before prefill.
 
         Args:
             batch: The number of rows `B`. All three arguments are Python integers.
@@ -209,7 +219,8 @@ class Model(abc.ABC):
             slots: The most tentative tokens that a row will hold in addition to those.
 
         Returns:
-            A pytree of arrays at their full size, since nothing can grow inside the loop.
+            A pytree of arrays at their full size, since nothing can grow inside the loop. Each has
+            the batch on its first axis, which is how a row is given to another prompt.
         """
 
     @abc.abstractmethod
@@ -365,6 +376,10 @@ class ModelWrapper(Model):
     @property
     def skips_dead_tokens(self) -> bool:
         return self.model.skips_dead_tokens
+
+    @property
+    def is_paged(self) -> bool:
+        return self.model.is_paged
 
     @property
     def has_encoder(self) -> bool:

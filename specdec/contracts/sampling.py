@@ -38,8 +38,7 @@ class Sampling:
     at a filter's edge are all kept, and greedy ties go to the lowest id. The values are traced,
     so changing one compiles nothing. One that is out of range raises `SpecdecError`.
 
-    Inside the loop they are scalars, unless every plug-in `mixes_sampling`. Then they can have a
-    value for each row, and the methods follow that.
+    Inside the loop, each has a value for every row, and the methods follow that.
 
     Attributes:
         temperature: 0 is greedy.

@@ -11,31 +11,25 @@ from jax.typing import ArrayLike
 
 from specdec.contracts import Drafter, History, Model, Sampling, Source, Verifier
 from specdec.decoding import compiling
-from specdec.decoding.loop import Decoded, Decoder, Request
+from specdec.decoding.loop import Decoded, Decoder, Inputs, by_row
 from specdec.decoding.parallel import run_anywhere
 from specdec.decoding.rounds import Plain
 from specdec.decoding.verifiers.match import Match
 from specdec.errors import SpecdecError, check_integer
 from specdec.processors import batching
 
-_EOS_SLOTS = 8
+EOS_SLOTS = 8
 
 
 def make_decoder(
-    target: Model,
-    drafter: Drafter | None = None,
-    verifier: Verifier | None = None,
-    sampling: Sampling | None = None,
-    eos_ids: Sequence[int] = (),
+    target: Model, drafter: Drafter | None = None, verifier: Verifier | None = None
 ) -> Decoder:
     """Fills in the defaults, and checks that the parts fit together."""
     drafter = Plain() if drafter is None else drafter
     verifier = Match() if verifier is None else verifier
-    sampling = Sampling() if sampling is None else sampling
     check_plugin("target", target, Model, "specdec.load(name)")
     check_plugin("drafter", drafter, Drafter, "specdec.drafters.DraftModel(model)")
     check_plugin("verifier", verifier, Verifier, "specdec.verifiers.Rejection()")
-    check_plugin("sampling", sampling, Sampling, "specdec.Sampling(temperature=0.7)")
     drafter.check(target)
     verifier.check(drafter)
     if type(verifier).exact is Verifier.exact:
@@ -44,7 +38,13 @@ def make_decoder(
             "Set `exact = True` in the class if specdec.testing.check_verifier passes, else False.",
             stacklevel=2,
         )
-    return Decoder(target, drafter, verifier, sampling, padded_eos_ids(target, eos_ids))  # type: ignore[arg-type]
+    return Decoder(target, drafter, verifier)
+
+
+def checked_sampling(sampling: Sampling | None) -> Sampling:
+    sampling = Sampling() if sampling is None else sampling
+    check_plugin("sampling", sampling, Sampling, "specdec.Sampling(temperature=0.7)")
+    return sampling
 
 
 def padded_eos_ids(target: Model, eos_ids: Sequence[int]) -> np.ndarray:
@@ -54,7 +54,7 @@ def padded_eos_ids(target: Model, eos_ids: Sequence[int]) -> np.ndarray:
         raise SpecdecError(f"eos_ids must be a list of token ids, not {eos_ids!r:.60}.")
     for token in eos_ids:
         check_integer("An id in eos_ids", token, 0, target.vocab_size - 1)
-    padding = [-1] * (_EOS_SLOTS - len(eos_ids))
+    padding = [-1] * (EOS_SLOTS - len(eos_ids))
     return np.array([*eos_ids, *padding], np.int32)
 
 
@@ -135,7 +135,8 @@ def decode(
         source: What the target's encoder reads, if it has one. `tokens` are then the decoder's.
         processors: As in `generate`: one list for all rows, or one for each.
     """
-    decoder = make_decoder(target, drafter, verifier, sampling, eos_ids)
+    decoder, sampling = make_decoder(target, drafter, verifier), checked_sampling(sampling)
+    ends = padded_eos_ids(target, eos_ids)
     prompts = jnp.asarray(_integers("tokens", tokens))
     if prompts.ndim != 2 or 0 in prompts.shape:
         raise SpecdecError(
@@ -170,7 +171,10 @@ def decode(
             check_integer("A seed of decode", extreme, 0, 2**32 - 1)
     seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
     prepared = batching.prepare_each(target, processors, list(eos_ids), batch)
-    by_row = batching.Layout.of(prepared).rows(prepared)
+    stages = batching.Layout.of(prepared).rows(prepared)
+    inputs = Inputs(
+        history, budgets, seeds, by_row(sampling, batch), jnp.tile(ends, (batch, 1)), stages
+    )
     compiling.make_room()
     with compiling.announced():
-        return run_anywhere(decoder, Request(history, budgets, seeds, processors=by_row))
+        return run_anywhere(decoder, inputs)

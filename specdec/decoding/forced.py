@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specdec.contracts import Context, Drafter, Proposal, Review, State
+from specdec.contracts import Context, Drafter, DrafterWrapper, Proposal, Review, State
 from specdec.decoding.prefill import chunk_size
 from specdec.decoding.rounds import Plain, check_shapes
 from specdec.models.devices import device_facts
@@ -57,27 +57,14 @@ class _Forced(Drafter):
 
 
 @pytree
-class _ForcedFirst(Drafter):
+class _ForcedFirst(DrafterWrapper):
     """Skips a drafter in the rows whose forced text is about as long as what a round accepts.
 
     The choice is made before the drafter draws anything, which keeps rejection sampling exact.
     """
 
-    drafter: Drafter
     usual: Float[Array, " B"]
     """How many draft tokens each row's rounds have accepted on average."""
-
-    @property
-    def slots(self) -> int:
-        return self.drafter.slots
-
-    @property
-    def depth(self) -> int:
-        return self.drafter.depth
-
-    @property
-    def branches(self) -> bool:
-        return self.drafter.branches
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         forced = _forced_chain(context, min(self.depth, self.slots), self.slots)

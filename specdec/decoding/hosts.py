@@ -96,7 +96,7 @@ def _settings(decoder: Decoder) -> list[Any]:
     drafter, leaves = decoder.drafter, jax.tree.leaves(decoder)
     return [
         [type(part).__name__ for part in (decoder.target, drafter, decoder.verifier)],
-        (drafter.slots, drafter.depth, decoder.eos_ids.tolist()),
+        (drafter.slots, drafter.depth),
         [x if isinstance(x, int | float) else (x.shape, x.dtype.name) for x in leaves],
     ]
 

@@ -1,7 +1,7 @@
 """The loop: prefill, then rounds until every row has finished."""
 
 import dataclasses
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,13 @@ from specdec.contracts import (
     Scores,
     Shape,
     State,
+    Taps,
     Verifier,
 )
 from specdec.contracts.trees import with_root
 from specdec.decoding.forced import with_forced_text
-from specdec.decoding.prefill import Prefiller, tentative_slots
+from specdec.decoding.paging import Pager
+from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.rounds import RoundResult, run_round
 from specdec.decoding.statistics import log_entries
 from specdec.decoding.stopping import Finish, cut
@@ -36,29 +38,25 @@ from specdec.decoding.top_logprobs import TopLogprobs
 from specdec.ops.platforms import columns
 from specdec.ops.reductions import at_token, log_normalizer
 from specdec.ops.rows import pick, write_rows
-from specdec.pytrees import pytree
-from specdec.storage import programs
+from specdec.pytrees import pytree, replace_unchecked
+
+_TOKENS_A_STEP = 8
 
 
 @pytree
-class RowSettings:
-    """Takes the place of a `Decoder`'s sampling settings and EOS ids, with values for each row."""
-
-    sampling: Sampling
-    eos_ids: Int[Array, "B E"]
-
-
-@pytree
-class Request:
-    """A batch of prompts, in buffers with room for their answers, and each one's limit and seed."""
+class Inputs:
+    """A batch of prompts, in buffers with room for their answers, and each one's settings."""
 
     prompts: History
     budgets: Int[Array, " B"]
     seeds: Array
-    settings: RowSettings | None = None
+    sampling: Sampling
+    eos_ids: Int[Array, "B E"]
     processors: Processors = Processors()
     top_logprobs: Bool[Array, "B K"] | None = None
     """Marks as many columns as each row wants of the target's likeliest tokens."""
+    written: Int[Array, " B"] | None = None
+    """How many of each prompt's last tokens are the start of its answer, after a preemption."""
 
 
 @pytree
@@ -84,40 +82,77 @@ class Decoded:
 
 
 @pytree
+class Log:
+    """What the rounds have noted for each token from position `start` on. See `Decoded`."""
+
+    start: Int[Array, " B"]
+    logprobs: Float[Array, "B C"]
+    entries: Int[Array, "B C 4"]
+    top: TopLogprobs | None
+
+    def after(self, result: RoundResult, logprobs: Array, length: Array, count: Array) -> "Log":
+        at = length - self.start
+        return Log(
+            self.start,
+            write_rows(self.logprobs, at, logprobs, count),
+            write_rows(self.entries, at, log_entries(result), count),
+            self.top and self.top.after(result, at, count),
+        )
+
+
+@pytree
 class LoopState:
-    """The loop's carry.
+    """The loop's carry. Every array has its rows on the first axis, but for pools and `shared`.
 
     Between rounds, the KV cache holds the whole history but for its last token. That token is the
-    root of the next draft tree: it has been sampled, but the target has not read it yet. `history`
-    is indexed from the prompt's start, and `logprobs` and `log` from the answer's. A row
-    is replaced by writing a state of one row into the first axis of every array.
+    root of the next draft tree: it has been sampled, but the target has not read it yet.
     """
 
     history: History
     prompt_length: Int[Array, " B"]
     budgets: Int[Array, " B"]
     noise: Noise
+    sampling: Sampling
+    eos_ids: Int[Array, "B E"]
+    processors: Processors
+    """With their states after the whole history."""
+    top_logprobs: Bool[Array, "B K"] | None
     cache: Cache
+    taps: Taps | None
     drafter: State
     finish: Int[Array, " B"]
     rounds: Int[Array, " B"]
-    logprobs: Float[Array, "B C"]
-    log: Int[Array, "B C 4"]
-    settings: RowSettings | None = None
-    processors: Processors = Processors()
-    """With their states after the whole history."""
-    top_logprobs: TopLogprobs | None = None
+    shared: State = None
+    log: Log | None = None
+
+    def logging(self, width: int) -> "LoopState":
+        """With a blank log for the next `width` tokens."""
+        shape, top = (len(self.finish), width), TopLogprobs.start(self.top_logprobs, width)
+        blank = jnp.zeros(shape, jnp.float32), jnp.zeros((*shape, 4), jnp.int32)
+        return dataclasses.replace(self, log=Log(self.history.length, *blank, top))
+
+    def logged(self, reports: dict[str, Array]) -> Decoded:
+        log = self.log
+        assert log is not None, "call `logging` first"
+        return Decoded(
+            tokens=self.history.window(log.start, log.logprobs.shape[1]),
+            lengths=self.history.length - log.start,
+            logprobs=log.logprobs,
+            finish=self.finish,
+            rounds=self.rounds,
+            log=log.entries,
+            drafter=reports,
+            top_logprobs=log.top,
+        )
 
 
 @pytree
 class Decoder:
-    """Everything that stays the same from round to round."""
+    """Everything that stays the same from round to round, and from request to request."""
 
     target: Model
     drafter: Drafter
     verifier: Verifier
-    sampling: Sampling
-    eos_ids: Int[Array, " E"]
 
     @property
     def gives_plain_tokens(self) -> bool:
@@ -128,42 +163,52 @@ class Decoder:
         slots = tentative_slots(capacity, self.drafter.slots)
         return Prefiller(self.target, slots, tuple(self.drafter.taps))
 
-    def start(self, request: Request) -> LoopState:
-        """Prefills the prompts and initializes the drafter."""
-        prompts, capacity = request.prompts, request.prompts.tokens.shape[1]
+    def start(self, inputs: Inputs) -> LoopState:
+        """Prefills the prompts and initializes the drafter, with a dense cache for each row."""
+        prompts, capacity = inputs.prompts, inputs.prompts.tokens.shape[1]
         prefiller = self.prefiller(capacity)
-        read = prefiller.read(prefiller.allocate(prompts), prompts, request.budgets, capacity)
-        state = self.read_prompt(self.begin(request, read.cache, read.taps), capacity)
-        return dataclasses.replace(
-            state,
-            processors=request.processors.start(prompts, self.target.vocab_size),
-            top_logprobs=TopLogprobs.start(request.top_logprobs, capacity),
-        )
+        prefilled = prefiller.read(prefiller.allocate(prompts), prompts, inputs.budgets, capacity)
+        state = self.begin(inputs, prefilled, self.init_shared())
+        return self.read_prompt(state, capacity).logging(capacity)
 
-    def begin(self, request: Request, cache: Cache, taps: tuple[Array, ...]) -> LoopState:
+    def init_shared(self) -> State:
+        return jax.tree.map(_firmly_typed, self.drafter.init_shared(self.target))
+
+    def begin(
+        self, inputs: Inputs, prefilled: Prefilled, shared: State, pager: Pager | None = None
+    ) -> LoopState:
         """The state after the target's prefill, with a drafter that has yet to read the prompts."""
-        history = request.prompts
-        batch, capacity = history.tokens.shape
-        zeros = jnp.zeros(batch, jnp.int32)
+        history, taps = inputs.prompts, prefilled.taps
+        zeros = jnp.zeros(len(history.length), jnp.int32)
         state = LoopState(
             history=history,
-            prompt_length=history.length,
-            budgets=request.budgets,
-            noise=Noise.from_seeds(request.seeds, self.verifier.shares_noise),
-            cache=cache,
+            prompt_length=history.length - (0 if inputs.written is None else inputs.written),
+            budgets=inputs.budgets,
+            noise=Noise.from_seeds(inputs.seeds, self.verifier.shares_noise),
+            sampling=inputs.sampling,
+            eos_ids=inputs.eos_ids,
+            processors=Processors(),
+            top_logprobs=inputs.top_logprobs,
+            cache=prefilled.cache,
+            taps=taps,
             drafter=None,
             finish=zeros,
             rounds=zeros,
-            logprobs=jnp.zeros((batch, capacity), jnp.float32),
-            log=jnp.zeros((batch, capacity, 4), jnp.int32),
-            settings=request.settings,
+            shared=shared,
         )
-        state = self._finish_full_rows(state)
-        context = dataclasses.replace(self._context(state), taps=taps)
-        # A weakly typed leaf would lose that type in the first slice, and the second slice would
-        # compile again.
-        drafter_state = jax.tree.map(_firmly_typed, self.drafter.init(context))
-        return dataclasses.replace(state, drafter=drafter_state)
+        state = self.finish_full_rows(state)
+        context = dataclasses.replace(
+            self._context(state),
+            taps=taps.window(taps.layers, zeros, prefilled.done, history.tokens.shape[1])
+            if taps
+            else (),
+            allocate=pager and pager.cache,
+        )
+        return dataclasses.replace(
+            state,
+            drafter=jax.tree.map(_firmly_typed, self.drafter.init(context)),
+            processors=_started(inputs, state.prompt_length, self.target.vocab_size),
+        )
 
     def reuse_prefix(self, state: LoopState, earlier: State, length: Array) -> LoopState:
         """Lets the drafter take over what it has read of another text's first `length` tokens."""
@@ -208,56 +253,65 @@ class Decoder:
         # A round yields the accepted draft tokens and one bonus token.
         count = jnp.minimum(review.accepted + 1, context.room)
         logprobs = _logprobs(result, count)
-        count, reason = cut(result.tokens, logprobs, count, (state.settings or self).eos_ids)
+        count, reason = cut(result.tokens, logprobs, count, state.eos_ids)
         # The history gains `count` tokens, and the cache gains the `count` nodes that they follow:
         # the root and all of them but the last, which is the next round's root.
         path = None if review.proposal.is_chain else result.sources + 1
+        taps, length = state.taps, state.history.length
+        if taps:
+            taps = taps.written(
+                length - 1, count, [pick(x, result.sources + 1) for x in review.taps]
+            )
         after = dataclasses.replace(
             state,
             history=state.history.append(result.tokens, count),
             cache=self.target.commit(cache, count, path),
             finish=jnp.where(running, reason, state.finish),
             rounds=state.rounds + running,
-            logprobs=write_rows(state.logprobs, written, logprobs, count),
-            log=write_rows(state.log, written, log_entries(result), count),
+            taps=taps,
             processors=state.processors.after(result.tokens, count),
-            top_logprobs=state.top_logprobs and state.top_logprobs.after(result, written, count),
+            log=state.log and state.log.after(result, logprobs, length, count),
         )
-        after = self._finish_full_rows(after)
+        after = self.finish_full_rows(after)
         # A row that has just finished took part in this round, so the drafter sees its old room.
         seen = dataclasses.replace(
             context,
             history=after.history,
             settled=after.history.length,
             cache=after.cache,
+            hidden=after.taps,
             processors=after.processors.only(running),
         )
-        drafter_state = drafter.observe(drafter_state, seen, review)
-        return dataclasses.replace(after, drafter=drafter_state), result
+        drafter_state, shared = drafter.observe(drafter_state, seen, review), state.shared
+        # With other verifiers, what one request has taught would change the tokens of another.
+        if shared is not None and self.gives_plain_tokens:
+            shared = self.drafter.learn(shared, seen, review)
+        return dataclasses.replace(after, drafter=drafter_state, shared=shared), result
 
-    def advance(self, state: LoopState, rounds: int | Array, until: int | Array = 0) -> LoopState:
-        """Runs up to `rounds` rounds, and stops early when only `until` rows are still running."""
+    def advance(
+        self,
+        state: LoopState,
+        rounds: int | Array,
+        tokens: int | Array | None = None,
+        until_one_ends: bool | Array = False,
+    ) -> LoopState:
+        """Runs up to `rounds` rounds, and starts none once a row has gained more than `tokens`."""
 
         def unfinished(carry: tuple[Array, LoopState]) -> Array:
-            return (carry[0] < rounds) & ((carry[1].finish == Finish.RUNNING).sum() > until)
+            played, now = carry
+            going = (played < rounds) & (now.finish == Finish.RUNNING).any()
+            if tokens is None:
+                return going
+            has_room = (now.history.length - state.history.length <= tokens).all()
+            return going & has_room & ~((now.finish != state.finish).any() & until_one_ends)
 
         def step(carry: tuple[Array, LoopState]) -> tuple[Array, LoopState]:
             return carry[0] + 1, self.round(carry[1])[0]
 
         return lax.while_loop(unfinished, step, (jnp.int32(0), state))[1]
 
-    def answers(self, state: LoopState) -> Decoded:
-        history = state.history
-        return Decoded(
-            tokens=history.window(state.prompt_length, history.tokens.shape[1]),
-            lengths=history.length - state.prompt_length,
-            logprobs=state.logprobs,
-            finish=state.finish,
-            rounds=state.rounds,
-            log=state.log,
-            drafter=self.target.report(state.cache) | self.drafter.report(state.drafter),
-            top_logprobs=state.top_logprobs,
-        )
+    def report(self, state: LoopState) -> dict[str, Array]:
+        return self.target.report(state.cache) | self.drafter.report(state.drafter)
 
     def _room(self, state: LoopState) -> tuple[Array, Array]:
         """How many tokens are left in each row's budget, and in its context."""
@@ -265,7 +319,7 @@ class Decoder:
         in_context = (min(self.target.max_context, capacity) - length) * (length > 0)
         return state.budgets - (length - state.prompt_length), in_context
 
-    def _finish_full_rows(self, state: LoopState) -> LoopState:
+    def finish_full_rows(self, state: LoopState) -> LoopState:
         in_budget, in_context = self._room(state)
         full = jnp.where(
             in_budget <= 0, int(Finish.LENGTH), (in_context <= 0) * int(Finish.CONTEXT)
@@ -274,11 +328,10 @@ class Decoder:
         return dataclasses.replace(state, finish=finish)
 
     def _sampling(self, state: LoopState) -> Sampling:
-        if state.settings is None:
-            return self.sampling
         # Rows that have ended count as greedy, so that no noise or filter runs for their sake.
-        running = functools.partial(jnp.where, state.finish == Finish.RUNNING)
-        return jax.tree.map(running, state.settings.sampling, Sampling())
+        running, own = state.finish == Finish.RUNNING, vars(state.sampling)
+        fields = {name: jnp.where(running, own[name], x) for name, x in vars(Sampling()).items()}
+        return replace_unchecked(state.sampling, **fields)
 
     def _context(self, state: LoopState) -> Context:
         # With other verifiers the tokens depend on the proposals, so these must ignore other rows.
@@ -294,10 +347,36 @@ class Decoder:
             cache=state.cache,
             live_rows=live_rows if counts_rows else None,
             processors=state.processors.only(state.finish == Finish.RUNNING),
+            hidden=state.taps,
+            shared=state.shared,
         )
 
 
-def _firmly_typed(leaf: Array) -> Array:
+def by_row(sampling: Sampling, rows: int) -> Sampling:
+    """The same settings in each row."""
+    return jax.tree.map(
+        lambda x: jnp.repeat(_firmly_typed(jnp.asarray(x))[None], rows, 0), sampling
+    )
+
+
+def _started(inputs: Inputs, prompt_length: Array, vocab_size: int) -> Processors:
+    """The processors' states, which follow from the prompt and what there is of the answer."""
+    history = inputs.prompts
+    started = inputs.processors.start(
+        dataclasses.replace(history, length=prompt_length), vocab_size
+    )
+    if inputs.written is None or not started:
+        return started
+
+    def read(step: Array, processors: Processors) -> Processors:
+        first = prompt_length + step * _TOKENS_A_STEP
+        return processors.after(history.window(first, _TOKENS_A_STEP))
+
+    return lax.fori_loop(0, -(-inputs.written.max() // _TOKENS_A_STEP), read, started)
+
+
+def _firmly_typed(leaf: Any) -> Array:
+    """A weakly typed leaf would lose that type in the first slice, and compile a second."""
     return jnp.asarray(leaf, jax.typeof(leaf).dtype) if jax.typeof(leaf).weak_type else leaf
 
 
@@ -312,22 +391,7 @@ def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D
 
 
 @jax.jit
-def run(decoder: Decoder, request: Request) -> Decoded:
+def run(decoder: Decoder, inputs: Inputs) -> Decoded:
     """The whole decode as one program."""
-    state = decoder.start(request)
-    return decoder.answers(decoder.advance(state, request.prompts.tokens.shape[1]))
-
-
-@jax.jit
-def start(decoder: Decoder, request: Request) -> LoopState:
-    """The first part of `run`, for callers who continue in slices."""
-    return decoder.start(request)
-
-
-@programs.jit(donate_argnames="state")
-def advance(
-    decoder: Decoder, state: LoopState, rounds: int, until: int = 0
-) -> tuple[LoopState, Decoded]:
-    """A slice of `run`'s loop. It donates `state`, so that the KV caches are updated in place."""
-    state = decoder.advance(state, rounds, until)
-    return state, decoder.answers(state)
+    state = decoder.advance(decoder.start(inputs), inputs.prompts.tokens.shape[1])
+    return state.logged(decoder.report(state))

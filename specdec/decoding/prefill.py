@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from specdec.contracts import Cache, History, Model, Nodes, Source
+from specdec.contracts import Cache, History, Model, Nodes, Source, Taps
+from specdec.decoding.paging import Pager
 from specdec.errors import SpecdecError
 from specdec.models.devices import device_facts
-from specdec.ops.rows import write_rows
 from specdec.pytrees import pytree, static
 
 
@@ -42,28 +42,21 @@ def prefill(
     history: History,
     start: Int[Array, " B"],
     stop: Int[Array, " B"],
-    taps: tuple[int, ...] = (),
-    kept: tuple[Array, ...] | None = None,
-) -> tuple[Cache, tuple[Array, ...]]:
+    taps: Taps | None = None,
+) -> tuple[Cache, Taps | None]:
     """Commits `history[start:stop]` to a cache that holds the tokens before `start`.
 
-    Also returns the tapped hidden states, by position, added to those `kept` from before `start`.
-    The logits go unused, so XLA drops the head.
+    Their hidden states are added to `taps`. The logits go unused, so XLA drops the head.
     """
 
-    def read(carry: tuple[Array, Cache, tuple[Array, ...]]) -> tuple[Array, Cache, tuple]:
-        done, cache, kept = carry
+    def read(carry: tuple[Array, Cache, Taps | None]) -> tuple[Array, Cache, Taps | None]:
+        done, cache, taps = carry
         nodes = _chunk(model, history, done, stop)
-        scores, cache = model.extend(cache, nodes, taps)
-        kept = tuple(
-            write_rows(buffer, done, new, nodes.count)
-            for buffer, new in zip(kept, scores.taps, strict=True)
-        )
-        return done + nodes.count, model.commit(cache, nodes.count), kept
+        scores, cache = model.extend(cache, nodes, taps.layers if taps else ())
+        taps = taps and taps.written(done, nodes.count, scores.taps)
+        return done + nodes.count, model.commit(cache, nodes.count), taps
 
-    kept = _empty_taps(model, cache, history, taps) if kept is None else kept
-    _, cache, kept = lax.while_loop(lambda c: (c[0] < stop).any(), read, (start, cache, kept))
-    return cache, kept
+    return lax.while_loop(lambda carry: (carry[0] < stop).any(), read, (start, cache, taps))[1:]
 
 
 @pytree
@@ -71,7 +64,7 @@ class Prefilled:
     """The target's cache and tapped hidden states, for the first `done` tokens of each prompt."""
 
     cache: Cache
-    taps: tuple[Array, ...]
+    taps: Taps | None
     done: Int[Array, " B"]
 
 
@@ -84,12 +77,12 @@ class Prefiller:
     """The tentative slots of the cache."""
     taps: tuple[int, ...] = static()
 
-    def allocate(self, prompts: History) -> Prefilled:
-        batch, capacity = prompts.tokens.shape
-        cache = self.target.init_cache(batch, capacity, self.slots)
+    def allocate(self, prompts: History, pager: Pager | None = None) -> Prefilled:
+        sizes = *prompts.tokens.shape, self.slots
+        cache = pager.cache(self.target, *sizes) if pager else self.target.init_cache(*sizes)
         cache = conditioned(self.target, cache, prompts.source)
-        taps = _empty_taps(self.target, cache, prompts, self.taps)
-        return Prefilled(cache, taps, jnp.zeros(batch, jnp.int32))
+        taps = empty_taps(self.target, cache, prompts, self.taps)
+        return Prefilled(cache, pager.paged(taps) if pager else taps, 0 * prompts.length)
 
     def read(
         self, before: Prefilled, prompts: History, budgets: Int[Array, " B"], stop: int | Array
@@ -98,10 +91,8 @@ class Prefiller:
         context = min(self.target.max_context, prompts.tokens.shape[1])
         runs = (budgets > 0) & (prompts.length > 0) & (prompts.length < context)
         # Prefill leaves out the prompt's last token, which is the first round's root.
-        done = jnp.where(runs, jnp.minimum(prompts.length - 1, stop), 0).astype(jnp.int32)
-        cache, taps = prefill(
-            self.target, before.cache, prompts, before.done, done, self.taps, before.taps
-        )
+        done = jnp.maximum(runs * jnp.minimum(prompts.length - 1, stop), before.done)
+        cache, taps = prefill(self.target, before.cache, prompts, before.done, done, before.taps)
         return Prefilled(cache, taps, done)
 
 
@@ -112,12 +103,18 @@ def _chunk(model: Model, history: History, start: Array, stop: Array) -> Nodes:
     return dataclasses.replace(nodes, is_prompt=True)
 
 
-def _empty_taps(
-    model: Model, cache: Cache, history: History, taps: tuple[int, ...]
-) -> tuple[Array, ...]:
+def empty_taps(
+    model: Model, cache: Cache, history: History, layers: tuple[int, ...]
+) -> Taps | None:
+    """Room for the states after these layers at every position, or None without layers."""
+
     def tapped() -> tuple[Array, ...]:
         zeros = jnp.zeros_like(history.length)
-        return model.extend(cache, _chunk(model, history, zeros, zeros), taps)[0].taps
+        return model.extend(cache, _chunk(model, history, zeros, zeros), layers)[0].taps
 
-    shapes = jax.eval_shape(tapped) if taps else ()
-    return tuple(jnp.zeros((*history.tokens.shape, tap.shape[-1]), tap.dtype) for tap in shapes)
+    if not layers:
+        return None
+    (batch, capacity), shapes = history.tokens.shape, jax.eval_shape(tapped)
+    return Taps(
+        tuple(jnp.zeros((batch, 1, capacity, x.shape[-1]), x.dtype) for x in shapes), layers
+    )

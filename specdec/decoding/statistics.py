@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,6 +23,30 @@ def log_entries(result: RoundResult) -> Int[Array, "B D+1 4"]:
     accepted = depth < result.review.accepted[:, None]
     drafted = jnp.where(depth == 0, proposal.candidates.sum(1, keepdims=True), 0)
     return jnp.stack([depth, offered | accepted, accepted, drafted], -1).astype(jnp.int32)
+
+
+class Report(Mapping[str, Any]):
+    """What the plug-ins report of one row. Arrays are kept compressed: most of a table is blank."""
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._entries = {
+            name: (zlib.compress(x.tobytes(), 1), x.dtype, x.shape) if x.ndim else x.item()
+            for name, x in arrays.items()
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(entry := self._entries[name], tuple):
+            return entry
+        return np.frombuffer(bytearray(zlib.decompress(entry[0])), entry[1]).reshape(entry[2])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import Context, Nodes, Proposal, Review
-from specdec.contracts.trees import with_root
+from specdec.contracts import Context, Nodes, Proposal
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.common.tree_growth import Children, Frontier, grow
 from specdec.ops.rows import pick
@@ -18,16 +17,12 @@ _Carry = tuple[_Hidden, Int[Array, "B W D"] | None]
 class Assistant(HeadBased):
     """Drafts token by token from the target's own KV cache. The fields are those of `Eagle`.
 
-    Draft tokens do not see each other, so the tree needs no cache and no mask. The state is the
-    target's last hidden state at the token before the root.
+    Draft tokens do not see each other, so the tree needs no cache and no mask.
     """
 
     kind = "assistant"
 
-    def init(self, context: Context) -> _Hidden:
-        return pick(context.taps[0], context.history.length[:, None] - 2)
-
-    def propose(self, state: _Hidden, context: Context) -> tuple[Proposal, _Hidden]:
+    def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
         target, length = context.target, context.history.length
 
         def children(
@@ -48,11 +43,8 @@ class Assistant(HeadBased):
         def go_on(frontier: Frontier) -> Array:
             return frontier.depth < context.room - 1
 
-        before, count = self.heads.target_features(target, state), jnp.int32(context.room > 1)
+        before = self.heads.target_features(target, self._before_root(context))
+        count = jnp.int32(context.room > 1)
         first, (features, _) = children(before, context.history.last(1), count, 0, None)
         carry = jnp.repeat(features, self.beam, 1), self._root_paths(context)
         return grow(self, first, expand, go_on, carry, self.beam)[0], state
-
-    def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
-        last = pick(with_root(review.path + 1, 0), review.accepted)
-        return pick(review.taps[0], last[:, None])

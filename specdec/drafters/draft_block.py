@@ -12,11 +12,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec import ops
-from specdec.contracts import MOST_SLOTS, ROOT, Context, Proposal, Review
+from specdec.contracts import MOST_SLOTS, ROOT, Context, Proposal
 from specdec.contracts.noise import gumbel_at
-from specdec.contracts.trees import with_root
 from specdec.decoding.prefill import chunk_size
 from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.draft_cache import reused
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.common.tree_growth import (
     SHORTLIST,
@@ -96,28 +96,34 @@ class DraftBlock(HeadBased):
 
     def init(self, context: Context) -> KVCache:
         """The state is the head's KV cache, which holds the context of all but the last token."""
-        batch, capacity = context.history.tokens.shape
-        width, stop = chunk_size(capacity), context.history.length - 1
-        cache = self.heads.stack.init_cache(batch, capacity, max(width, self.depth + 1))
+        width = chunk_size(context.history.tokens.shape[1])
+        return context.new_cache(self.heads.stack, max(width, self.depth + 1))
 
-        def read(cache: KVCache) -> KVCache:
-            taps = [pick(tap, cache.length[:, None] + jnp.arange(width)) for tap in context.taps]
-            return self.heads.read(cache, taps, jnp.clip(stop - cache.length, 0, width))
+    def reuse_prefix(
+        self, state: KVCache, earlier: KVCache, context: Context, length: Array
+    ) -> KVCache:
+        return reused(self.heads.stack, state, earlier, earlier.length, length)[0]
 
-        return lax.while_loop(lambda cache: (cache.length < stop).any(), read, cache)
+    def read_prompt(self, state: KVCache, context: Context, stop: Array) -> KVCache:
+        return self._read(state, context, stop, chunk_size(context.history.tokens.shape[1]))
 
     def propose(self, state: KVCache, context: Context) -> tuple[Proposal, KVCache]:
+        # A round adds at most `depth + 1` tokens, so one pass usually reads them all.
+        state = self._read(state, context, context.history.length, self.depth + 1)
         anchor = context.history.last(1)[:, 0]
         # A row with room for only one token gets that as its bonus token, so it drafts nothing.
         count = jnp.where(context.room > 1, jnp.minimum(context.room, self.depth), 0)
         hidden, state = self.heads.predict(context.target, state, anchor, self.depth, count)
         return self._grow(self._slots(hidden, count, context), anchor, context), state
 
-    def observe(self, state: KVCache, context: Context, review: Review) -> KVCache:
-        # The target has now read the old anchor (tap 0) and the accepted slots (tap `slot + 1`).
-        taps = [pick(tap, with_root(review.path + 1, 0)) for tap in review.taps]
-        count = context.history.length - review.distributions.history.length
-        return self.heads.read(state, taps, count)
+    def _read(self, cache: KVCache, context: Context, stop: Array, width: int) -> KVCache:
+        stop = (context.room > 0) * jnp.minimum(context.history.length - 1, stop)
+
+        def read(cache: KVCache) -> KVCache:
+            count = jnp.clip(stop - cache.length, 0, width)
+            return self.heads.read(cache, self._states(context, cache.length, count, width), count)
+
+        return lax.while_loop(lambda cache: (cache.length < stop).any(), read, cache)
 
     @property
     def _shortlist_size(self) -> int:

@@ -14,8 +14,10 @@ from specdec.contracts import (
     Model,
     Processors,
     Proposal,
+    Review,
     Scores,
     Shape,
+    State,
 )
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain, RoundResult, run_round
@@ -103,6 +105,15 @@ class DraftModel(ModelBased):
         inner = self._inner_context(context, state.draft_cache)
         reused = self._inner.reuse_prefix(state.inner, earlier.inner, inner, length)
         return dataclasses.replace(state, inner=reused)
+
+    def kept(self, state: DraftState) -> DraftState:
+        return DraftState(state.draft_cache, None, self._inner.kept(state.inner))
+
+    def init_shared(self, target: Model) -> State:
+        return self._inner.init_shared(fitted(self.model, target))
+
+    def learn(self, shared: State, context: Context, review: Review) -> State:
+        return self._inner.learn(shared, context, review)
 
     def read_prompt(self, state: DraftState, context: Context, stop: Array) -> DraftState:
         if not has_draft_cache(state):

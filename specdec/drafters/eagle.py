@@ -7,13 +7,14 @@ yet. Below the root, its own features stand in for the target's.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specdec.contracts import ROOT, Cache, Context, Nodes, Proposal, Review
-from specdec.contracts.trees import with_root
+from specdec.contracts import ROOT, Cache, Context, Nodes, Proposal
 from specdec.decoding.prefill import chunk_size
+from specdec.drafters.common.draft_cache import reused
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.common.tree_growth import Children, Frontier, grow
 from specdec.ops.rows import pick, write_rows
@@ -30,8 +31,6 @@ class _HeadState:
     cache: Cache
     read: Int[Array, " B"]
     """How many tokens of the history it has read. The cache lacks the `skipped` first ones."""
-    before: Float[Array, "B C H"]
-    """For each token of the history, the target's feature of the token before it."""
 
 
 @pytree
@@ -52,15 +51,18 @@ class Eagle(HeadBased):
     def init(self, context: Context) -> _HeadState:
         batch, capacity = context.history.tokens.shape
         slots = max(chunk_size(capacity), self.depth + 1, self.depth * self.beam)
-        cache = self.heads.decoder(context.target).init_cache(batch, capacity, slots)
-        features = self.heads.target_features(context.taps, context.history.length - 1)
-        # The shift by one. The first token has no state before it, and gets zeros.
-        before = jnp.pad(features[:, :-1], ((0, 0), (1, 0), (0, 0)))
-        return _HeadState(cache, jnp.full(batch, self.heads.skipped, jnp.int32), before)
+        cache = context.new_cache(self.heads.decoder(context.target), slots)
+        return _HeadState(cache, jnp.full(batch, self.heads.skipped, jnp.int32))
+
+    def reuse_prefix(
+        self, state: _HeadState, earlier: _HeadState, context: Context, length: Array
+    ) -> _HeadState:
+        decoder, skipped = self.heads.decoder(context.target), self.heads.skipped
+        wanted = jnp.maximum(length - skipped, 0)
+        cache, kept = reused(decoder, state.cache, earlier.cache, earlier.read - skipped, wanted)
+        return _HeadState(cache, kept + skipped)
 
     def read_prompt(self, state: _HeadState, context: Context, stop: Array) -> _HeadState:
-        if not isinstance(state, _HeadState):  # A subclass may have a state of its own.
-            return state
         history = context.history
         stop = jnp.minimum(history.length - 1, stop)
         return self._read(state, context, stop, chunk_size(history.tokens.shape[1]))[0]
@@ -106,37 +108,31 @@ class Eagle(HeadBased):
         proposal, _, (cache, *_) = grow(self, first, expand, go_on, carry, self.beam)
         return proposal, dataclasses.replace(state, cache=cache)
 
-    def observe(self, state: _HeadState, context: Context, review: Review) -> _HeadState:
-        start = review.distributions.history.length
-        # The new tokens follow the root (tap 0) and the accepted slots (tap `slot + 1`), so those
-        # states are already shifted by one.
-        taps = tuple(pick(tap, with_root(review.path + 1, 0)) for tap in review.taps)
-        count = context.history.length - start
-        before = write_rows(state.before, start, self.heads.target_features(taps, count), count)
-        return dataclasses.replace(state, before=before)
-
     def _read(
         self, state: _HeadState, context: Context, stop: Int[Array, " B"], width: int
     ) -> tuple[_HeadState, Float[Array, "B 1 H"]]:
         """Commits the history before `stop`, and returns the head's feature of its last token."""
         stop = jnp.where(context.room > 0, stop, state.read)
 
+        def before(read: Array, count: Array) -> _Hidden:
+            """The shift by one. The first token has no state before it, and gets zeros."""
+            taps = self._states(context, read - 1, count, width)
+            is_first = (read[:, None] + jnp.arange(width) == 0)[..., None]
+            return jnp.where(is_first, 0, self.heads.target_features(taps, count))
+
         def step(carry: tuple[Cache, Array, Array]) -> tuple[Cache, Array, Array]:
             cache, read, last = carry
             count = jnp.clip(stop - read, 0, width)
             tokens = jnp.maximum(context.history.window(read, width), 0)
             nodes = Nodes.chain(tokens, read - self.heads.skipped, count)
-            before = pick(state.before, read[:, None] + jnp.arange(width))
-            hidden, cache = self._extend(context, cache, before, nodes)
+            hidden, cache = self._extend(context, cache, before(read, count), nodes)
             last = jnp.where(count[:, None, None] > 0, pick(hidden, count[:, None] - 1), last)
             return self.heads.decoder(context.target).commit(cache, count), read + count, last
 
-        cache, read, last = lax.while_loop(
-            lambda carry: (carry[1] < stop).any(),
-            step,
-            (state.cache, state.read, state.before[:, :1]),
-        )
-        return _HeadState(cache, read, state.before), last
+        like = jax.eval_shape(before, stop, stop)
+        first = state.cache, state.read, jnp.zeros((len(stop), 1, like.shape[2]), like.dtype)
+        cache, read, last = lax.while_loop(lambda carry: (carry[1] < stop).any(), step, first)
+        return _HeadState(cache, read), last
 
     def _extend(
         self, context: Context, cache: Cache, before: _Hidden, nodes: Nodes

@@ -2,16 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from specdec.contracts import Context, Proposal, Review
-from specdec.contracts.trees import with_root
+from specdec.contracts import Context, Proposal
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.common.tree_growth import Children, Frontier, grow
-from specdec.ops.rows import pick
 from specdec.pytrees import pytree
-
-_Hidden = Float[Array, "B H"]
 
 
 @pytree
@@ -34,12 +30,8 @@ class Medusa(HeadBased):
     def depth(self) -> int:
         return min(super().depth, self.heads.count)
 
-    def init(self, context: Context) -> _Hidden:
-        """The state is the hidden state that predicted the history's last token."""
-        return pick(context.taps[0], context.history.length - 2)
-
-    def propose(self, state: _Hidden, context: Context) -> tuple[Proposal, _Hidden]:
-        logits = self.heads.logits(context.target, state[:, None])[:, 0]
+    def propose(self, state: None, context: Context) -> tuple[Proposal, None]:
+        logits = self.heads.logits(context.target, self._before_root(context))[:, 0]
 
         def level(depth: Array, width: int, paths: Array | None = None) -> Children:
             # The state predicted the root, so head `d` drafts position `length + d`, for any
@@ -59,7 +51,3 @@ class Medusa(HeadBased):
 
         first, paths = level(jnp.int32(0), 1), self._root_paths(context)
         return grow(self, first, expand, go_on, paths, self.beam)[0], state
-
-    def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
-        # The last accepted node, or else the root, is the one that predicted the bonus token.
-        return pick(review.taps[0], pick(with_root(review.path + 1, 0), review.accepted))

@@ -88,34 +88,33 @@ class Merge(Drafter):
     def init(self, context: Context) -> _Merging:
         batch = context.room.shape[0]
         states = tuple(
-            member.init(dataclasses.replace(context, taps=self._taps_of(member, context.taps)))
-            for member in self.drafters
+            member.init(dataclasses.replace(own, taps=self._taps_of(member, context.taps)))
+            for member, own in self._members(context)
         )
         estimates = tuple(AcceptanceEstimate.start(batch, member.slots) for member in self.drafters)
         slots = jnp.full((batch, self._bounds[-1]), -1)
         return _Merging(states, estimates, Throughput.start(batch), slots)
 
     def reuse_prefix(
-        self, state: _Merging, earlier: _Merging, context: Context, length: Array
-    ) -> _Merging:
-        if not isinstance(state, _Merging):
-            return state
-        members = zip(self.drafters, state.states, earlier.states, strict=True)
-        states = tuple(each.reuse_prefix(own, old, context, length) for each, own, old in members)
+        self, state: _Merging, earlier: State, context: Context, length: Array
+    ) -> State:
+        members = zip(self._members(context), state.states, earlier, strict=True)
+        states = tuple(x.reuse_prefix(own, old, seen, length) for (x, seen), own, old in members)
         return dataclasses.replace(state, states=states)
 
+    def kept(self, state: _Merging) -> State:
+        return tuple(x.kept(own) for x, own in zip(self.drafters, state.states, strict=True))
+
     def read_prompt(self, state: _Merging, context: Context, stop: Array) -> _Merging:
-        if not isinstance(state, _Merging):  # A subclass may have a state of its own.
-            return state
-        members = zip(self.drafters, state.states, strict=True)
-        states = tuple(member.read_prompt(own, context, stop) for member, own in members)
+        members = zip(self._members(context), state.states, strict=True)
+        states = tuple(member.read_prompt(own, seen, stop) for (member, seen), own in members)
         return dataclasses.replace(state, states=states)
 
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         states, estimates, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)
-        for index, member in enumerate(self.drafters):
-            asked = dataclasses.replace(context, room=context.room * self._wants_more(expected))
+        for index, (member, seen) in enumerate(self._members(context)):
+            asked = dataclasses.replace(seen, room=context.room * self._wants_more(expected))
             proposal, own = member.propose(state.states[index], asked)
             proposal, shape = admit(member, proposal, asked)
             estimate = state.estimates[index]
@@ -153,16 +152,26 @@ class Merge(Drafter):
         # The entry in front keeps -1 as -1.
         slots = pick(with_root(review.slots, -1), state.slots + 1)
         states = []
-        for index, member in enumerate(self.drafters):
+        for index, (member, its_context) in enumerate(self._members(context)):
             own = slots[:, self._bounds[index] : self._bounds[index + 1]]
             seen = dataclasses.replace(review, slots=own, taps=self._taps_of(member, review.taps))
-            states.append(member.observe(state.states[index], context, seen))
+            states.append(member.observe(state.states[index], its_context, seen))
         estimates = tuple(estimate.observe(context, review) for estimate in state.estimates)
         throughput = state.throughput
         if self.costs is not None:
             cost = self.costs.of_pass(review.proposal.count, context.rows)
             throughput = throughput.after(review.accepted + 1, cost)
         return _Merging(tuple(states), estimates, throughput, state.slots)
+
+    def init_shared(self, target: Model) -> State:
+        shared = tuple(member.init_shared(target) for member in self.drafters)
+        return shared if any(own is not None for own in shared) else None
+
+    def learn(self, shared: State, context: Context, review: Review) -> State:
+        return tuple(
+            x.learn(own, seen, dataclasses.replace(review, taps=self._taps_of(x, review.taps)))
+            for (x, seen), own in zip(self._members(context), shared, strict=True)
+        )
 
     def report(self, state: _Merging) -> dict[str, Array]:
         pairs = zip(self.drafters, state.states, strict=True)
@@ -172,6 +181,11 @@ class Merge(Drafter):
     def _bounds(self) -> list[int]:
         """Member `i` owns the slots from `_bounds[i]` to `_bounds[i + 1]` before merging."""
         return [0, *itertools.accumulate(member.slots for member in self.drafters)]
+
+    def _members(self, context: Context) -> list[tuple[Drafter, Context]]:
+        """Each member, and the context with its own part of the shared state."""
+        parts = zip(self.drafters, context.shared or [None] * len(self.drafters), strict=True)
+        return [(member, dataclasses.replace(context, shared=own)) for member, own in parts]
 
     def _taps_of(self, member: Drafter, taps: tuple[Array, ...]) -> tuple[Array, ...]:
         return tuple(taps[self.taps.index(tap)] for tap in member.taps)

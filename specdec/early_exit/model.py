@@ -83,6 +83,7 @@ class EarlyExit(Derived):
     queue: int = static(default=16)
 
     exact = False
+    is_paged = False  # Its entries depend on more than the text, so rows cannot share them.
 
     def __post_init__(self) -> None:
         check_transformer(self.model)

@@ -48,6 +48,7 @@ class EncoderDecoder(ModelWrapper):
     info: ModelInfo = static(default=ModelInfo())
 
     has_encoder = True
+    is_paged = False  # The encoder's work goes by the capacity.
 
     @property
     def vocab_size(self) -> int:

@@ -60,6 +60,10 @@ class Transformer(Model):
         return self.native
 
     @property
+    def is_paged(self) -> bool:
+        return True
+
+    @property
     def max_context(self) -> int:
         return self.config.max_context
 

@@ -1,5 +1,6 @@
 """Tree attention over a cache, fused with per-head norms, rotary and the cache's update."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 from specdec.errors import SpecdecError, check_integer
 from specdec.ops import native as kernels
 from specdec.ops.attention_xla import xla_attention
-from specdec.ops.cache import KV, NATIVE_CACHES, Layout, Mask
+from specdec.ops.cache import KV, NATIVE_CACHES, Layout, Mask, table_operand
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands
 
 
@@ -63,7 +64,7 @@ def attention(
     if kv.is_ring and window is None:
         raise SpecdecError("A KV cache that is a ring needs a window.")
     depth = kv.keys.shape[3] if native else min(kv.keys.shape[3], qkv.shape[-1])
-    rows_heads_depth = (*kv.keys.shape[:2], depth)
+    rows_heads_depth = len(kv.keys if kv.table is None else kv.table), kv.keys.shape[1], depth
     if qkv.ndim != 5 or qkv.shape[3] <= kv_parts or qkv.shape[::2] != rows_heads_depth:
         raise SpecdecError(
             f"qkv{list(qkv.shape)} does not fit a cache of shape {list(kv.keys.shape)}. It must be "
@@ -102,7 +103,7 @@ def _native_attention(
     for name, norm in zip(("query", "key", "value"), norms, strict=True):
         settings[f"{name}_norm"] = np.int32(kernel_flags(norm))
         settings[f"{name}_eps"] = np.float32(norm.eps if norm else 0)
-    indices = (layout.length, layout.start, layout.count, layout.parents)
+    indices = (layout.length, layout.start, layout.count, layout.parents, table_operand([kv], rows))
     out, *written = kernels.call(
         "specdec_attention",
         results,
@@ -127,4 +128,5 @@ def _native_attention(
         reach=np.int32(0 if position_bias is None else position_bias.shape[-1] // 2),
         **settings,
     )
-    return out.astype(qkv.dtype), KV(written[0], written[1], kv.is_ring) if written else kv
+    kv = dataclasses.replace(kv, keys=written[0], values=written[1]) if written else kv
+    return out.astype(qkv.dtype), kv

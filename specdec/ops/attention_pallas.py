@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from specdec.ops.cache import KV
 from specdec.ops.linear import precision_for
+from specdec.ops.pages import PAGE
 from specdec.ops.platforms import run_kernel
 
 LOWEST = -1e30
@@ -16,16 +18,15 @@ _SMALLEST_TILE = 16  # Of a tensor core's product.
 _PROGRAMS, _MOST_PARTS = 256, 32  # Enough programs to occupy a large card.
 
 
-def fits(keys: Array) -> bool:
+def fits(kv: KV) -> bool:
     """Whether Triton can tile this cache."""
-    capacity, depth = keys.shape[2:]
-    return depth.bit_count() == 1 and min(depth, _tile(keys)) >= _SMALLEST_TILE and capacity >= 64
+    capacity, depth = kv.capacity, kv.keys.shape[3]
+    return depth.bit_count() == 1 and min(depth, _tile(kv)) >= _SMALLEST_TILE and capacity >= 64
 
 
 def attend_in_parts(
     queries: Float[Array, "B T Hkv G D"],
-    keys: Float[Array, "B Hkv C D"],
-    values: Float[Array, "B Hkv C D"],
+    kv: KV,
     seen: Bool[Array, "B T C"],
     begin: Int[Array, " B"],
     end: Int[Array, " B"],
@@ -35,15 +36,19 @@ def attend_in_parts(
     """The peak score, the mass and the weighted sum of values, for each part of `begin:end`.
 
     Each part has programs of its own, since a few queries alone would leave most of a GPU idle.
+    If the cache is paged, `begin` is the start of a page.
     """
     from jax.experimental import pallas as pl
 
     batch, tokens, heads, group, depth = queries.shape
-    capacity, tile, rows = keys.shape[2], _tile(keys), group * tokens
+    capacity, tile, rows = kv.capacity, _tile(kv), group * tokens
     height = min(max(pl.next_power_of_2(rows), _SMALLEST_TILE), tile)
     bands = pl.cdiv(rows, height)
     parts = min(pl.cdiv(_PROGRAMS, batch * heads * bands), _MOST_PARTS, capacity // tile)
-    settings: Any = {"precision": precision_for(keys.dtype), "preferred_element_type": jnp.float32}
+    settings: Any = {
+        "precision": precision_for(kv.keys.dtype),
+        "preferred_element_type": jnp.float32,
+    }
 
     def kernel(queries: Any, keys: Any, values: Any, seen: Any, span: Any, *results: Any) -> None:
         band, part = pl.program_id(0), pl.program_id(1)
@@ -55,7 +60,10 @@ def attend_in_parts(
             # The last tile steps back to fit, and masks what the one before it has read.
             first = begin + step * tile
             origin = jnp.minimum(first, capacity - tile)
-            index, here = origin + jnp.arange(tile), pl.ds(origin, tile)
+            place = origin
+            if kv.table is not None:
+                place = span[2 + lax.div(origin, PAGE)] * PAGE + lax.rem(origin, PAGE)
+            index, here = origin + jnp.arange(tile), pl.ds(place, tile)
             scores = lax.dot_general(own, keys[here, :], (((1,), (1,)), ((), ())), **settings)
             scores *= scale
             if soft_cap:
@@ -82,21 +90,27 @@ def attend_in_parts(
         )
 
     folded = queries.transpose(0, 2, 3, 1, 4).reshape(batch * heads, rows, depth)
-    cache = pl.BlockSpec((None, capacity, depth), lambda _, __, head: (head, 0, 0))
+    per_pool = batch // len(kv.keys) * heads
+    cache = pl.BlockSpec(
+        (None, kv.keys.shape[2], depth),
+        lambda _, __, h: (lax.div(h, per_pool) * heads + lax.rem(h, heads), 0, 0),
+    )
+    # Each row's span is followed by its pages.
+    spans = jnp.column_stack([begin, end, *([] if kv.table is None else [kv.table])])
     widths = (), (), (depth,)
     results = run_kernel(
         kernel,
         jnp.pad(folded, ((0, 0), (0, -rows % height), (0, 0))),
-        lax.collapse(keys, 0, 2),
-        lax.collapse(values, 0, 2),
+        lax.collapse(kv.keys, 0, 2),
+        lax.collapse(kv.values, 0, 2),
         seen.astype(jnp.int8),
-        jnp.stack([begin, end], 1).astype(jnp.int32),
+        spans.astype(jnp.int32),
         stages=2,
         name="tree_attention",
         grid=(bands, parts, batch * heads),
         in_specs=[
             pl.BlockSpec((None, height, depth), lambda band, _, head: (head, band, 0)),
-            *(cache, cache, of_row(tokens, capacity), of_row(2)),
+            *(cache, cache, of_row(tokens, capacity), of_row(spans.shape[1])),
         ],
         out_specs=[of_part(*width) for width in widths],
         out_shape=[
@@ -107,6 +121,7 @@ def attend_in_parts(
     return [x[:, :, :rows].reshape(parts, batch, heads, group, tokens, -1) for x in results]
 
 
-def _tile(keys: Array) -> int:
+def _tile(kv: KV) -> int:
     """Cache entries read at a time."""
-    return min(_TILE_BYTES // (keys.shape[3] * keys.dtype.itemsize), 64)
+    most = 64 if kv.table is None else PAGE
+    return min(_TILE_BYTES // (kv.keys.shape[3] * kv.keys.dtype.itemsize), most)

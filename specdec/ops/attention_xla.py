@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specdec.ops import attention_pallas
 from specdec.ops.attention_pallas import LOWEST
-from specdec.ops.cache import KV, Layout, Mask, write_entries
+from specdec.ops.cache import KV, Layout, Mask
 from specdec.ops.linear import precision_for
 from specdec.ops.native import vary, varying_axes
 from specdec.ops.norm import Norm, normalize
+from specdec.ops.pages import PAGE, read_block
 from specdec.ops.platforms import bounded_for, has_kernels, platform, tuning
 from specdec.ops.position_bias import at_offsets
 from specdec.ops.rows import pick
@@ -81,7 +82,7 @@ def xla_attention(
 
     def attend_fused(seen: Bool[Array, "B T C"], begin: Array, end: Array) -> _Softmax:
         peaks, masses, totals = attention_pallas.attend_in_parts(
-            queries, kv.keys, kv.values, seen, begin, end, scale, soft_cap
+            queries, kv, seen, begin, end, scale, soft_cap
         )
         shares = jnp.exp(peaks - peaks.max(0))
         return _Softmax(peaks.max(0), (shares * masses).sum(0), (shares * totals).sum(0))
@@ -96,7 +97,7 @@ def xla_attention(
         )
     else:
         axes = varying_axes((qkv, kv, layout))
-        fuses = position_bias is None and has_kernels(qkv, kv) and attention_pallas.fits(kv.keys)
+        fuses = position_bias is None and has_kernels(qkv, kv) and attention_pallas.fits(kv)
         result = _over_cache(attend, attend_fused if fuses else None, kv, layout, window, axes)
     if sinks is not None:
         scores = sinks.astype(jnp.float32)[:, :, None, None]
@@ -114,12 +115,7 @@ def _write(kv: KV | None, layout: Layout | Mask, keys: Array, values: Array) -> 
         # carries the NaN instead, to just those tokens that see it.
         is_finite = jnp.isfinite(values)
         keys, values = jnp.where(is_finite, keys, jnp.nan), jnp.where(is_finite, values, 0)
-    first, count = layout.length + layout.start, layout.count
-    return KV(
-        write_entries(kv.keys, first, count, keys, kv.is_ring),
-        write_entries(kv.values, first, count, values, kv.is_ring),
-        kv.is_ring,
-    )
+    return kv.written(layout.length + layout.start, layout.count, keys, values)
 
 
 def _over_cache(
@@ -131,7 +127,7 @@ def _over_cache(
     axes: Any,
 ) -> _Softmax:
     """Reads a short cache whole, and of a long one only the span in which entries are seen."""
-    tokens, capacity, on_gpu = layout.positions.shape[1], kv.keys.shape[2], platform() == "gpu"
+    tokens, capacity, on_gpu = layout.positions.shape[1], kv.capacity, platform() == "gpu"
     lineage = None if layout.is_chain and on_gpu else lineage_of(layout.parents)
     oldest = jnp.maximum(layout.length - window + 1, 0) if window else jnp.zeros_like(layout.length)
 
@@ -147,7 +143,7 @@ def _over_cache(
         index = origin + jnp.arange(size)
         entries = entries_at(index)
         seen = _visible(entries, layout, lineage, window) & (index >= begin)
-        blocks = [lax.dynamic_slice_in_dim(x, origin, size, axis=2) for x in (kv.keys, kv.values)]
+        blocks = [read_block(x, kv.table, origin, size) for x in (kv.keys, kv.values)]
         if not on_gpu:
             blocks = [jnp.where(seen.any(axis=1)[:, None, :, None], x, 0) for x in blocks]
         depth = slot = entries - layout.length[:, None]
@@ -162,6 +158,8 @@ def _over_cache(
     begin = jnp.where(live, oldest, capacity)
     if kv.is_ring:
         begin, end = jnp.where(end > capacity, 0, begin), jnp.minimum(end, capacity)
+    if kv.table is not None:
+        begin -= begin % PAGE
     if attend_fused:
         seen = _visible(entries_at(jnp.arange(capacity)), layout, lineage, window)
         return attend_fused(seen, begin, end)

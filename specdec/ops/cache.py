@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from specdec.ops import native as kernels
+from specdec.ops.pages import PageTable, Pools, capacity_of, read_entries, write_entries
 
 NATIVE_CACHES = ("float32", "float16")
 """The types of keys and values that the CPU kernels read. What overflows float16 is clipped."""
@@ -18,15 +19,37 @@ NATIVE_CACHES = ("float32", "float16")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KV:
-    """Keys and values."""
+    """Keys and values, of shape `[B, Hkv, capacity, D]` unless there is a `table`."""
 
-    keys: Float[Array, "B Hkv capacity D"]
-    values: Float[Array, "B Hkv capacity D"]
+    keys: Pools
+    values: Pools
     is_ring: bool = dataclasses.field(default=False, metadata={"static": True})
     """Entry `i` lies at `i % capacity`, where it replaces one that has left the attention window.
 
     The capacity must cover the window and the live slots. Committed entries cannot be taken back.
     """
+    table: PageTable = None
+    """Each row's pages, if the keys and values are pools. See `ops.pages`. A ring has none."""
+    pool: Hashable = dataclasses.field(default=None, metadata={"static": True})
+    """A tag for whoever hands out the pools."""
+
+    @property
+    def capacity(self) -> int:
+        return capacity_of(self.keys, self.table)
+
+    def written(self, first: Array, count: Array, keys: Array, values: Array) -> "KV":
+        """With each row's leading `count` of `[B, Hkv, T, D]` entries, from entry `first` on."""
+        keys, values = (
+            write_entries(old, self.table, first, count, new, self.is_ring)
+            for old, new in ((self.keys, keys), (self.values, values))
+        )
+        return dataclasses.replace(self, keys=keys, values=values)
+
+
+def table_operand(kvs: Sequence[KV], rows: int) -> Int[Array, "B W"]:
+    """The table that the layers of a cache share. For the kernels, none is one without columns."""
+    tables = [kv.table for kv in kvs if kv.table is not None]
+    return tables[0] if tables else jnp.zeros((rows, 0), jnp.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -78,39 +101,14 @@ def keep_path(
     return _keep_path(tuple(kvs), length, path, count, native)
 
 
-def write_entries(
-    cache: Float[Array, "B Hkv capacity D"],
-    first: Int[Array, " B"],
-    count: Int[Array, " B"],
-    entries: Float[Array, "B Hkv T D"],
-    is_ring: bool,
-) -> Float[Array, "B Hkv capacity D"]:
-    """Writes each row's leading `count` entries from entry `first` on."""
-    steps, capacity = jnp.arange(entries.shape[2]), cache.shape[2]
-    index = first[:, None] + steps
-    index = jnp.where(
-        steps < count[:, None], index % capacity if is_ring else index, capacity + steps
-    )
-
-    def write(head: Array, index: Array, entries: Array) -> Array:
-        return head.at[index].set(entries, mode="drop", unique_indices=True)
-
-    # With rows and heads as batch axes, XLA neither transposes the cache nor gathers its shards.
-    return jax.vmap(jax.vmap(write))(cache, _per_head(index, cache), entries.astype(cache.dtype))
-
-
-def _per_head(index: Int[Array, "B T"], cache: Array) -> Int[Array, "B Hkv T"]:
-    return jnp.broadcast_to(index[:, None], (*cache.shape[:2], index.shape[1]))
-
-
 @functools.partial(jax.jit, static_argnames="native")
 def _keep_path(
     kvs: tuple[KV, ...], length: Array, path: Array, count: Array, native: bool
 ) -> tuple[KV, ...]:
     if not native:
         return tuple(_move(kv, length, path, count) for kv in kvs)
-    caches, structure = jax.tree.flatten(kvs)
-    indices = [array.astype(jnp.int32) for array in (length, path, count)]
+    caches = [cache for kv in kvs for cache in (kv.keys, kv.values)]
+    indices = [x.astype(jnp.int32) for x in (length, path, count, table_operand(kvs, len(length)))]
     moved = kernels.call(
         "specdec_keep_path",
         [jax.ShapeDtypeStruct(cache.shape, cache.dtype) for cache in caches],
@@ -118,14 +116,14 @@ def _keep_path(
         aliases={len(indices) + i: i for i in range(len(caches))},
         is_ring=np.repeat([kv.is_ring for kv in kvs], 2).astype(np.int32),
     )
-    return jax.tree.unflatten(structure, moved)
+    layers = zip(kvs, moved[::2], moved[1::2], strict=True)
+    return tuple(dataclasses.replace(kv, keys=keys, values=values) for kv, keys, values in layers)
 
 
 @jax.jit
 def _move(kv: KV, length: Array, path: Array, count: Array) -> KV:
-    read = jax.vmap(jax.vmap(lambda head, index: head.at[index].get(mode="clip")))
     index = length[:, None] + path
-    index = _per_head(index % kv.keys.shape[2] if kv.is_ring else index, kv.keys)
-    return jax.tree.map(
-        lambda cache: write_entries(cache, length, count, read(cache, index), kv.is_ring), kv
+    index = index % kv.capacity if kv.is_ring else index
+    return kv.written(
+        length, count, *(read_entries(x, kv.table, index) for x in (kv.keys, kv.values))
     )

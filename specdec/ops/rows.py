@@ -1,8 +1,12 @@
 """Indexing in which each row of the batch has indices of its own."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
+
+_T = TypeVar("_T")
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -23,6 +27,11 @@ def write_rows(buffer: Array, start: Array, values: Array, count: Array) -> Arra
 def select(mask: Array, chosen: Array, otherwise: Array) -> Array:
     """`where`, for a mask over the leading axes."""
     return jnp.where(mask.reshape(mask.shape + (1,) * (chosen.ndim - mask.ndim)), chosen, otherwise)
+
+
+def select_rows(mask: Bool[Array, " B"], chosen: _T, otherwise: _T) -> _T:
+    """`select` over two pytrees. An array that both hold, such as a pool, is left as it is."""
+    return jax.tree.map(lambda a, b: a if a is b else select(mask, a, b), chosen, otherwise)
 
 
 def marked_first(marked: Bool[Array, "B N"]) -> Int[Array, "B N"]:

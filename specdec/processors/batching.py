@@ -131,6 +131,16 @@ class Layout:
     placeholders: Mapping[_Kind, Processor] = dataclasses.field(default_factory=dict)
     """For each stage, what the rows hold that do not use it. It also sets the stage's shapes."""
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._shapes == other._shapes
+
+    def __hash__(self) -> int:
+        return hash(self._shapes)
+
+    @property
+    def _shapes(self) -> tuple[Any, ...]:
+        return tuple((kind, _signature(each)) for kind, each in self.placeholders.items())
+
     @classmethod
     def of(cls, requests: Iterable[Prepared]) -> "Layout":
         """The smallest layout for these requests."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from specdec.checkpoints.model_info import checkpoint_sampling
 from specdec.contracts import History, Model
-from specdec.decoding.loop import Request
 from specdec.decoding.notices import say
 from specdec.errors import SpecdecError, check_integer, check_switch
 from specdec.io.audio import Audio, as_audio
@@ -205,15 +204,10 @@ def bucket(model: Model, tokens: int) -> int:
     return min(doubled, -(-tokens // _LARGEST_STEP) * _LARGEST_STEP, model.max_context)
 
 
-def make_request(
-    prompts: Sequence[Sequence[int]], seeds: Sequence[int], budget: int, batch: int, capacity: int
-) -> Request:
-    """Pads a batch. The rows beyond the prompts have no budget, so they never run."""
-    tokens = np.zeros((batch, capacity), np.int32)
-    lengths, budgets = np.ones(batch, np.int32), np.zeros(batch, np.int32)
-    halves = np.zeros((batch, 2), np.uint32)
-    for row, (prompt, seed) in enumerate(zip(prompts, seeds, strict=True)):
-        tokens[row, : len(prompt)] = prompt
-        lengths[row], budgets[row], halves[row] = len(prompt), budget, divmod(seed, 2**32)
-    history = History(tokens, lengths, sources.stack(prompts, batch, capacity))  # type: ignore[arg-type]
-    return Request(history, budgets, halves)  # type: ignore[arg-type]
+def stacked(texts: Sequence[Sequence[int]], capacity: int) -> History:
+    """The texts as the rows of a history, with their sources."""
+    tokens: Any = np.zeros((len(texts), capacity), np.int32)
+    for row, text in enumerate(texts):
+        tokens[row, : len(text)] = text
+    lengths: Any = np.array([len(text) for text in texts], np.int32)
+    return History(tokens, lengths, sources.stack(texts, capacity))

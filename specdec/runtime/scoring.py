@@ -109,7 +109,7 @@ def predictions(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> P
 def as_history(model: Model, text: Sequence[int]) -> History:
     size = max(len(text), sources.text_length(text))
     capacity = max(inputs.bucket(model, size), size)
-    return inputs.make_request([text], [0], 0, 1, capacity).prompts
+    return inputs.stacked([text], capacity)
 
 
 def summarize_logits(

@@ -106,13 +106,13 @@ def text_length(prompt: Sequence[int]) -> int:
     return len(prompt.parts[0]) if isinstance(prompt, Sourced) and not prompt.window else 0
 
 
-def stack(prompts: Sequence[Sequence[int]], batch: int, capacity: int) -> Source | None:
-    """The sources of a batch, if it has any. The rows beyond the prompts have length 0."""
+def stack(prompts: Sequence[Sequence[int]], capacity: int) -> Source | None:
+    """The sources of a batch, if it has any."""
     sourced = [prompt for prompt in prompts if isinstance(prompt, Sourced)]
     if not sourced:
         return None
-    values = np.zeros((batch, sourced[0].window or capacity), sourced[0].parts[0].dtype)
-    lengths = np.zeros(batch, np.int32)
+    values = np.zeros((len(sourced), sourced[0].window or capacity), sourced[0].parts[0].dtype)
+    lengths = np.zeros(len(sourced), np.int32)
     for row, prompt in enumerate(sourced):
         check_one_window(prompt)
         lengths[row] = len(prompt.parts[0])

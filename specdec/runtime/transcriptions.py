@@ -9,23 +9,24 @@ from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
 from specdec.results import Piece, Result
 from specdec.runtime import inputs, sources
-from specdec.runtime.answers import Answer
-from specdec.runtime.requests import Query
+from specdec.runtime.request import Request
+from specdec.runtime.sequence import Sequence
 
 _BY_TOKEN = ("tokens", "logprobs", "top_logprobs")
 
 
-def answer_to(decoder: Decoder, query: Query) -> Answer:
-    return (Transcription if sources.windows_of(query.prompt) else Answer)(decoder, query)
+def sequence_for(decoder: Decoder, request: Request, limit: int) -> Sequence:
+    kind = Transcription if sources.windows_of(request.prompt) else Sequence
+    return kind(decoder, request, limit)
 
 
-class Transcription(Answer):
-    """`query` is the current window's. Each has the whole budget, so that none is left out."""
+class Transcription(Sequence):
+    """`request` is the current window's. Each has the whole budget, so that none is left out."""
 
-    def __init__(self, decoder: Decoder, query: Query) -> None:
-        first, *self._later = sources.windows_of(query.prompt)
-        super().__init__(decoder, dataclasses.replace(query, prompt=first))
-        self._seed = query.seed
+    def __init__(self, decoder: Decoder, request: Request, limit: int) -> None:
+        first, *self._later = sources.windows_of(request.prompt)
+        super().__init__(decoder, dataclasses.replace(request, prompt=first), limit)
+        self._seed = request.seed
         self._earlier: list[Result] = []
         self._unread: list[Piece] = []
 
@@ -37,9 +38,10 @@ class Transcription(Answer):
         self._earlier.append(last := self._of_window())
         window = self._later.pop(0)
         # The language of the first speech holds for the rest, which may be too short to tell.
-        window[:] = last.prompt_tokens if _has_speech(last) else self.query.prompt
+        window[:] = last.prompt_tokens if _has_speech(last) else self.request.prompt
         (seed,) = inputs.seeds_for(self._seed, 1, len(self._earlier))
-        super().__init__(self._decoder, dataclasses.replace(self.query, prompt=window, seed=seed))
+        request = dataclasses.replace(self.request, prompt=window, seed=seed)
+        super().__init__(self._decoder, request, self.limit)
         return True
 
     def new_pieces(self) -> list[Piece]:

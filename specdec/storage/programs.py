@@ -21,7 +21,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from specdec import ops
 from specdec.storage import keys, store
 
-_MOST_PRELOADED = 12
+_MOST_PRELOADED = 24
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 Compiled = jax.stages.Compiled

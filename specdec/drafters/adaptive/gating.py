@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from specdec.contracts import Context, Drafter, Model, Proposal, Review, State
+from specdec.contracts import Context, DrafterWrapper, Proposal, Review, State
 from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.common.acceptance import AcceptanceEstimate
 from specdec.pytrees import pytree
@@ -21,35 +21,16 @@ def best_speedup(
 
 
 @pytree
-class Gated(Drafter):
+class Gated(DrafterWrapper):
     """Asks `drafter` only in the rows where its recent acceptance beats plain decoding.
 
     The estimate returns to its prior while a row is paused, so the row tries again now and then.
     """
 
-    drafter: Drafter
     costs: Costs
-
-    @property
-    def slots(self) -> int:
-        return self.drafter.slots
-
-    @property
-    def depth(self) -> int:
-        return self.drafter.depth
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.drafter.taps
-
-    def check(self, target: Model) -> None:
-        self.drafter.check(target)
 
     def init(self, context: Context) -> State:
         return self.drafter.init(context), AcceptanceEstimate.start(len(context.room), self.slots)
-
-    def read_prompt(self, state: State, context: Context, stop: Array) -> State:
-        return self.drafter.read_prompt(state[0], context, stop), state[1]
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         inner, estimate = state

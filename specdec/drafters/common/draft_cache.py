@@ -6,9 +6,7 @@ whose tokens are later rejected.
 """
 
 import dataclasses
-import functools
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -26,7 +24,7 @@ from specdec.contracts import (
 )
 from specdec.contracts.trees import fold_paths, with_root
 from specdec.decoding.prefill import chunk_size, conditioned, prefill
-from specdec.ops.rows import pick, select, write_rows
+from specdec.ops.rows import pick, select_rows, write_rows
 from specdec.pytrees import pytree, static
 
 _LAG = 3
@@ -37,6 +35,17 @@ is normal: after a fully accepted round, the draft model has not read its own la
 def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
     """The rows that want a draft and that the model can still read."""
     return (context.room > 0) & (context.history.length <= model.max_context)
+
+
+def reused(
+    model: Model, empty: Cache, earlier: Cache, committed: Array, length: Array
+) -> tuple[Cache, Int[Array, " B"]]:
+    """A cache with up to `length` of the entries that `earlier` has committed, and their count."""
+    kept = jnp.minimum(committed, length)
+    if (cache := model.rewind_cache(earlier, kept)) is not None:
+        return cache, kept
+    fits = (kept == committed) & (kept > 0)
+    return select_rows(fits, earlier, empty), kept * fits
 
 
 @pytree
@@ -70,9 +79,7 @@ class DraftCache:
         lead = _LAG + context.horizon + 1
         # A nested draft proposes several times between commits, and reuses its earlier nodes.
         slots = lead + nodes * min(context.horizon + 1, 4)
-        cache = model.init_cache(
-            batch, min(capacity, model.max_context), max(slots, chunk_size(capacity))
-        )
+        cache = context.new_cache(model, max(slots, chunk_size(capacity)))
         if (source := context.history.source) is not None:
             source = dataclasses.replace(source, target_cache=context.cache)
         cache = conditioned(model, cache, source)
@@ -84,12 +91,7 @@ class DraftCache:
 
     def reuse_prefix(self, model: Model, earlier: "DraftCache", length: Array) -> "DraftCache":
         """Starts from what `earlier` has committed of the first `length` tokens, if it can."""
-        kept = jnp.minimum(earlier.committed, length)
-        cache = model.rewind_cache(earlier.cache, kept)
-        if cache is None:
-            fits = kept == earlier.committed
-            cache = jax.tree.map(functools.partial(select, fits), earlier.cache, self.cache)
-            kept = kept * fits
+        cache, kept = reused(model, self.cache, earlier.cache, earlier.committed, length)
         return dataclasses.replace(self, cache=cache, committed=kept)
 
     def read_prompt(self, model: Model, context: Context, stop: Array) -> "DraftCache":

@@ -54,6 +54,17 @@ class HeadBased(TreeDrafter):
     def check(self, target: Model) -> None:
         self.heads.check(target)
 
+    def _states(
+        self, context: Context, start: Array, count: Array, width: int
+    ) -> tuple[Array, ...]:
+        """The target's hidden states that the head reads. See `Taps.window`."""
+        assert context.hidden is not None
+        return context.hidden.window(self.taps, start, count, width)
+
+    def _before_root(self, context: Context) -> Float[Array, "B 1 H"]:
+        """The state that predicted the history's last token."""
+        return self._states(context, context.history.length - 2, context.room, 1)[0]
+
     def _root_paths(self, context: Context) -> Int[Array, "B W D"] | None:
         """Empty paths for a whole beam. Only logits processors need paths."""
         shape = len(context.room), self.beam, self.depth

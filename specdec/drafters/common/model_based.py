@@ -21,8 +21,8 @@ class DraftState:
 
 
 def has_draft_cache(state: State) -> bool:
-    """A subclass may have a state of its own, or borrow the target's cache."""
-    return isinstance(state, DraftState) and isinstance(state.draft_cache, DraftCache)
+    """A self-draft borrows the target's cache instead."""
+    return isinstance(state.draft_cache, DraftCache)
 
 
 @pytree

@@ -1,12 +1,13 @@
 // Tree attention over the live entries of a cache.
 //
 // A token's scores are first moved from cache order into the order of its positions, and every
-// later sum runs in that order. So its bits do not depend on where its ancestors are stored, or on
-// where a ring wraps. An index numbers the entries as if the cache never wrapped.
+// later sum runs in that order. So its bits do not depend on where its ancestors are stored, on its
+// pages, or on where a ring wraps. An index numbers a row's entries as if they lay in one run.
 #pragma once
 
 #include "elementwise.h"
 #include "entries.h"
+#include "pages.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -58,13 +59,12 @@ template <typename Number>
 struct Head {
   const Attention& op;
   const int64_t b, h, length = op.length[b], depth = op.depth;
-  Number* const keys = static_cast<Number*>(op.keys) + (b * op.heads + h) * op.capacity * depth;
-  Number* const values = static_cast<Number*>(op.values) + (b * op.heads + h) * op.capacity * depth;
+  const int64_t origin = (b / op.storage.rows_per_pool * op.heads + h) * op.storage.stored * depth;
+  Number* const keys = static_cast<Number*>(op.keys) + origin;
+  Number* const values = static_cast<Number*>(op.values) + origin;
 
   // Where an entry lies in `keys` and `values`.
-  INLINE int64_t place(int64_t index) const {
-    return index < op.capacity ? index : index % op.capacity;
-  }
+  INLINE int64_t place(int64_t index) const { return place_of(op.storage, b, index); }
 
   const float* input(int64_t token, int64_t part) const {
     const int64_t parts = op.group + op.kv_parts;
@@ -188,7 +188,8 @@ class AttentionPass {
     const int64_t depth = op_.depth;
     for (int64_t e = 0; e < kEntries; e += kLanes) {
       const int64_t entries = end_ - at - e, first = head_.place(at + e);
-      if (first + min<int64_t>(entries, kLanes) > op_.capacity) {
+      // A vector's worth never crosses a page, since `base_` is a multiple of it.
+      if (first + min<int64_t>(entries, kLanes) > op_.storage.stored) {
         stage_wrapping_keys(first, min<int64_t>(entries, kLanes), staging_ + e);
         continue;
       }
@@ -290,10 +291,10 @@ class AttentionPass {
     const int64_t depth = op_.depth;
     for (int64_t done = 0, entries; done < count; done += entries) {
       const int64_t first = head_.place(index + done);
-      entries = min(min(kEntries, count - done), op_.capacity - first);
+      entries = run_of(op_.storage, head_.b, index + done, min(kEntries, count - done));
       const Strided<const Number> stored{head_.values + first * depth, depth};
-      Prefetcher prefetcher(done + entries < count ? stored.row(entries) : stored.data,
-                            row_tiles<FloatTiles>(rows) * kPerFloat);
+      const int64_t next = done + entries < count ? head_.place(index + done + entries) : first;
+      Prefetcher prefetcher(head_.values + next * depth, row_tiles<FloatTiles>(rows) * kPerFloat);
       Strided<const float> values{reinterpret_cast<const float*>(stored.data), depth};
       if (depth != width_ || kPerFloat > 1) {
         for (int64_t e = 0; e < entries; ++e) {

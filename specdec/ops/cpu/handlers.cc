@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "handlers.h"
+#include "pages.h"
 
 namespace specdec {
 namespace {
@@ -127,16 +128,30 @@ ffi::Error run_experts(ffi::ThreadPool threads, Floats3 x, Ints3 chosen, Floats3
   return ffi::Error::Success();
 }
 
-// A call that writes to the cache has two more results, which alias `keys` and `values`.
 bool is_cache(const ffi::AnyBuffer& buffer) {
   const ffi::DataType type = buffer.element_type();
   return buffer.dimensions().size() == 4 && (type == ffi::F32 || type == ffi::F16);
 }
 
+// With a cache that does not fit, `rows_per_pool` is 0.
+Storage storage_of(const ffi::AnyBuffer& cache, const Ints2& table, bool is_paged) {
+  const int64_t batch = table.dimensions()[0], width = table.dimensions()[1];
+  const int64_t pools = cache.dimensions()[0], stored = cache.dimensions()[2];
+  const bool fits = is_paged ? pools > 0 && batch % pools == 0 && stored >= kPage : pools == batch;
+  return {fits ? (is_paged ? batch / pools : 1) : 0, stored,
+          is_paged ? table.typed_data() : nullptr, width};
+}
+
+int64_t capacity_of(const Storage& storage) {
+  return storage.table ? storage.table_width * kPage : storage.stored;
+}
+
+// A call that writes to the cache has two more results, which alias `keys` and `values`.
 ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer keys,
                          ffi::AnyBuffer values, Ints1 length, Ints1 start, Ints1 count,
-                         Ints2 parents, ffi::RemainingArgs rest, ffi::Result<Floats3> out,
-                         ffi::RemainingRets written, int32_t isa, float scale, int32_t window,
+                         Ints2 parents, Ints2 table, ffi::RemainingArgs rest,
+                         ffi::Result<Floats3> out, ffi::RemainingRets written, int32_t isa,
+                         float scale, int32_t window,
                          float soft_cap, int32_t rotated, int32_t query_norm, float query_eps,
                          int32_t key_norm, float key_eps, int32_t value_norm, float value_eps,
                          int32_t kv_parts, bool is_ring, bool is_causal, bool has_sinks,
@@ -150,7 +165,8 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer ke
   op.kv_parts = kv_parts;
   op.group = qkv.dimensions()[3] - kv_parts;
   op.depth = qkv.dimensions()[4];
-  op.capacity = keys.dimensions()[2];
+  op.storage = storage_of(keys, table, table.dimensions()[1] > 0);
+  op.capacity = capacity_of(op.storage);
   op.is_ring = is_ring;
   op.is_causal = is_causal;
   op.slots = parents.dimensions()[1];
@@ -175,11 +191,12 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer ke
   op.window = window;
   op.soft_cap = soft_cap;
   op.out = out->typed_data();
-  const auto cache = {op.batch, op.heads, op.capacity, op.depth};
+  const auto cache = {keys.dimensions()[0], op.heads, op.storage.stored, op.depth};
   if (!optionals.fit() || rotated > op.depth || written.size() != (kv_parts ? 2 : 0) ||
       !has_shape(keys, cache) || !has_shape(values, cache) || !has_shape(length, {op.batch}) ||
       !has_shape(start, {op.batch}) || !has_shape(count, {op.batch}) ||
-      !has_shape(parents, {op.batch, op.slots})) {
+      !has_shape(parents, {op.batch, op.slots}) || table.dimensions()[0] != op.batch ||
+      op.storage.rows_per_pool == 0) {
     return misfit("attention");
   }
   Pool pool = pool_of(threads);
@@ -187,38 +204,42 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer ke
   return ffi::Error::Success();
 }
 
-ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, ffi::RemainingArgs,
+// A cache that is no ring is paged, if there is a table.
+ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, Ints2 table, ffi::RemainingArgs,
                          ffi::RemainingRets caches, ffi::Span<const int32_t> is_ring) {
   const int64_t batch = path.dimensions()[0], steps = path.dimensions()[1];
   if (!has_shape(length, {batch}) || !has_shape(count, {batch}) ||
-      is_ring.size() != caches.size()) {
+      table.dimensions()[0] != batch || is_ring.size() != caches.size()) {
     return misfit("keep_path");
   }
   for (size_t c = 0; c < caches.size(); ++c) {
     auto result = caches.get<ffi::AnyBuffer>(c);
-    if (!result.has_value() || !is_cache(**result) || (*result)->dimensions()[0] != batch) {
-      return misfit("keep_path");
-    }
+    if (!result.has_value() || !is_cache(**result)) return misfit("keep_path");
     const ffi::AnyBuffer cache = **result;
+    const Storage storage = storage_of(cache, table, !is_ring[c] && table.dimensions()[1] > 0);
+    if (storage.rows_per_pool == 0) return misfit("keep_path");
     char* const data = static_cast<char*>(cache.untyped_data());
-    const auto shape = cache.dimensions();
-    const int64_t heads = shape[1], capacity = shape[2];
-    const int64_t bytes = shape[3] * ffi::ByteWidth(cache.element_type());
+    const int64_t heads = cache.dimensions()[1], capacity = capacity_of(storage);
+    const int64_t bytes = cache.dimensions()[3] * ffi::ByteWidth(cache.element_type());
     for (int64_t b = 0; b < batch; ++b) {
       const int64_t first = length.typed_data()[b];
       for (int64_t i = 0; i < std::min<int64_t>(steps, count.typed_data()[b]); ++i) {
         const int64_t slot = path.typed_data()[b * steps + i];
         if (slot <= i || first < 0 || (is_ring[c] ? slot : first + slot) >= capacity) continue;
-        const int64_t from = (first + slot) % capacity, to = (first + i) % capacity;
+        const int64_t from = place_of(storage, b, first + slot);
+        const int64_t to = place_of(storage, b, first + i);
         for (int64_t h = 0; h < heads; ++h) {
-          char* head = data + (b * heads + h) * capacity * bytes;
-          std::memcpy(head + to * bytes, head + from * bytes, bytes);
+          char* head = data + (b / storage.rows_per_pool * heads + h) * storage.stored * bytes;
+          std::memmove(head + to * bytes, head + from * bytes, bytes);
         }
       }
     }
   }
   return ffi::Error::Success();
 }
+
+// XLA allocates the results. Since nothing writes them, the system backs them only as they are used.
+ffi::Error run_reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
 
 }  // namespace
 
@@ -272,6 +293,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
                                   .Arg<Ints1>()
                                   .Arg<Ints1>()
                                   .Arg<Ints2>()
+                                  .Arg<Ints2>()
                                   .RemainingArgs()
                                   .Ret<Floats3>()
                                   .RemainingRets()
@@ -297,9 +319,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep_path, run_keep_path,
                                   .Arg<Ints1>()
                                   .Arg<Ints2>()
                                   .Arg<Ints1>()
+                                  .Arg<Ints2>()
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int32_t>>("is_ring"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_reserve, run_reserve, ffi::Ffi::Bind().RemainingRets());
 
 extern "C" {
 

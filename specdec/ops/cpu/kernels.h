@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 8;
+constexpr int kInterfaceVersion = 9;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt16, kInt8, kInt4, kMxfp4 };
@@ -75,8 +75,19 @@ struct Experts {
   float* out;
 };
 
+// The entries of a page. Equals PAGE in ops/pages.py.
+constexpr int64_t kPage = 32;
+
+// Where the rows' entries lie in a cache of shape [pools][heads][stored][depth].
+struct Storage {
+  int64_t rows_per_pool, stored;
+  const int32_t* table;  // Each row's page numbers. If null, a row has a pool to itself.
+  int64_t table_width;
+};
+
 struct Attention {
   int64_t batch, tokens, heads, group, depth, capacity, slots;
+  Storage storage;
   const float* qkv;
   int64_t kv_parts;  // What follows a head's queries: key and value, one part for both, or nothing.
   void *keys, *values;

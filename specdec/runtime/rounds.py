@@ -12,12 +12,15 @@ from specdec.decoding.compiling import announced
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_switch
 from specdec.results import spelled
+from specdec.runtime import inline, sources
 from specdec.runtime.inputs import Prompt
-from specdec.runtime.scheduling import single_job
+from specdec.runtime.request import OPTIONS, check_options, one_prompt
+from specdec.runtime.sequence import Sequence
 from specdec.text import markup
 
 _TOKENS_BEFORE = 3
-_compiled_round = jax.jit(loop.Decoder.round)
+_EAGER = loop.Decoder.start, loop.Decoder.round
+_COMPILED = tuple(map(jax.jit, _EAGER))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Round:
 
 
 def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any) -> Iterator[Round]:
-    """Decodes one prompt round by round. Takes the options of `generate`, but for `stop`.
+    """Decodes one prompt round by round. Takes the options of `generate`, but for two.
+
+    It has no `stop` and no `top_logprobs`.
 
     If `eager`, the drafter's methods run outside `jit`, so `print` and a debugger see real values.
     That is slow: turn it off to only look at the rounds.
@@ -80,16 +85,18 @@ def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any)
         raise SpecdecError(
             "rounds takes no stop strings. Leave the loop when you have seen enough."
         )
-    job = single_job("rounds", target, prompt, options)
-    return _stepped(job.decoder, jax.device_put(job.whole_request()), eager)
+    listed = one_prompt("rounds", prompt)
+    check_options("rounds", options, [name for name in OPTIONS if name != "top_logprobs"])
+    decoder, (request,), form = inline.prepare(target, listed, **options)
+    sources.check_one_window(request.prompt)
+    inputs = form.pack({0: Sequence(decoder, request, target.max_context)}, form.rows)
+    return _stepped(decoder, jax.device_put(inputs), eager)
 
 
-def _stepped(decoder: loop.Decoder, request: loop.Request, eager: bool) -> Iterator[Round]:
-    start, step = (
-        (loop.Decoder.start, loop.Decoder.round) if eager else (loop.start, _compiled_round)
-    )
+def _stepped(decoder: loop.Decoder, inputs: loop.Inputs, eager: bool) -> Iterator[Round]:
+    start, step = _EAGER if eager else _COMPILED
     with announced():
-        state = start(decoder, request)
+        state = start(decoder, inputs)
     while state.finish[0] == Finish.RUNNING:
         before = int(state.history.length[0])
         text = jax.device_get(state.history.tokens)[0, :before].tolist()

@@ -1,0 +1,121 @@
+"""The options of `generate`, and the requests that they make of its prompts."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from specdec.contracts import Model, Sampling
+from specdec.decoding.decode import checked_sampling, padded_eos_ids
+from specdec.decoding.top_logprobs import check as check_top_logprobs
+from specdec.errors import SpecdecError, check_integer, check_switch
+from specdec.models.long_context import warn_past_original_context
+from specdec.processors.batching import Prepared, prepare_each
+from specdec.runtime import inputs, sources
+
+DEFAULT_TOKENS = 256
+
+SamplingOption = Sampling | Literal["checkpoint"] | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    """One checked and encoded prompt, with everything else that its answer depends on."""
+
+    prompt: list[int]
+    seed: int
+    budget: int
+    sampling: Sampling
+    eos_ids: np.ndarray
+    stops: tuple[str, ...]
+    skip_special_tokens: bool
+    top_logprobs: int
+    processors: Prepared = ()
+    scope: Hashable = None
+    """Only requests of one scope share cached prefixes and the drafter's shared state."""
+
+    @property
+    def size(self) -> int:
+        """The capacity that it needs, if the model's context allows that much."""
+        return max(len(self.prompt) + self.budget, sources.text_length(self.prompt))
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options that belong to requests. `generate` explains them."""
+
+    sampling: SamplingOption | Sequence[SamplingOption] = None
+    max_new_tokens: int | Sequence[int] = DEFAULT_TOKENS
+    seed: int | Sequence[int] | None = None
+    stop: str | Sequence[str] | None = None
+    eos_ids: Sequence[int] | None = None
+    chat: bool = True
+    chat_options: Mapping[str, Any] | None = None
+    skip_special_tokens: bool = True
+    processors: Sequence[Any] | None = None
+    top_logprobs: int | Sequence[int] = 0
+
+    def requests(self, target: Model, prompts: Sequence[Any]) -> list[Request]:
+        count = len(prompts)
+        samplings = [
+            checked_sampling(inputs.sampling_for(target, each))
+            for each in _one_each("sampling", self.sampling, count)
+        ]
+        ends = padded_eos_ids(target, target.info.eos_ids if self.eos_ids is None else self.eos_ids)
+        check_switch("skip_special_tokens", self.skip_special_tokens)
+        budgets = _one_each("max_new_tokens", self.max_new_tokens, count)
+        tops = _one_each("top_logprobs", self.top_logprobs, count)
+        for budget, top in zip(budgets, tops, strict=True):
+            check_integer("max_new_tokens", budget, 0)
+            check_top_logprobs(top, target)
+        stops, seeds = inputs.stop_strings(target, self.stop), inputs.seeds_for(self.seed, count)
+        requests = [
+            Request(
+                prompt=inputs.encode(target, prompts[i], self.chat, label, self.chat_options),
+                seed=seeds[i],
+                budget=int(budgets[i]),
+                sampling=samplings[i],
+                eos_ids=ends,
+                stops=stops,
+                skip_special_tokens=self.skip_special_tokens,
+                top_logprobs=int(tops[i]),
+            )
+            for i, label in enumerate(inputs.labels_for(count))
+        ]
+        warn_past_original_context(target, max(request.size for request in requests))
+        # Last, since a constraint's table takes the longest.
+        prepared = prepare_each(target, self.processors, ends[ends >= 0].tolist(), count)
+        pairs = zip(requests, prepared, strict=True)
+        return [dataclasses.replace(request, processors=each) for request, each in pairs]
+
+
+REQUEST_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+OPTIONS = ("drafter", "verifier", *REQUEST_OPTIONS, "batch_size")
+
+
+def check_options(caller: str, options: Mapping[str, Any], known: Sequence[str] = OPTIONS) -> None:
+    """Refuses an unknown keyword. By default, those of `generate` are known."""
+    if unknown := sorted(options.keys() - known):
+        raise SpecdecError(f"{caller} has no option {unknown[0]!r}. It has {', '.join(known)}.")
+
+
+def one_prompt(caller: str, prompt: inputs.Prompt) -> list[Any]:
+    """The prompt, as a list of one."""
+    listed, single = inputs.as_list(prompt)
+    if not single:
+        raise SpecdecError(f"{caller} takes one prompt. Use generate for a list of them.")
+    return listed
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise SpecdecError(
+            f"{name} has {len(value)} entries for {count} prompts. Pass one, or one a prompt."
+        )
+    return value

@@ -1,0 +1,209 @@
+"""Divides one budget of memory among the rows, the pool of pages and the cached prefixes."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specdec import ops
+from specdec.contracts import Model
+from specdec.decoding import hosts, paging
+from specdec.decoding.loop import Decoder, Inputs
+from specdec.errors import SpecdecError
+from specdec.models.sharding import DATA, MODEL, mesh_of
+from specdec.ops.pages import PAGE
+from specdec.pytrees import tree_bytes
+from specdec.runtime.form import Form
+from specdec.runtime.sequence import Sequence
+from specdec.storage import memory as system
+
+ENTERING = 4
+"""How many prefills of an engine take turns."""
+_MOST_PREFIXES = 256
+"""Every prompt is compared with all of them."""
+_MOST_SCOPES = 64
+_ODD_ROWS = 23
+"""A batch size that no other axis is likely to have."""
+_SMALL_BYTES = 1 << 26
+
+
+class _Survey(NamedTuple):
+    """The shapes of what the plug-ins keep. Only the pools have no rows."""
+
+    pools: paging.Pools
+    rows: Any
+    snapshot: Any
+    shared: Any
+    rewound: Any
+    reports: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """How a scheduler spends its budget. Pages and prefixes are counted for one shard of `data`."""
+
+    budget: int
+    pages: int
+    page_bytes: int
+    prefixes: int
+    snapshot_bytes: int
+    """What a prefix holds beside its pages."""
+    scopes: int
+    """How many shared states are kept. 0 if the drafter has none."""
+    row_bytes: int
+    pools: paging.Pools = dataclasses.field(repr=False)
+    """Their shapes, for a single page."""
+    rewinds: bool
+    """Whether the target can continue from any token of a cached text, or only from its end."""
+    has_reports: bool
+
+    @property
+    def margin(self) -> int:
+        """How many entries beyond its text a row may write."""
+        return max((pool[0].pool.slots for pool in self.pools.values()), default=0)
+
+    @property
+    def tokens(self) -> int:
+        """The longest text that the pool can hold."""
+        return self.pages * PAGE - self.margin if self.pools else 2**30
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-(tokens + self.margin) // PAGE) if self.pools else 0
+
+
+def shards_of(decoder: Decoder) -> int:
+    mesh = mesh_of(decoder)
+    return 1 if mesh is None else mesh.shape[DATA]
+
+
+def is_lazy(decoder: Decoder) -> bool:
+    """Whether a pool can be reserved without touching it."""
+    mesh = mesh_of(decoder)
+    return ops.native_available() and (mesh is None or mesh.shape[MODEL] == 1)
+
+
+def free_bytes(decoder: Decoder) -> int:
+    """The memory that is left on all devices, without what the `model` axis holds twice."""
+    free, mesh = system.available_bytes() or 1 << 32, mesh_of(decoder)
+    if mesh is not None and jax.default_backend() != "cpu":  # CPU devices share one memory.
+        free *= mesh.size if getattr(decoder.target, "is_split", False) else mesh.shape[DATA]
+    return int(hosts.from_first_host(decoder, np.array([free], np.int64))[0])
+
+
+def default_budget(decoder: Decoder) -> int:
+    """Half of what is free, rounded down so that launches agree on the shapes of their programs."""
+    half = 1 << max(free_bytes(decoder) // 2, 1).bit_length() - 1
+    return half if jax.default_backend() != "cpu" or is_lazy(decoder) else min(half, 1 << 31)
+
+
+def fit(
+    decoder: Decoder, form: Form, sample: Sequence, budget: int | None, *, is_open: bool
+) -> tuple[Form, Memory]:
+    """The form with at least its own capacity, and its memory.
+
+    Args:
+        decoder: The plug-ins.
+        form: What is needed.
+        sample: Any of the requests.
+        budget: By default, what the rows can use, as far as that is free.
+        is_open: Whether requests may come that are not known yet.
+    """
+    target, shards, needed = decoder.target, shards_of(decoder), form.capacity
+    rows = form.rows + shards * (ENTERING if is_open else 1) * (form.rows > shards)
+    spare = budget // 2 // rows if budget else _SMALL_BYTES
+    capacity = max(needed, min(_roomy(target, is_open), sample.limit))
+    while True:
+        form = dataclasses.replace(form, capacity=capacity)
+        survey, row_bytes, snapshot_bytes = _surveyed(decoder, form, sample)
+        if row_bytes <= spare or capacity == needed:
+            break
+        capacity = max(needed, capacity >> math.ceil(math.log2(row_bytes / max(spare, 1))))
+    memory = Memory(
+        budget=budget or default_budget(decoder),
+        pages=0,
+        page_bytes=tree_bytes(survey.pools),
+        prefixes=0,
+        snapshot_bytes=snapshot_bytes * shards,
+        scopes=0,
+        row_bytes=row_bytes,
+        pools=survey.pools,
+        rewinds=survey.rewound is not None,
+        has_reports=bool(survey.reports),
+    )
+    if shared_bytes := tree_bytes(survey.shared) * shards:
+        scopes = np.clip(memory.budget // 8 // shared_bytes, 1, _MOST_SCOPES) if is_open else 1
+        memory = dataclasses.replace(memory, scopes=int(scopes))
+    # A pass's logits, and a copy for the logits processors.
+    logits = 8 * form.rows * (decoder.drafter.slots + 1) * target.vocab_size
+    fixed = rows * row_bytes + logits + memory.scopes * shared_bytes
+    least = fixed + shards * (memory.pages_for(needed) + 1) * memory.page_bytes
+    if least > (most := budget or max(free_bytes(decoder), memory.budget)):
+        raise SpecdecError(
+            f"The caches for {form.rows:,} rows, and for a text of {needed:,} tokens, need "
+            f"{least / 1e9:,.2f} GB, and {most / 1e9:,.2f} GB is available. Lower batch_size"
+            + (", or raise memory_bytes or --memory_gb." if budget else " or max_new_tokens.")
+            + system.advice()
+        )
+    memory = dataclasses.replace(memory, budget=max(memory.budget, least))
+    return form, _with_pool(
+        memory, form, target, (memory.budget - least) // shards, shards, needed, is_open
+    )
+
+
+def _with_pool(
+    memory: Memory, form: Form, target: Model, left: int, shards: int, needed: int, is_open: bool
+) -> Memory:
+    # A lossy model's cache can depend on how a token was read, and an encoder's on its source.
+    reuses = target.exact and not target.has_encoder
+    share = left // 4 if memory.pools else left
+    prefixes = reuses * min(_MOST_PREFIXES if is_open else 8, share // memory.snapshot_bytes)
+    pages = (left - prefixes * memory.snapshot_bytes) // max(memory.page_bytes, 1)
+    texts = form.rows // shards + (prefixes if is_open else form.rows > 1)
+    pages = min(pages + memory.pages_for(needed), texts * memory.pages_for(form.capacity))
+    return dataclasses.replace(memory, pages=pages, prefixes=prefixes)
+
+
+def _roomy(target: Model, is_open: bool) -> int:
+    """A capacity that spares later compilations. Only the CPU kernels make it cost nothing."""
+    if is_open:
+        return 1 << (17 if target.is_paged else 11)
+    return 1 << 13 if target.is_paged and target.skips_dead_tokens else 0
+
+
+def _surveyed(decoder: Decoder, form: Form, sample: Sequence) -> tuple[_Survey, int, int]:
+    """Also the bytes of a row and of its snapshot. Refuses a state that cannot be cut into rows."""
+    rows = _ODD_ROWS if form.rows > 1 or mesh_of(decoder) is not None else 1
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), form.pack({0: sample}, 1)
+    )
+    survey = _survey.eval_shape(decoder, shapes)
+    for path, leaf in jax.tree.leaves_with_path(survey.rows):
+        if rows > 1 and leaf.shape[:1] != (rows,):
+            owner = decoder.drafter if path[0].name == "drafter" else decoder.target
+            raise SpecdecError(
+                f"Each array that {type(owner).__name__} keeps must have the batch on its first "
+                f"axis, but for {rows} rows `{jax.tree_util.keystr(path)[1:]}` has the shape "
+                f"{leaf.shape}. Give it that axis, move it to `Drafter.init_shared`, or pass "
+                "batch_size=1."
+            )
+    return survey, tree_bytes(survey.rows) // rows, max(tree_bytes(survey.snapshot) // rows, 1)
+
+
+@jax.jit
+def _survey(decoder: Decoder, given: Inputs) -> _Survey:
+    """Under `jit` only so that each shape is traced once."""
+    rows, capacity = given.prompts.tokens.shape
+    pager = paging.Pager(None, jnp.zeros((rows, capacity // PAGE + 2), jnp.int32))
+    prefilled, shared = (
+        decoder.prefiller(capacity).allocate(given.prompts, pager),
+        decoder.init_shared(),
+    )
+    whole = decoder.begin(given, prefilled, shared, pager)
+    pools, state = paging.split(dataclasses.replace(whole, shared=None))
+    paging.check_owned(pools, pager, decoder.drafter)
+    rewound = decoder.target.rewind_cache(whole.cache, whole.rounds)
+    snapshot = state.cache, decoder.drafter.kept(state.drafter)
+    return _Survey(pools, state, snapshot, shared, rewound, decoder.report(whole))
