@@ -1,8 +1,8 @@
-"""Wrote api.json, files/ and manual/ with the code of release 0.1.0. They are never written again.
+"""Wrote files/ with the code of release 0.1.0. They are never written again.
 
-    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python PATH/TO/tests/released/write.py api files
+    cd CHECKOUT_OF_THE_RELEASE && PYTHONPATH=. python PATH/TO/tests/released/write.py
 
-It imports the release's modules, some of which have moved since.
+The modules that it imports had other paths in that release.
 """
 
 import contextlib
@@ -13,12 +13,10 @@ import os
 import pickle
 import re
 import shutil
-import sys
 from pathlib import Path
 from unittest import mock
 
 import calls
-import surface
 
 import specdec
 from specdec import drafters, training
@@ -31,49 +29,7 @@ from specdec.training import runs, trainer
 from specdec.training.examples import digest
 from tests.checkpoints import edit_json, write_tokenizer
 
-HERE, RELEASE = Path(__file__).resolve().parent, Path.cwd()
-
-# What the manual and the notebooks import or name, and what pickles name.
-WHOLE_MODULES = [
-    "specdec.drafters.lengths",
-    *(f"specdec.analysis.{name}" for name in ("exits", "probes", "probe_plots", "quality")),
-    "specdec.analysis.theory",
-]
-NAMES = [
-    "specdec:ops",
-    "specdec.models.masked:masked_layer",
-    "specdec.models.heads:Heads",
-    "specdec.training.recipes:OBJECTIVES",
-    "specdec.methods:METHODS",
-    "specdec.methods:VERIFIERS",
-    "specdec.io.escaping:for_terminal",
-    "specdec.io.escaping:for_csv",
-    "specdec.results:Result",
-    "specdec.results:Piece",
-    "specdec.decoding.statistics:Stats",
-]
-
-
-def write_api():
-    listed = {name: importlib.import_module(name).__all__ for name in surface.LISTED}
-    paths = [f"{module}:{name}" for module, names in listed.items() for name in names] + NAMES
-    for module in WHOLE_MODULES:
-        for name, value in vars(importlib.import_module(module)).items():
-            if getattr(value, "__module__", None) == module and not name.startswith("_"):
-                paths.append(f"{module}:{name}")
-    scripts = sorted(RELEASE.glob("experiments/*.py"))
-    api = {
-        "listed": {module: " ".join(names) for module, names in listed.items()},
-        "names": {path: surface.describe(surface.find(path)) for path in paths},
-        "flags": surface.command_flags(),
-        "launchers": [f"experiments/{x.name}" for x in scripts if "__main__" in x.read_text()],
-    }
-    (HERE / "api.json").write_text(json.dumps(api, indent=1) + "\n")
-
-    (HERE / "manual").mkdir(exist_ok=True)
-    for page in (RELEASE / "README.md", *RELEASE.glob("docs/*.md")):
-        if blocks := re.findall(r"^```python\n.*?^```\n", page.read_text("utf-8"), re.S | re.M):
-            (HERE / "manual" / page.name).write_text("\n".join(blocks), "utf-8")
+HERE = Path(__file__).resolve().parent
 
 
 def write_files():
@@ -177,5 +133,4 @@ def offload_files():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:]:
-        {"api": write_api, "files": write_files}[part]()
+    write_files()
