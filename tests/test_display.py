@@ -11,6 +11,7 @@ from html.parser import HTMLParser
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 
 import specdec
 from specdec import analysis, drafters
@@ -21,6 +22,7 @@ from specdec.decoding.statistics import Stats
 from specdec.display import side_by_side
 from specdec.runtime.stepping import Round
 from specdec.text import markup
+from specdec.text.tokenizer import Tokenizer
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp; </div><script>$x$\x1b[2J\u202e"
 SHOWN = HOSTILE.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
@@ -31,14 +33,19 @@ OUR_TAGS = {"div", "span", "b", "table", "thead", "tbody", "tr", "th", "td"}
 NEXT = drafters.Function(lambda tokens, count: (tokens[count - 1][None] + 1) % len(PIECES), 1)
 
 
-class Bytes:
-    has_chat_template, fingerprint, longest_token = False, "bytes", 100
+class Bytes(Tokenizer):
+    """Decodes to `PIECES`, and encodes every text alike."""
+
+    def __init__(self):
+        names = ["<eos>", "a", HOSTILE, *"âĤ¬", " b", "\n"]  # The bytes of €, in their alphabet.
+        vocabulary = {name: i for i, name in enumerate(names)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.add_special_tokens(["<eos>"])
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        super().__init__(backend)
 
     def encode(self, text):
         return [1, 2]
-
-    def decode(self, tokens):
-        return b"".join(PIECES[token] for token in tokens).decode(errors="replace")
 
 
 @specdec.pytree

@@ -22,7 +22,7 @@ from specdec.io.files import read_json
 from specdec.models import Transformer, TransformerConfig
 from specdec.models.parameters import Parameter
 from specdec.storage.atomic import write_json
-from specdec.text.tokenizer import NAMED_TEMPLATES, Tokenizer
+from specdec.text.tokenizer import NAMED_TEMPLATES
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -109,7 +109,7 @@ def export(model: Transformer, folder: Path) -> None:
         settings = read_json(Path(model.info.folder) / GENERATION_CONFIG)
         ends = {"eos_token_id": list(model.info.eos_ids)} if model.info.eos_ids else {}
         write_json(folder / GENERATION_CONFIG, settings | ends)
-    elif isinstance(tokenizer, Tokenizer):
+    elif tokenizer is not None:
         tokenizer.save(folder)
     write_json(folder / CONFIG, entries)
 

@@ -1,9 +1,7 @@
 """Methods of drafting tokens. With an exact verifier, none of them changes the output."""
 
-import sys
-
 from specdec.decoding.rounds import Plain
-from specdec.drafters.adaptive import lengths
+from specdec.drafters import lengths
 from specdec.drafters.adaptive.auto import auto
 from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.adaptive.loading import load
@@ -21,9 +19,6 @@ from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
-
-# So that `from specdec.drafters.lengths import Confidence` works too.
-sys.modules[f"{__name__}.lengths"] = lengths
 
 __all__ = [
     "Corpus",

@@ -20,11 +20,11 @@ from specdec.contracts import (
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain, RoundResult, run_round
 from specdec.decoding.verifiers.match import Match
-from specdec.drafters.adaptive.lengths import Progress
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased, has_draft_cache
 from specdec.drafters.common.vocabulary import fitted
+from specdec.drafters.lengths import Progress
 from specdec.errors import SpecdecError, check_integer, set_integer
 from specdec.ops.platforms import bounded_for, bounded_while
 from specdec.ops.reductions import at_token, first_argmax

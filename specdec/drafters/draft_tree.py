@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Context, Proposal, Shape
-from specdec.drafters.adaptive.lengths import Progress
+from specdec.drafters.lengths import Progress
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased
@@ -43,7 +43,6 @@ class DraftTree(ModelBased, TreeDrafter):
         branching: Children a node.
         beam: Nodes that each pass expands.
         floor: Nodes with no more than this acceptance probability are not expanded.
-        copies: Has no effect. It is accepted so that older code keeps working.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -53,7 +52,6 @@ class DraftTree(ModelBased, TreeDrafter):
     branching: int = static(default=3)
     beam: int = static(default=3)
     floor: float = 0.0
-    copies: int = static(default=0, repr=False)
 
     def __post_init__(self) -> None:
         ModelBased.__post_init__(self)

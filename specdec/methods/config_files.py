@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
@@ -38,5 +39,14 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
             f"The config {path} has version {version!r:.20}, but this specdec reads version "
             f"{SETUP_VERSION}. Upgrade specdec."
         )
+    values = upgraded_setup(values) if record is Setup else values
     plugins.check_keys(f"The config {path}", values, [f.name for f in dataclasses.fields(record)])
+    return values
+
+
+def upgraded_setup(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored set-up without the setting `copies`, which never had an effect."""
+    values = dict(stored)
+    if isinstance(method := values.get("method"), str):
+        values["method"] = re.sub(r"^(tree\b.*):copies=\d+", r"\1", method)
     return values

@@ -50,6 +50,7 @@ class Setup:
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
     dtype: str | None = _option("The target's precision: float32 or bfloat16.")
     quantize: str | None = _option("The target's weights: none, int16, int8 or int4.")
+    kv_cache: str | None = _option("The target's keys and values on the CPU: float32 or float16.")
     draft: tuple[str, ...] = _option("Draft models, largest first, or one head.", ())
     draft_quantize: tuple[str, ...] = _option(
         "none, int16, int8 or int4, for all drafts or each. Default: int8 on the CPU kernels.", ()
@@ -105,7 +106,6 @@ class Setup:
     eos_ids: tuple[int, ...] | None = _option("Ids that end an answer. Default: the model's.")
     chat_options: str | None = _option("The chat template's variables, as a JSON object.")
     skip_special_tokens: bool = _option("Leave special tokens out of the text.", True)
-    kv_cache: str | None = _option("The target's keys and values on the CPU: float32 or float16.")
 
     def __post_init__(self) -> None:
         vars(self).update({name: _typed(name, getattr(self, name)) for name in FIELDS})

@@ -4,11 +4,10 @@ from specdec.models.config import TransformerConfig
 from specdec.models.mamba_config import MambaConfig
 from specdec.models.random import random_transformer
 from specdec.models.rotary import Rope
-from specdec.models.transformer import KVCache, Mamba, Transformer
+from specdec.models.transformer import KVCache, Transformer
 
 __all__ = [
     "KVCache",
-    "Mamba",
     "MambaConfig",
     "Rope",
     "Transformer",

@@ -203,11 +203,6 @@ class Transformer(Model):
         return self.config.layer(layer).mixer
 
 
-@pytree
-class Mamba(Transformer):
-    """The same stack, by the name that it has with a `MambaConfig`."""
-
-
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Array) -> Hidden:
     hidden = ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale

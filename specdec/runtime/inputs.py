@@ -18,7 +18,6 @@ from specdec.io.audio import Audio, as_audio
 from specdec.io.escaping import for_terminal
 from specdec.io.messages import Chat, checked_messages, checked_options, text_of
 from specdec.runtime import sources
-from specdec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Audio | os.PathLike[str]
 
@@ -117,14 +116,7 @@ def _encode_text(
             cause = "chat is off" if tokenizer.has_chat_template else f"{model.info.name} has none"
             raise SpecdecError(f"chat_options are for the chat template, but {cause}.")
         return tokenizer.encode(prompt)
-    if isinstance(tokenizer, Tokenizer):
-        return tokenizer.encode_chat(messages, options)
-    if options:
-        raise SpecdecError(
-            f"The tokenizer of {model.info.name} takes no chat_options. Apply its template "
-            "yourself, and pass token ids."
-        )
-    return tokenizer.encode_chat([message | {"content": text_of(message)} for message in messages])
+    return tokenizer.encode_chat(messages, options)
 
 
 def as_messages(prompt: Any) -> Any:

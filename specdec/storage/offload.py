@@ -93,7 +93,6 @@ class WeightFile:
                         checksum = zlib.crc32(part.data, checksum)
                         yield part
 
-        self.path.with_suffix(".partial").unlink(missing_ok=True)  # Left by a killed specdec 0.1.
         with atomic_write(self.path) as partial, partial.open("wb") as file:
             if (free := shutil.disk_usage(self.path.parent).free) < self.size:
                 raise OSError(f"only {free / 1e9:,.2f} GB of the disk is free")

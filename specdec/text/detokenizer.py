@@ -1,12 +1,10 @@
 """Turns an answer's tokens into text as they arrive, at a cost that does not grow with the text."""
 
-import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
 
 from specdec.contracts import TextCodec
-from specdec.text.tokenizer import Tokenizer
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER = 4
@@ -26,10 +24,6 @@ class Detokenizer:
         self, codec: TextCodec | None, prompt: Sequence[int], skip_special_tokens: bool = True
     ) -> None:
         self._codec, self._skip = codec, skip_special_tokens
-        self._decode: Callable[[list[int]], str] = codec.decode if codec else lambda _: ""
-        if isinstance(codec, Tokenizer):
-            self._decode = functools.partial(codec.decode, skip_special_tokens=self._skip)
-        self._hidden: dict[int, str] = {}
         self._previous: list[int] = []
         """The tokens of the last whole piece of text."""
         self._held: list[int] = []
@@ -45,14 +39,12 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that this token makes certain."""
-        if isinstance(self._codec, Tokenizer) and self._is_silent(token):
+        if self._is_silent(token):
             return ""
         self._held.append(token)
         try:
             whole = self._step(token)
         except Exception:  # Invalid bytes have changed the previous piece's text as well.
-            if not isinstance(self._codec, Tokenizer):
-                raise
             fresh = self.unfinished()
             self._restart([token])
             self._given = self._held_text()
@@ -76,27 +68,16 @@ class Detokenizer:
 
     def hidden_spelling(self, token: int) -> str:
         """How a special token that gives no text is spelled. Nothing for any other token."""
-        if token not in self._hidden:
-            if self._codec is None or not self._is_silent(token):
-                return ""
-            if isinstance(self._codec, Tokenizer):
-                return self._codec.spelling(token)
-            names = (name for name, index in self._codec.vocabulary.items() if index == token)
-            self._hidden[token] = next(names, "").strip()
-        return self._hidden[token]
+        return self._codec.spelling(token) if self._codec and self._is_silent(token) else ""
 
     def _restart(self, tokens: list[int]) -> str:
         self._previous, self._held, self._given = [], [], ""
-        self._stream = None
-        if isinstance(self._codec, Tokenizer):
-            self._stream = self._codec.decode_stream(self._skip)
+        if self._codec is not None:  # Without one, every token is silent.
+            self._step: Callable[[int], str | None] = self._codec.decode_stream(self._skip)
         return "".join(map(self.add, tokens))
 
-    def _step(self, token: int) -> str | None:
-        if self._stream is not None:
-            return self._stream(token)
-        text = self._held_text()
-        return text if text and not text.endswith(BROKEN) else None
+    def _decode(self, tokens: list[int]) -> str:
+        return self._codec.decode(tokens, skip_special_tokens=self._skip) if self._codec else ""
 
     def _is_silent(self, token: int) -> bool:
         # Twice, since one space alone may be dropped.

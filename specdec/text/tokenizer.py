@@ -244,7 +244,7 @@ def _encoding(text: Any) -> Iterator[None]:
 
 def turn_end(info: ModelInfo) -> int | None:
     """The id that ends an answer in a chat: the template's if it is an EOS, else the first EOS."""
-    own = info.tokenizer.turn_end if isinstance(info.tokenizer, Tokenizer) else None
+    own = info.tokenizer.turn_end if info.tokenizer else None
     return own if own in info.eos_ids else next(iter(info.eos_ids), None)
 
 

@@ -8,7 +8,7 @@ from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.messages import Chat, checked_messages, text_of
 from specdec.runtime import inputs
-from specdec.text.tokenizer import Tokenizer, turn_end
+from specdec.text.tokenizer import turn_end
 
 _LONGEST_OPENING = 8
 """The most tokens, such as `<think>`, that open a turn to be written but not a finished one."""
@@ -49,9 +49,7 @@ def encode_exchange(
         answer = text_of(message)
     if not isinstance(answer, str):
         raise SpecdecError(f"The answer of {label} must be a string, not {answer!r:.60}.")
-    if isinstance(tokenizer, Tokenizer):
-        return asked, tokenizer.encode_answer(answer) + end
-    return asked, [*tokenizer.encode(answer, special_tokens=False), *end]
+    return asked, tokenizer.encode_answer(answer) + end
 
 
 def _through_template(

@@ -5,25 +5,22 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 
 import specdec
 from specdec.contracts import ModelInfo
 from specdec.testing import TableModel
+from specdec.text.tokenizer import Tokenizer
 
 LETTERS = "abcdefghijkl"
 
 
-class Letters:
-    has_chat_template, fingerprint, longest_token = True, "letters", 1
-
-    def encode(self, text):
-        return [LETTERS.index(letter) for letter in text if letter in LETTERS]
-
-    def encode_chat(self, messages):
-        return self.encode("".join(message["content"] for message in messages))
-
-    def decode(self, tokens):
-        return "".join(LETTERS[token] for token in tokens)
+def letters():
+    """A token for each letter. Other characters are dropped."""
+    vocabulary = {letter: i for i, letter in enumerate(LETTERS)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return Tokenizer(backend, {"default": "{% for m in messages %}{{ m.content }}{% endfor %}"})
 
 
 @specdec.pytree
@@ -39,7 +36,7 @@ def models():
     return {
         name: Named(
             jnp.asarray(table + rng.normal(0, error, table.shape), jnp.float32),
-            ModelInfo(name, Letters()),
+            ModelInfo(name, letters()),
         )
         for name, error in (("big", 0), ("middle", 0.4), ("small", 0.9))
     }

@@ -189,12 +189,6 @@ def test_measured_costs_are_relative_and_never_fall(target, draft):
     assert_same(run(target, [[1, 2, 1, 2]], drafter=timed), run(target, [[1, 2, 1, 2]]))
 
 
-def test_arguments_without_effect_are_still_accepted(draft):
-    costs = drafters.Costs([1.0, 1.5], roofline=np.float32([0.15, 0.01]))
-    assert costs.of_pass(jnp.arange(2), 1).tolist() == [1, 1.5]
-    assert drafters.DraftTree(draft, copies=4).slots == drafters.DraftTree(draft).slots
-
-
 def test_one_lucky_reading_barely_moves_the_fitted_costs():
     readings = {width: max(90.0, 11.0 * width) for width in (1, 2, 4, 6, 8, 12, 16)}
     steady, lucky = (

@@ -9,7 +9,7 @@ import pytest
 import specdec
 from specdec import Nodes, SpecdecError, drafters, ops
 from specdec.checkpoints.families import read_blueprint
-from specdec.models import Mamba, MambaConfig, random_transformer
+from specdec.models import MambaConfig, Transformer, random_transformer
 from specdec.models.placement import Placement
 from specdec.testing import check_model
 from tests.checkpoints import SETTINGS, write_checkpoint
@@ -60,7 +60,7 @@ def test_a_chunk_of_the_prompt_keeps_no_state_for_each_token(native):
     blueprint = read_blueprint({"model_type": "mamba"} | sizes)
     placement = Placement.choose(None, None, native, None, False, False)
     params = jax.tree.map(lambda r: placement.abstract(r.parameter, "float32"), blueprint.recipes())
-    model = Mamba(params, blueprint.config, placement.precision.native)
+    model = Transformer(params, blueprint.config, placement.precision.native)
     cache = jax.eval_shape(lambda model: model.init_cache(1, 10**6, CHUNK), model)
     nodes = text_nodes(np.zeros((1, CHUNK), np.int32))
     memory = extend.lower(model, cache, nodes).compile().memory_analysis()

@@ -141,8 +141,7 @@ def test_an_offload_file_is_reused_or_replaced(form, expected):
 
 def test_a_killed_offload_leaves_nothing_behind():
     path = Path("killed.weights")
-    for name in ("killed.partial", ".killed.weights.partial"):
-        Path(name).write_text("part")
+    Path(".killed.weights.partial").write_text("part")
     ones = np.ones(3, np.float32)
     np.testing.assert_array_equal(offload.map_weights(path, "", [ones], lambda _: ones), [ones])
     assert list(Path().glob("*.partial")) == []

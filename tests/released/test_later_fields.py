@@ -3,10 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from specdec import Drafter, Sampling, SpecdecError, drafters, pytree, testing, training
+from specdec import Drafter, Sampling, SpecdecError, drafters, pytree, training
 from specdec.methods.registry import describe
 from specdec.storage.identity import Flexible, as_json, call_pattern, differences
 from specdec.training import runs
@@ -94,19 +93,6 @@ def test_in_a_nested_drafter():
     assert not differs(grown(drafters.Jacobi(3)))
     assert differs(grown(drafters.Jacobi(3), later=1.0))
     assert differs(drafters.Jacobi())
-
-
-def test_auto_is_the_method_that_the_release_stored():
-    class Skipping(testing.TableModel):
-        skips_dead_tokens = True
-
-    model = pytree(Skipping)(np.zeros((1, 3, 3), np.float32))
-    costs = drafters.Costs([1 + 0.1 * drafted for drafted in range(32)], draft_step=0.05)
-    assert describe(drafters.auto(model, model, costs=costs), in_full=True) == (
-        "Fallback(drafters=[Lookup(length=15, matches=2, min_match=1), "
-        f"DraftTree(model={model.info.name}, rule=CostAware(costs=...), nodes=15, length=10, "
-        "branching=3, beam=2, floor=0.2, copies=4)], nodes=15, costs=..., enough=6.0)"
-    )
 
 
 def test_a_default_does_not_match_another_stored_value(model):

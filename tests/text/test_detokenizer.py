@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
+from specdec import ModelInfo, SpecdecError
 from specdec.text.detokenizer import BROKEN
 from specdec.text.tokenizer import Tokenizer
 from specdec.text.transcript import Transcript
@@ -34,28 +35,25 @@ def byte_level():
     return backend
 
 
-class Own:
-    """A user's codec, which counts the tokens that it decodes."""
+class Counting(Tokenizer):
+    """Counts the tokens that it decodes."""
 
-    def __init__(self, inner):
-        self.inner, self.encode, self.vocabulary = inner, inner.encode, inner.vocabulary
-        self.decoded = 0
+    decoded = 0
 
-    def decode(self, tokens):
+    def decode(self, tokens, **options):
         self.decoded += len(tokens)
-        return self.inner.decode(tokens)
+        return super().decode(tokens, **options)
 
 
-def built(make):
+def built(make, kind=Tokenizer):
     backend = make()
     backend.add_special_tokens(["<|turn|>"])
-    return Tokenizer(backend)
+    return kind(backend)
 
 
-@pytest.fixture(params=[(make, own) for make in (byte_fallback, byte_level) for own in (0, 1)])
+@pytest.fixture(params=[byte_fallback, byte_level])
 def codec(request):
-    make, own = request.param
-    return Own(built(make)) if own else built(make)
+    return built(request.param)
 
 
 def read(codec, tokens, prompt="A", **options):
@@ -110,8 +108,13 @@ def test_a_stop_string_is_found_in_a_token_that_begins_a_character():
 @pytest.mark.parametrize("text", [TEXT, "<|turn|>", BROKEN, "猫"])
 def test_the_work_for_a_token_does_not_grow(text):
     def work(repeats):
-        codec = Own(built(byte_level))
+        codec = built(byte_level, Counting)
         read(codec, text * repeats, stops=["never"])
         return codec.decoded
 
     assert work(400) < 5 * work(100)
+
+
+def test_another_librarys_tokenizer_is_refused_with_the_remedy():
+    with pytest.raises(SpecdecError, match=r"Wrap a tokenizers\.Tokenizer"):
+        ModelInfo(tokenizer=byte_level())

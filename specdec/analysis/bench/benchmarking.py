@@ -18,6 +18,7 @@ from specdec.analysis.bench import accuracy, timing
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.journal import RESUMING, Journal, environment
 from specdec.analysis.bench.report import Report, write_csv
+from specdec.analysis.bench.upgrades import upgraded_header
 from specdec.analysis.bench.workload import Question, Workload, check_prompts
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding.compiling import clearings
@@ -130,7 +131,8 @@ def benchmark(
     }
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
+        path = Path(folder, "results.jsonl")
+        journal = stack.enter_context(Journal(path, config, upgraded_header))
         _Run(decoders, options, journal, progress).finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:

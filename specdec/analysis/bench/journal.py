@@ -7,7 +7,7 @@ import json
 import os
 import platform
 import warnings
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,19 @@ class Journal:
     The entries of `environment()` in `config` may differ, with a warning. The file can then be
     read anywhere, but it takes new entries only if nothing differs except specdec's own code.
 
+    `upgrade` takes a stored config and `config`, and gives the first in today's form.
+
     Attributes:
         config: The file's own, so it names the environment in which the file was begun.
     """
 
-    def __init__(self, path: str | os.PathLike[str], config: Mapping[str, Any]) -> None:
-        self.path, self.config = Path(path), as_json(config)
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        config: Mapping[str, Any],
+        upgrade: Callable[[Any, Any], Mapping[str, Any]] = lambda stored, _: stored,
+    ) -> None:
+        self.path, self.config, self._upgrade = Path(path), as_json(config), upgrade
         self._changes: dict[str, tuple] = {}
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -134,7 +141,7 @@ class Journal:
                 f"{self.path} does not hold results of version {JOURNAL_VERSION}. Choose another "
                 "place for the output."
             )
-        self.config, self._changes = stored, differences(stored, config)
+        self.config, self._changes = stored, differences(self._upgrade(stored, config), config)
         self._refuse(self._changes.keys() - environment().keys())
         for key, (old, new) in self._changes.items():
             note = f"{key} was {old!r} and is now {new!r}, so new timings may differ"

@@ -11,7 +11,7 @@ import numpy as np
 from specdec.checkpoints.blueprint import Recipe, StackRecipe, Tensors, strip_names
 from specdec.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 from specdec.contracts import ModelInfo
-from specdec.models import Mamba, MambaConfig, Transformer
+from specdec.models import Transformer
 from specdec.models.config import TransformerConfig, declare_parameters
 from specdec.models.parameters import Parameter
 from specdec.models.precision import Precision
@@ -94,8 +94,7 @@ class TransformerBlueprint:
         return adapted, found
 
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Transformer:
-        kind = Mamba if isinstance(self.config, MambaConfig) else Transformer
-        return kind(params, self.config, precision.native, precision.activations, info)
+        return Transformer(params, self.config, precision.native, precision.activations, info)
 
     def _names(self, path: tuple[Any, ...], expert: int = 0) -> list[str]:
         """The tensors that make up the parameter at `path`, or one expert of it."""

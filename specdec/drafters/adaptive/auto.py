@@ -14,11 +14,11 @@ from specdec.decoding.rounds import Plain
 from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.adaptive.gating import Gated, best_speedup
 from specdec.drafters.adaptive.head_times import drafting_costs
-from specdec.drafters.adaptive.lengths import CostAware
 from specdec.drafters.adaptive.loading import draft_of, drafter_for
 from specdec.drafters.common.vocabulary import check_same_tokenizer
 from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_tree import DraftTree
+from specdec.drafters.lengths import CostAware
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
@@ -105,11 +105,7 @@ def auto(
         return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
-    # `copies` has no effect, but it is part of this drafter's identity in stored benchmarks.
-    copies = 4 if model.skips_dead_tokens and batch_size == 1 else 0
-    tree = DraftTree(
-        model, nodes, length=10, beam=2, floor=floor, copies=copies, rule=CostAware(costs)
-    )
+    tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
     return Fallback([lookup, tree], nodes, costs, enough=6.0)
 
 

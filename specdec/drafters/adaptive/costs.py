@@ -34,13 +34,11 @@ class Costs:
         draft_step: One pass of the draft model.
         batch_size: The rows that they were measured with. For another batch they are rescaled, as
             if only a pass's total of tokens mattered. None takes them as they are.
-        roofline: Has no effect. It is accepted so that older code keeps working.
     """
 
     widths: Float[Array, " W"]
     draft_step: float = 0.0
     batch_size: int | None = static(default=None)
-    roofline: Float[Array, " 2"] | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(value, jax.core.Tracer) for value in vars(self).values()):

@@ -7,9 +7,9 @@ from jaxtyping import Array, Bool, Int
 
 from specdec.contracts import Context, Drafter, Model, Review, Sampling, State
 from specdec.decoding.decode import check_plugin
-from specdec.drafters.adaptive.lengths import Fixed, Progress
 from specdec.drafters.common.draft_cache import DraftCache, within_context
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
+from specdec.drafters.lengths import Fixed, Progress
 from specdec.pytrees import pytree
 
 

@@ -8,7 +8,6 @@ from specdec.contracts import Cache, Model, Nodes, Scores, TextCodec
 from specdec.contracts.model import ModelWrapper
 from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
-from specdec.text.tokenizer import Tokenizer
 
 # Versions of one tokenizer often rename a few reserved tokens.
 _RENAMED_SHARE = 0.01
@@ -26,7 +25,7 @@ def check_same_tokenizer(draft: Model, target: Model) -> None:
             "source for it to read. Use a draft from the target's family."
         )
     ours, theirs = draft.info.tokenizer, target.info.tokenizer
-    if ours is None or theirs is None or _are_alike(ours, theirs):
+    if ours is None or theirs is None or ours.vocabulary == theirs.vocabulary:
         return
     own, wanted = _learned_tokens(ours), _learned_tokens(theirs)
     used = set(wanted.values())
@@ -43,14 +42,8 @@ def check_same_tokenizer(draft: Model, target: Model) -> None:
         )
 
 
-def _are_alike(ours: TextCodec, theirs: TextCodec) -> bool:
-    if isinstance(ours, Tokenizer) and isinstance(theirs, Tokenizer):
-        return ours.vocabulary == theirs.vocabulary  # Their fingerprints would have to sort them.
-    return ours.fingerprint == theirs.fingerprint
-
-
 def _learned_tokens(tokenizer: TextCodec) -> dict[str, int]:
-    added = getattr(tokenizer, "added_ids", ())
+    added = tokenizer.added_ids
     return {token: index for token, index in tokenizer.vocabulary.items() if index not in added}
 
 
