@@ -11,7 +11,7 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Hidden = Float[Array, "B T H"]
-_Carry = tuple[_Hidden, Int[Array, "B W D"] | None]
+_Carry = tuple[_Hidden, Int[Array, "B W D"]]
 
 
 @pytree
@@ -35,7 +35,7 @@ class Assistant(HeadBased):
             tokens: Int[Array, "B W"],
             count: Array,
             depth: Array | int,
-            paths: Array | None,
+            paths: Array,
         ) -> tuple[Children, _Carry]:
             nodes = Nodes.chain(tokens, length - 1, count)
             logits, features = self.heads.step(target, context.cache, before, nodes)
@@ -49,8 +49,9 @@ class Assistant(HeadBased):
             return frontier.depth < context.room - 1
 
         before, count = self.heads.target_features(target, state), jnp.int32(context.room > 1)
-        first, (features, _) = children(before, context.history.last(1), count, 0, None)
-        carry = jnp.repeat(features, self.beam, 1), self._root_paths(context)
+        paths = self._root_paths(context)
+        first, (features, _) = children(before, context.history.last(1), count, 0, paths[:, :1])
+        carry = jnp.repeat(features, self.beam, 1), paths
         return grow(self, first, expand, go_on, carry, self.beam)[0], state
 
     def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:

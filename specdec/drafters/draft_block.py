@@ -12,19 +12,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec import ops
-from specdec.contracts import MOST_SLOTS, ROOT, Context, Proposal, Review
+from specdec.contracts import MOST_SLOTS, Context, Proposal, Review
 from specdec.contracts.noise import gumbel_at
 from specdec.contracts.trees import with_root
 from specdec.decoding.prefill import chunk_size
-from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.children import SHORTLIST, adjusted, best_children
 from specdec.drafters.common.head_based import HeadBased
-from specdec.drafters.common.tree_growth import (
-    SHORTLIST,
-    Children,
-    best_nodes,
-    drawn_log_probs,
-    over_vocabulary,
-)
+from specdec.drafters.common.tree_growth import Children, Frontier, grow, with_log_probs
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.models.heads.block import BlockHead
 from specdec.models.transformer import KVCache
@@ -33,6 +27,8 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _NODES, _WIDEST_BEAM = 7, 16
+_Carry = tuple[Array, Int[Array, "B W D"]]
+"""For each node of a frontier, the transition's memory and the tokens on its path."""
 
 
 @pytree
@@ -157,73 +153,49 @@ class DraftBlock(HeadBased):
         )
 
     def _grow(self, slots: _Slots, anchor: Int[Array, " B"], context: Context) -> Proposal:
-        """Beam search over all depths. Their number is static, so no device waits for the host."""
-        batch, width = len(anchor), self.beam * self.branching
+        def children(depth: Array | int, previous: Array, carry: _Carry) -> tuple[Children, _Carry]:
+            slot = jax.tree.map(lambda x: x[:, depth], slots)
+            found, memory = self._follow(slot, previous, *carry, context)
+            return found, (memory, carry[1])
 
-        # The pool of candidates is laid out as in `tree_growth.grow`: depth `d + 1` has the `width`
-        # entries from `d * width` on, and in it each node of the beam has `branching` in a row.
-        def deepen(beam: tuple, level: tuple[Array, _Slots]) -> tuple[tuple, tuple]:
-            (nodes, tokens, probs, memory, paths), (depth, slot) = beam, level
-            children, memory = self._children(slot, tokens, memory, context, paths)
-            probs = jnp.where(slot.is_live[:, None, None], probs[..., None] * children.probs, 0)
-            parents = jnp.broadcast_to(nodes[..., None], probs.shape)
-            pool = children.tokens, parents, probs, children.notes
-            tokens, _, probs, _ = pool = jax.tree.map(lambda x: lax.collapse(x, 1, 3), pool)
-            best, index = lax.top_k(probs, self.beam)
-            memory = pick(memory, index // self.branching)
-            tokens = pick(tokens, index)
-            if paths is not None:
-                paths = pick(paths, index // self.branching).at[:, :, depth].set(tokens)
-            return (depth * width + index, tokens, best, memory, paths), pool
+        def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
+            carry = pick(carry[0], frontier.origins), frontier.paths(carry[1])
+            return children(frontier.depth, frontier.tokens, carry)
 
-        anchors = jnp.repeat(anchor[:, None], self.beam, 1)
-        only_first = jnp.zeros_like(anchors, jnp.float32).at[:, 0].set(1)
-        memory = self.heads.fresh_memory(batch, self.beam)
-        root = jnp.full_like(anchors, ROOT), anchors, only_first, memory, self._root_paths(context)
-        levels = jnp.arange(self.depth), jax.tree.map(lambda x: x.swapaxes(0, 1), slots)
-        pool = lax.scan(deepen, root, levels)[1]
-        tokens, parents, probs, notes = jax.tree.map(
-            lambda x: lax.collapse(x.swapaxes(0, 1), 1, 3), pool
-        )
-        proposal, order = best_nodes(tokens, parents, probs, self.slots)
-        if notes is not None:
-            ids = pick(slots.tokens, order // width)
-            log_probs = over_vocabulary(ids, pick(notes, order), context.target.vocab_size)
-            proposal = dataclasses.replace(proposal, log_probs=log_probs)
-        return dataclasses.replace(proposal, is_chain=not self.branches)
+        root = self.heads.fresh_memory(len(anchor), 1), self._root_paths(context)[:, :1]
+        first, (memory, _) = children(0, anchor[:, None], root)
+        carry = jnp.repeat(memory, self.beam, 1), self._root_paths(context)
+        proposal, notes, _ = grow(self, first, expand, None, carry, self.beam)
+        return with_log_probs(proposal, notes, context.target.vocab_size)
 
-    def _children(  # type: ignore[override]
+    def _follow(
         self,
         slot: _Slots,
         previous: Int[Array, "B W"],
         memory: Array,
+        paths: Int[Array, "B W D"],
         context: Context,
-        paths: Array | None,
     ) -> tuple[Children, Array]:
-        """The children of a beam's nodes, given the entries of `_Slots` for their depth."""
-        sampling = context.sampling
-        hidden = jnp.repeat(slot.hidden[:, None], self.beam, 1)
+        """The children of `W` nodes, given the entries of `_Slots` for their depth."""
+        sampling, width = context.sampling, previous.shape[1]
+        hidden = jnp.repeat(slot.hidden[:, None], width, 1)
         features, memory, confidence = self.heads.follow(hidden, previous, memory)
-        logits = jnp.repeat(slot.logits[:, None], self.beam, 1)
+        logits = jnp.repeat(slot.logits[:, None], width, 1)
         if slot.successors is not None:
             logits += ops.ordered_sum(features[:, :, None] * slot.successors[:, None])
-        if paths is not None:
-            size = context.target.vocab_size
-            logits = context.processors.apply_to_nodes(logits, paths, size, slot.tokens)
-        flat = lax.collapse(logits, 0, 2)
-        scores = sampling.either(lambda same: same, sampling.filtered, flat)
-        scores = scores.reshape(logits.shape)
-        perturbed = scores + slot.gumbel
-        order = lax.top_k(perturbed, self.branching)[1]
-
-        # Under rejection sampling, a draw's place in the tree must not depend on the draw, so its
-        # estimate goes by its rank.
-        estimates = acceptance_probs(perturbed if context.noise.shared else scores, sampling)
-        probs = lax.top_k(estimates, self.branching)[0]
+        found = best_children(
+            adjusted(logits, paths, context, sampling, slot.tokens),
+            slot.tokens[:, None],
+            sampling,
+            self.branching,
+            lambda: slot.gumbel[:, :width],
+            is_drawn=not context.noise.shared,
+        )
+        probs = found.probs
         if confidence is not None:
             probs = self._with_confidence(probs, jax.nn.sigmoid(confidence)[..., None])
-        log_probs = None if context.noise.shared else drawn_log_probs(scores, order, sampling)
-        return Children(pick(slot.tokens, order), probs, log_probs), memory
+        probs = jnp.where(slot.is_live[:, None, None], probs, 0)
+        return dataclasses.replace(found, probs=probs), memory
 
     def _with_confidence(
         self, probs: Float[Array, "B W K"], confidence: Float[Array, "B W 1"]

@@ -2,27 +2,22 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from specdec.contracts import Context, Proposal, Shape
-from specdec.drafters.lengths import Progress
-from specdec.drafters.common.acceptance import acceptance_probs
+from specdec.drafters.common.children import SHORTLIST, children_of
 from specdec.drafters.common.draft_cache import DraftCache
 from specdec.drafters.common.model_based import DraftState, ModelBased
 from specdec.drafters.common.tree_growth import (
-    SHORTLIST,
     Children,
     Frontier,
     TreeDrafter,
-    drawn_log_probs,
     grow,
-    over_vocabulary,
-    shortlist,
+    with_log_probs,
 )
 from specdec.drafters.common.vocabulary import fitted
+from specdec.drafters.lengths import Progress
 from specdec.errors import set_integer, set_number
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
@@ -78,7 +73,14 @@ class DraftTree(ModelBased, TreeDrafter):
         )
         root_depth = context.history.length - 1 - draft_cache.committed
         paths = jnp.full((limit.shape[0], self.beam, self.depth), -1)
-        first = self._children(root.logits, paths[:, :1], jnp.int32(0), context)
+
+        def children(logits: Array, paths: Array, depth: Array | int) -> Children:
+            position, sampling = context.history.length + depth, self._sampling(context)
+            return children_of(
+                logits, paths, position, context, sampling, self.branching, draws=True
+            )
+
+        first = children(root.logits, paths[:, :1], 0)
         first = dataclasses.replace(first, probs=first.probs * active[:, None, None])
 
         def expand(carry: _Carry, frontier: Frontier) -> tuple[Children, _Carry]:
@@ -92,8 +94,7 @@ class DraftTree(ModelBased, TreeDrafter):
             scores, draft_cache = draft_cache.extend(
                 model, frontier.tokens, parents, depths, frontier.count
             )
-            children = self._children(scores.logits, paths, frontier.depth, context)
-            return children, (draft_cache, slots, paths)
+            return children(scores.logits, paths, frontier.depth), (draft_cache, slots, paths)
 
         def go_on(frontier: Frontier) -> Array:
             # Only the best node counts. A sum would let a node's own descendants decide its place
@@ -108,41 +109,5 @@ class DraftTree(ModelBased, TreeDrafter):
         carry = draft_cache, jnp.broadcast_to(draft_cache.used[:, None] - 1, paths.shape[:2]), paths
         proposal, notes, carry = grow(self, first, expand, go_on, carry, self.beam, self.floor)
         draft_cache, _, _ = carry
-        if notes is not None:
-            ids, log_probs = notes
-            log_probs = over_vocabulary(ids, log_probs, model.vocab_size)
-            proposal = dataclasses.replace(proposal, log_probs=log_probs)
+        proposal = with_log_probs(proposal, notes, model.vocab_size)
         return proposal, DraftState(draft_cache, self.rule.proposed(state.rule, proposal))
-
-    def _children(
-        self,
-        logits: Float[Array, "B W V"],
-        paths: Int[Array, "B W D"],
-        depth: Array,
-        context: Context,
-    ) -> Children:
-        sampling, history, noise = self._sampling(context), context.history, context.noise
-        batch, beam, _ = logits.shape
-        logits = context.processors.apply_to_nodes(jnp.float32(logits), paths, logits.shape[2])
-        logits = jax.vmap(sampling.penalized, (1, None, 1), 1)(logits, history, paths)
-        scores, ids = shortlist(logits, sampling, noise, history.length + depth)
-
-        def shaped(children: Children) -> Children:
-            return jax.tree.map(lambda x: x.reshape(batch, beam, *x.shape[1:]), children)
-
-        if noise.shared:
-            order = lax.top_k(scores, self.branching)[1]
-            probs = pick(acceptance_probs(scores, sampling), order)
-            return shaped(Children(pick(ids, order), probs))
-
-        # The top scores under fresh Gumbel noise are draws without replacement.
-        def sampled() -> Array:
-            gumbel = noise.gumbel(history.length + depth, ids.size // batch)
-            return scores + gumbel.reshape(ids.shape)
-
-        order = lax.top_k(sampling.either(lambda: scores, sampled), self.branching)[1]
-        # A draw's place in the tree must not depend on the draw, so its estimate goes by its rank.
-        probs = acceptance_probs(scores, sampling)[:, : self.branching]
-        log_probs = drawn_log_probs(scores, order, sampling)
-        notes = jnp.broadcast_to(ids[:, None], log_probs.shape), log_probs
-        return shaped(Children(pick(ids, order), probs, notes))

@@ -1,11 +1,11 @@
 """A draft tree from Medusa heads."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from specdec.contracts import Context, Proposal, Review
 from specdec.contracts.trees import with_root
+from specdec.drafters.common.children import shortlist
 from specdec.drafters.common.head_based import HeadBased
 from specdec.drafters.common.tree_growth import Children, Frontier, grow
 from specdec.ops.rows import pick
@@ -41,24 +41,25 @@ class Medusa(HeadBased):
     def propose(self, state: _Hidden, context: Context) -> tuple[Proposal, _Hidden]:
         logits = self.heads.logits(context.target, state[:, None])[:, 0]
 
-        def level(depth: Array, width: int, paths: Array | None = None) -> Children:
+        def level(depth: Array | int, paths: Array) -> Children:
             # The state predicted the root, so head `d` drafts position `length + d`, for any
-            # parent.
-            head, position = logits[:, depth, None], context.history.length + depth
-            if paths is not None:
-                return self._children(jnp.repeat(head, width, 1), position, context, paths)
-            children = self._children(head, position, context)
-            return jax.tree.map(lambda values: jnp.repeat(values, width, 1), children)
+            # parent. So one shortlist serves them all, unless a processor may forbid all of it.
+            head, ids = logits[:, depth, None], None
+            if not context.processors:
+                head, listed = shortlist(head)
+                ids = listed[:, 0]
+            head = jnp.repeat(head, paths.shape[1], 1)
+            return self._children(head, context.history.length + depth, context, paths, ids)
 
-        def expand(paths: Array | None, frontier: Frontier) -> tuple[Children, Array | None]:
+        def expand(paths: Array, frontier: Frontier) -> tuple[Children, Array]:
             paths = frontier.paths(paths)
-            return level(frontier.depth, self.beam, paths), paths
+            return level(frontier.depth, paths), paths
 
         def go_on(frontier: Frontier) -> Array:
             return frontier.depth < context.room - 1
 
-        first, paths = level(jnp.int32(0), 1), self._root_paths(context)
-        return grow(self, first, expand, go_on, paths, self.beam)[0], state
+        paths = self._root_paths(context)
+        return grow(self, level(0, paths[:, :1]), expand, go_on, paths, self.beam)[0], state
 
     def observe(self, state: _Hidden, context: Context, review: Review) -> _Hidden:
         # The last accepted node, or else the root, is the one that predicted the bonus token.

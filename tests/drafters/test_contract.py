@@ -1,9 +1,11 @@
 """One table of drafters, one set of checks."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
-from specdec import Drafter, Proposal, SpecdecError, drafters, early_exit, pytree
+from specdec import Drafter, Proposal, Sampling, SpecdecError, drafters, early_exit, pytree, rounds
 from specdec.drafters import lengths
 from specdec.models import random_transformer
 from specdec.testing import TableModel, check_drafter
@@ -137,3 +139,20 @@ def test_a_proposal_of_the_wrong_size_is_named():
 def test_impossible_settings_are_refused(make, target):
     with pytest.raises(SpecdecError):
         make(target)
+
+
+@pytest.mark.parametrize("name", [case(name) for name in ("medusa", "eagle", "eagle3", "block")])
+def test_a_head_drafts_under_the_repetition_penalty(name, target, draft):
+    drafter = dataclasses.replace(DRAFTERS[name](target, draft), branching=1, beam=1, nodes=3)
+
+    def repeats(penalty):
+        """How many draft tokens occur in the text or earlier in their chain."""
+        options = dict(drafter=drafter, sampling=Sampling(repetition_penalty=penalty), eager=False)
+        found = 0
+        for prompt in np.random.default_rng(0).integers(0, 32, (8, 8)).tolist():
+            guesses = next(rounds(target, prompt, **options)).guesses
+            assert len(guesses) == 3
+            found += sum(token in prompt + guesses[:i] for i, token in enumerate(guesses))
+        return found
+
+    assert repeats(1e6) == 0 < repeats(1.0)

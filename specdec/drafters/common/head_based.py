@@ -3,15 +3,13 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Context, Model
-from specdec.drafters.common.acceptance import acceptance_probs
-from specdec.drafters.common.tree_growth import SHORTLIST, Children, TreeDrafter, shortlist
+from specdec.drafters.common.children import SHORTLIST, children_of
+from specdec.drafters.common.tree_growth import Children, TreeDrafter
 from specdec.errors import SpecdecError, set_integer
 from specdec.models.heads import DraftHead
-from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 
@@ -54,10 +52,9 @@ class HeadBased(TreeDrafter):
     def check(self, target: Model) -> None:
         self.heads.check(target)
 
-    def _root_paths(self, context: Context) -> Int[Array, "B W D"] | None:
-        """Empty paths for a whole beam. Only logits processors need paths."""
-        shape = len(context.room), self.beam, self.depth
-        return jnp.full(shape, -1, jnp.int32) if context.processors else None
+    def _root_paths(self, context: Context) -> Int[Array, "B W D"]:
+        """Empty paths for a whole beam."""
+        return jnp.full((len(context.room), self.beam, self.depth), -1, jnp.int32)
 
     def _children(
         self,
@@ -65,18 +62,15 @@ class HeadBased(TreeDrafter):
         position: Int[Array, " B"],
         context: Context,
         paths: Int[Array, "B W D"] | None = None,
+        token_ids: Int[Array, "B V"] | None = None,
     ) -> Children:
-        """The best draft tokens for `position`, chosen with the target's noise if it is shared.
-
-        `paths` has the draft tokens above each node. By default there are none.
-        """
-        token_ids, size = getattr(self.heads, "token_ids", None), context.target.vocab_size
-        if context.processors:
-            paths = jnp.zeros((*logits.shape[:2], 0), jnp.int32) if paths is None else paths
-            ids = None if token_ids is None else token_ids[None]
-            logits = context.processors.apply_to_nodes(logits, paths, size, ids)
-        scores, ids = shortlist(logits, context.sampling, context.noise, position, token_ids, size)
-        probs, order = lax.top_k(acceptance_probs(scores, context.sampling), self.branching)
+        """`children_of`, for logits over the head's vocabulary. Without `paths`, for the root."""
+        if paths is None:
+            paths = jnp.full((*logits.shape[:2], self.depth), -1, jnp.int32)
+        if (own := getattr(self.heads, "token_ids", None)) is not None:
+            token_ids = own[None]
+        found = children_of(
+            logits, paths, position, context, context.sampling, self.branching, token_ids=token_ids
+        )
         # A row with room for only one token gets that as its bonus token, so it drafts nothing.
-        probs = jnp.where(context.room[:, None, None] > 1, probs.reshape(*logits.shape[:2], -1), 0)
-        return Children(pick(ids, order).reshape(probs.shape), probs)
+        return Children(found.tokens, jnp.where(context.room[:, None, None] > 1, found.probs, 0))

@@ -1,5 +1,6 @@
 """Growing a draft tree by path probability, level by level, and keeping its best nodes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,19 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specdec.contracts import MOST_SLOTS, ROOT, Drafter, Noise, Proposal, Sampling
-from specdec.contracts.sampling import by_row
+from specdec.contracts import MOST_SLOTS, ROOT, Drafter, Proposal
 from specdec.errors import set_integer
 from specdec.ops.platforms import bounded_while
-from specdec.ops.reductions import log_normalizer, top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Carry = TypeVar("_Carry")
-_Paths = TypeVar("_Paths", bound=Array | None)
-
-SHORTLIST = 64
-"""Filters and noise act on this many of a node's likeliest tokens, not on the vocabulary."""
 
 
 class TreeDrafter(Drafter):
@@ -50,7 +45,7 @@ class Children:
     probs: Float[Array, "B W K"]
     """Acceptance probabilities given the parent, not rising along `K`. 0 marks an empty place."""
     notes: Any = None
-    """Arrays of shape `[B, W, K, ...]` that stay with the nodes."""
+    """For children that were drawn, the `[B, W, K, S]` ids of a shortlist and their `log q`."""
 
 
 @pytree
@@ -71,59 +66,18 @@ class Frontier:
     depth: Int[Array, ""]
     """The depth of these nodes in all rows, which is 1 for the root's children."""
 
-    def paths(self, before: _Paths) -> _Paths:
-        """`[B, W, D]` tokens down to each node and then -1, given the previous frontier's."""
-        if before is None:
-            return before
-        above: Any = pick(before, self.origins)
-        return above.at[:, :, self.depth - 1].set(self.tokens)
+    def paths(self, before: Any) -> Int[Array, "B W D"]:
+        """The tokens down to each node and then -1, given the previous frontier's."""
+        return pick(before, self.origins).at[:, :, self.depth - 1].set(self.tokens)
 
 
-def shortlist(
-    logits: Float[Array, "B W V"],
-    sampling: Sampling,
-    noise: Noise,
-    position: Int[Array, " B"],
-    token_ids: Int[Array, " V"] | None = None,
-    vocab_size: int | None = None,
-) -> tuple[Float[Array, "B*W K"], Int[Array, "B*W K"]]:
-    """The scores and ids of each node's likeliest tokens, in the order of their logits.
-
-    When sampling, the scores are filtered, and include the target's noise if it is shared. Logits
-    over a small vocabulary come with their `token_ids` among the target's `vocab_size`.
-    """
-    batch, _, size = logits.shape
-    top, ids = top_k(logits.reshape(-1, size), min(SHORTLIST, size))
-    ids = ids if token_ids is None else token_ids[ids]
-
-    def sampled() -> Array:
-        if not noise.shared:
-            return sampling.filtered(top)
-        gumbel = pick(noise.gumbel(position, vocab_size or size), ids.reshape(batch, -1))
-        return sampling.filtered(top) + gumbel.reshape(ids.shape)
-
-    return sampling.either(lambda: top, sampled), ids
-
-
-def drawn_log_probs(
-    scores: Float[Array, "*B K"], order: Int[Array, "*B k"], sampling: Sampling
-) -> Float[Array, "*B k K"]:
-    """Each child's `q` over the shortlist, if the children were drawn in `order` by `scores`."""
-    drawn = order[..., None] == jnp.arange(scores.shape[-1])
-    # Child `k` was drawn without children 0 to `k - 1`, so that is its `q`.
-    left = jnp.where(
-        by_row(sampling.greedy_rows, drawn), drawn, jnp.cumsum(drawn, order.ndim - 1) - drawn == 0
-    )
-    remaining = jnp.where(left, scores[..., None, :], -jnp.inf)
-    return remaining - log_normalizer(remaining)[..., None]
-
-
-def over_vocabulary(
-    ids: Int[Array, "B N K"], log_probs: Float[Array, "B N K"], vocab_size: int
-) -> Float[Array, "B N V"]:
-    """Spreads each node's `q` from its shortlist, since verification needs it by id."""
+def with_log_probs(proposal: Proposal, notes: Any, vocab_size: int) -> Proposal:
+    """Spreads the `q` that drawn nodes have noted, since verification needs it by id."""
+    if notes is None:
+        return proposal
     blank = jnp.full(vocab_size, -jnp.inf)
-    return jax.vmap(jax.vmap(lambda at, values: blank.at[at].set(values)))(ids, log_probs)
+    log_probs = jax.vmap(jax.vmap(lambda ids, values: blank.at[ids].set(values)))(*notes)
+    return dataclasses.replace(proposal, log_probs=log_probs)
 
 
 def best_nodes(
@@ -145,7 +99,7 @@ def grow(
     drafter: Drafter,
     first: Children,
     expand: Callable[[_Carry, Frontier], tuple[Children, _Carry]],
-    go_on: Callable[[Frontier], Bool[Array, " B"]],
+    go_on: Callable[[Frontier], Bool[Array, " B"]] | None,
     carry: _Carry,
     beam: int,
     floor: float = 0.0,
@@ -156,7 +110,8 @@ def grow(
         drafter: Gives the size and the depth of the tree.
         first: The root's children, with `W` of 1.
         expand: Gives the children of a frontier, usually by one forward pass, and the new carry.
-        go_on: Says which rows want a frontier expanded.
+        go_on: Says which rows want a frontier expanded. With None, every level is expanded and
+            nothing is pruned on the way, which suits an `expand` that costs less than pruning.
         carry: Any state that `expand` needs.
         beam: How many of each level's likeliest nodes are expanded.
         floor: Nodes whose path has no more than this acceptance probability are not expanded.
@@ -181,14 +136,17 @@ def grow(
     def choose(pool: tuple, level: Array, alive: Array) -> tuple[Frontier, Array]:
         tokens, _, probs, steps, _ = pool
         best, index = lax.top_k(lax.dynamic_slice_in_dim(probs, level * width, width, 1), beam)
-        # A node that is not among the best `slots` cannot have a child that is.
-        cutoff = lax.top_k(probs, slots)[0].min(1, keepdims=True)
-        best = jnp.where(best > jnp.maximum(cutoff, floor), best, 0)
+        if go_on is not None:
+            # A node that is not among the best `slots` cannot have a child that is.
+            cutoff = lax.top_k(probs, slots)[0].min(1, keepdims=True)
+            best = jnp.where(best > jnp.maximum(cutoff, floor), best, 0)
         nodes, count = level * width + index, (best > 0).sum(1, dtype=jnp.int32)
         ahead = (probs >= best[:, :1]).sum(1, dtype=jnp.int32)
         # By the pool's layout, `index // branching` is the parent's place in its frontier.
         parts = pick(tokens, nodes), best, pick(steps, nodes), index // branching, ahead
-        wanted = alive & (level + 1 < depth) & go_on(Frontier(*parts, count, level + 1))
+        wanted = alive & (level + 1 < depth)
+        if go_on is not None:
+            wanted &= go_on(Frontier(*parts, count, level + 1))
         return Frontier(*parts, count * wanted, level + 1), nodes
 
     def deepen(loop: tuple) -> tuple:
@@ -210,8 +168,11 @@ def grow(
     roots = jnp.full_like(first.tokens, ROOT)
     pool = jax.tree.map(widened, (first.tokens, roots, first.probs, first.probs, first.notes))
     loop = pool, *choose(pool, jnp.int32(0), jnp.ones(batch, bool)), carry
-    pool, _, _, carry = bounded_while(depth - 1, lambda loop: loop[1].count.any(), deepen, loop)
-    tokens, parents, probs, _, notes = pool
+    if go_on is None:
+        loop = lax.fori_loop(0, depth - 1, lambda _, loop: deepen(loop), loop)
+    else:
+        loop = bounded_while(depth - 1, lambda loop: loop[1].count.any(), deepen, loop)
+    (tokens, parents, probs, _, notes), _, _, carry = loop
     proposal, order = best_nodes(tokens, parents, probs, slots)
     if not drafter.branches:
         proposal = Proposal.chain(proposal.tokens, proposal.count, chances=proposal.chances)
