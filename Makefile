@@ -5,20 +5,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo test test-slow test-core test-install test-manual test-notebooks test-colab test-devices check-device compile-for-gpu compile-for-tpu docs lint format clean
+.PHONY: demo install test test-slow test-optimized test-core test-install test-manual test-notebooks test-colab test-devices check-device compile-for-gpu compile-for-tpu docs lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
 
-# Compiling takes most of the time, so it skips the optimisation of machine code. test-core keeps it.
-test: $(VENV)/.installed-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 --dist loadfile \
-		-m "not slow" --ignore=tests/manual $(FLAGS)
+# All that the checks below need, in one build. Otherwise each installs its own extra.
+install: $(VENV)/.installed-all
 
-# What does not fit into the 10 minutes of `make test`, such as every drafter on an XLA transformer.
+# tests/compiler.py has XLA skip the optimization of machine code, except in test-optimized.
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" --ignore=tests/manual $(FLAGS)
+
+# What does not fit into the 8 minutes of `make test`, such as every drafter on an XLA transformer.
 test-slow: $(VENV)/.installed-test
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 \
-		-m slow --ignore=tests/manual $(FLAGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow --ignore=tests/manual $(FLAGS)
+
+# The tests that turn on XLA's rounding or on its copies, compiled as for users.
+test-optimized: $(VENV)/.installed-test-core
+	SPECDEC_TEST_OPTIMIZED=1 $(BIN)/python -m pytest -n 2 -m optimized tests/decoding tests/drafters $(FLAGS)
 
 # The tests that need neither PyTorch nor a download.
 test-core: $(VENV)/.installed-test-core
@@ -48,12 +53,11 @@ test-install: $(VENV)/.installed-test
 
 # The code in the docs, and the experiments' quick modes.
 test-manual: $(VENV)/.installed-test
-	JAX_NUM_CPU_DEVICES=8 XLA_FLAGS=--xla_backend_optimization_level=0 \
-		$(BIN)/python -m pytest -n 2 tests/manual $(FLAGS)
+	JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m pytest -n 2 tests/manual $(FLAGS)
 
 # Every notebook at its quick settings, in a real kernel, and their install cell.
 test-notebooks: $(VENV)/.installed-test-notebooks
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/python -m pytest -n 2 tests/notebooks.py $(FLAGS)
+	$(BIN)/python -m pytest -n 2 tests/notebooks.py $(FLAGS)
 
 # The notebooks' install cell among Colab's versions. It needs python3.13 on the path.
 test-colab: $(VENV)/.installed-test-core
@@ -94,6 +98,10 @@ $(VENV)/.installed-libtpu: $(VENV)/.installed
 	$(BIN)/python -m pip install --no-deps --upgrade --target $(VENV)-tpu "$$($(BIN)/python -c \
 		'from importlib.metadata import requires; print(next(r.split(";")[0] for r in requires("jax") if r.startswith("libtpu")))')"
 	@touch $@
+
+$(VENV)/.installed-all: $(SOURCES) | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[test,test-notebooks,lint,docs]"
+	@touch $@ $(VENV)/.installed $(addprefix $(VENV)/.installed-,test test-core test-notebooks lint docs)
 
 $(VENV)/.installed-%: $(SOURCES) | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[$*]"

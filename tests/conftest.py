@@ -1,11 +1,14 @@
 """Settings for the whole suite, and the tiny models that most tests share."""
 
+import gc
 import os
+
+from tests.compiler import compiler_flags
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["SPECDEC_KEEP"] = "none"  # Commands that tests start must not fill the user's cache.
-# The workers already use every core, and compiling in one piece is less work in all.
-os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {os.getenv('XLA_FLAGS', '')}"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The workers already use every core.
+os.environ["XLA_FLAGS"] = f"{compiler_flags()} {os.getenv('XLA_FLAGS', '')}"
 
 import jax
 import pytest
@@ -14,10 +17,12 @@ from specdec.models import TransformerConfig, random_transformer
 
 
 def pytest_configure(config):
+    # Tracing makes many objects, and each full collection visits all of JAX and PyTorch.
+    gc.set_threshold(20_000, 20, 20)
     # Compilation takes most of the suite's time. Workers share it, and so do later runs.
     if hasattr(config, "cache"):
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("xla")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @pytest.fixture(scope="session")

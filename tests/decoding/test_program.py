@@ -15,6 +15,8 @@ from specdec.runtime import scheduling
 from tests.drafters.table import DRAFTERS
 from tests.scripts import run
 
+pytestmark = pytest.mark.optimized
+
 CONFIG = TransformerConfig(vocab_size=32, max_context=64)
 
 

@@ -11,6 +11,8 @@ from specdec.contracts import History, Noise
 from specdec.ops.reductions import first_argmax, log_normalizer, top_k
 from specdec.testing import TableModel
 
+pytestmark = pytest.mark.optimized
+
 
 @jax.jit
 def probabilities(sampling, logits, seen):

@@ -5,10 +5,5 @@
 
 import os
 
-if os.environ.get("JAX_NUM_CPU_DEVICES") == "8":
-    # The models are tiny, and compiling takes far longer than running.
-    os.environ["XLA_FLAGS"] = (
-        f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
-    )
-else:
+if os.environ.get("JAX_NUM_CPU_DEVICES") != "8":
     collect_ignore_glob = ["test_*.py"]

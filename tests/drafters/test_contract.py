@@ -13,10 +13,12 @@ from tests.drafters.table import DRAFTERS, NEED_A_TRANSFORMER
 from tests.scripts import assert_same, random_prompts, random_sampling, run
 
 SLOW = {"fallback", *NEED_A_TRANSFORMER}
+OPTIMIZED = {"draft", "tree", "merge", "block"}
 
 
-def case(name, *values, slow=False):
-    return pytest.param(name, *values, marks=pytest.mark.slow if slow or name in SLOW else ())
+def case(name, *values, slow=False, optimized=False):
+    marks = [pytest.mark.slow] * (slow or name in SLOW) + [pytest.mark.optimized] * optimized
+    return pytest.param(name, *values, marks=marks)
 
 
 def test_the_table_has_every_drafter(target, draft):
@@ -39,7 +41,7 @@ def test_the_contract_check_passes(name):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        case(name, backend, slow=backend == "xla")
+        case(name, backend, slow=backend == "xla", optimized=name in OPTIMIZED)
         for backend in ("native", "xla")
         for name in DRAFTERS
     ],
