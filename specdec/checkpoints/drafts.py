@@ -58,6 +58,8 @@ def load_draft(
     else:
         if taps is not None:
             raise SpecdecError(f"{name_or_folder} is not a published head. Leave `taps` out.")
+        if isinstance(draft, Heads) and not strict:
+            return dataclasses.replace(draft, trained_for=Signature(draft.trained_for.name))
         return draft
 
     def describe(folder: Path) -> HeadBlueprint:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from specdec.checkpoints.loading import load
 from specdec.contracts import Drafter, Model
 from specdec.early_exit import Calm, Confirm, Converged, EarlyExit, Policy, Ponder, SelfDraft, View
 from specdec.early_exit.calibration import calibrate
@@ -56,9 +55,9 @@ def self_drafter(parts: Parts) -> Drafter:
     if "exit_policy" in options:
         model = _exiting(parts, model, _policy(parts))
     elif "exit_layers" in options:
-        model = View.first(model, options["exit_layers"][0], _heads(parts))
+        model = View.first(model, options["exit_layers"][0], parts.file("heads"))
     elif "skip" in options:
-        model = View(model, options["skip"], _heads(parts))
+        model = View(model, options["skip"], parts.file("heads"))
     rule = dataclasses.replace(parts, drafts=[model]).length_rule()
     return SelfDraft(model, **rule | parts.given(length="length"))
 
@@ -73,13 +72,9 @@ def _policy(parts: Parts) -> Policy:
     return Calm(**threshold, **settings, horizon=max(parts.generating["max_new_tokens"], 1))
 
 
-def _heads(parts: Parts) -> Any:
-    return load(parts.options["heads"]) if "heads" in parts.options else None
-
-
 def _exiting(parts: Parts, model: Any, policy: Policy, **defaults: Any) -> EarlyExit:
     settings = defaults | parts.given(layers="exit_layers", queue="exit_queue")
-    return EarlyExit(model, policy, heads=_heads(parts), **settings)
+    return EarlyExit(model, policy, heads=parts.file("heads"), **settings)
 
 
 def _calibrated(model: EarlyExit, parts: Parts) -> EarlyExit:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from specdec.checkpoints.loading import load
+from specdec.checkpoints.drafts import load_draft
 from specdec.contracts import Model
 from specdec.drafters import CorpusIndex, Costs, lengths
 
@@ -33,7 +33,11 @@ class Parts:
         """What the flags load, by the names of the parameters that receive it."""
         found = {"target": self.target, "batch_size": self.batch_size} | self.length_rule()
         found |= dict.fromkeys(("model", "draft"), self.drafts[0]) if self.drafts else {}
-        return found | {key: FILES[key](path) for key, path in self.options.items() if key in FILES}
+        return found | {key: self.file(key) for key in FILES if key in self.options}
+
+    def file(self, option: str) -> Any:
+        """What one of `FILES` names, or None if it is not set."""
+        return FILES[option](self.options[option], self.target) if option in self.options else None
 
     def length_rule(self) -> dict[str, Any]:
         """The `rule` argument, and more room by default for a rule that can stop early."""
@@ -42,7 +46,10 @@ class Parts:
         return {"rule": RULES[name](self)} | ({} if name == "fixed" else {"length": 12})
 
 
-FILES: dict[str, Callable[[str], Any]] = {"heads": load, "index": CorpusIndex.load}
+FILES: dict[str, Callable[[str, Model], Any]] = {
+    "heads": load_draft,
+    "index": lambda path, _: CorpusIndex.load(path),
+}
 
 RULES: dict[str, Callable[[Parts], lengths.Fixed]] = {
     "fixed": lambda parts: lengths.Fixed(),

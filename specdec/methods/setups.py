@@ -70,7 +70,7 @@ class Setup:
     confidence: float | None = _of_method("Where rule=confidence stops.")
     lookup: bool = _of_method("Lookup drafts for the last draft.", False)
     translate: bool = _of_method("The drafts have another tokenizer.", False)
-    heads: str | None = _of_method("A folder that `specdec train` wrote.")
+    heads: str | None = _of_method("A folder that `specdec train` wrote, or a published head.")
     index: str | None = _of_method("A file that `specdec index` wrote.")
 
     exit_layers: tuple[int, ...] = _of_method("After how many layers a token may exit.", ())

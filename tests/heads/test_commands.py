@@ -130,3 +130,9 @@ def test_a_built_in_head_is_used_unasked_and_by_the_targets_name(tmp_path):
     edit_tensors(tmp_path, lambda found: {k: x for k, x in found.items() if k != "mtp.norm.weight"})
     with pytest.warns(UserWarning, match="without the target's built-in head.*lacks"):
         assert "Recycling" in describe(drafters.auto(target, costs=COSTS))
+
+
+def test_the_heads_flag_takes_a_published_head():
+    setup = Setup(str(tiny.FILES / "target"), method="eagle", heads=str(tiny.FILES / "trained"))
+    drafter = setup.options(tiny.target(), [])["drafter"]
+    assert isinstance(drafter, drafters.Eagle) and drafter.heads.kind == "eagle3"

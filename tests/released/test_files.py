@@ -19,6 +19,7 @@ from specdec import SpecdecError, drafters, ops, training
 from specdec.cli.main import main
 from specdec.methods.config_files import read_config
 from specdec.methods.setups import Setup
+from specdec.models import TransformerConfig, random_transformer
 from specdec.storage import offload
 from specdec.training.examples import digest
 from tests.released import calls
@@ -40,6 +41,21 @@ def test_heads_load_with_their_weights_and_know_their_target(model, kind):
     heads.check(model)
     with pytest.raises(SpecdecError, match="trained for base"):
         heads.check(calls.load("tuned"))
+
+
+@pytest.mark.parametrize("kind", ["medusa", "eagle"])
+def test_stored_heads_load_as_published_ones_do(model, kind):
+    drafter = drafters.load(kind, model, nodes=3)
+    assert (drafter.heads.kind, drafter.slots) == (kind, 3)
+    for flags in ({"method": kind, "heads": kind}, {"method": "tree", "draft": kind}):
+        setup = Setup("base", **flags)
+        assert type(setup.options(model, setup.load_drafts())["drafter"]) is type(drafter)
+    tuned = calls.load("tuned")
+    with pytest.raises(SpecdecError, match="strict=False"):
+        drafters.load(kind, tuned)
+    assert drafters.load(kind, tuned, strict=False).heads.kind == kind
+    with pytest.raises(SpecdecError, match=r"trained for base.*other sizes"):
+        drafters.load(kind, random_transformer(TransformerConfig(vocab_size=32)), strict=False)
 
 
 def test_an_unfinished_run_resumes_to_the_released_weights(model):

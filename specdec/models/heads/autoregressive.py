@@ -6,28 +6,21 @@ from typing import ClassVar
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Model, Nodes
+from specdec.models.heads.base import Heads
 from specdec.models.heads.draft_head import DraftHead
 from specdec.models.layers import Hidden
 from specdec.models.transformer import Transformer
 from specdec.pytrees import pytree, static
 
 
-@pytree
-class AutoregressiveHead(DraftHead):
+class Autoregressive(Heads):
     """Reads a token together with a *feature* of the token before it, and predicts the next token.
 
     Along the text, features come from the target's taps. Along a draft, they are the head's own.
-
-    Attributes:
-        norm_output: Whether its own features have passed the final norm.
-        logit_scale: Multiplies the logits.
     """
 
     skipped: ClassVar[int] = 1
     """The leading tokens that get no entry in its KV cache. No state precedes the first."""
-
-    norm_output: bool = static(default=False, kw_only=True)
-    logit_scale: float = static(default=1.0, kw_only=True)
 
     @abc.abstractmethod
     def target_features(self, taps: tuple[Hidden, ...], count: Int[Array, " B"] | None) -> Hidden:
@@ -37,16 +30,41 @@ class AutoregressiveHead(DraftHead):
     def fuse(self, target: Model, before: Hidden, nodes: Nodes) -> Hidden:
         """The first layer's input, from the tokens and the features before them."""
 
+    @abc.abstractmethod
+    def decoder(self, target: Model) -> Transformer:
+        """Its layers, as a model with a KV cache of its own."""
+
+    def own_features(self, hidden: Hidden) -> Hidden:
+        """The features, from the last layer's output."""
+        return hidden
+
+    @abc.abstractmethod
+    def logits(
+        self, target: Model, features: Hidden, count: Int[Array, " B"] | None = None
+    ) -> Float[Array, "B T V"]:
+        """The logits of the next token, from the head's own features."""
+
+
+@pytree
+class AutoregressiveHead(DraftHead, Autoregressive):
+    """One with a config and a final norm of its own.
+
+    Attributes:
+        norm_output: Whether its own features have passed the final norm.
+        logit_scale: Multiplies the logits.
+    """
+
+    norm_output: bool = static(default=False, kw_only=True)
+    logit_scale: float = static(default=1.0, kw_only=True)
+
     def decoder(self, target: Model) -> Transformer:
         return self.stack
 
     def own_features(self, hidden: Hidden) -> Hidden:
-        """The features, from the last layer's output."""
         return self.normalize("final_norm", hidden) if self.norm_output else hidden
 
     def logits(
         self, target: Model, features: Hidden, count: Int[Array, " B"] | None = None
     ) -> Float[Array, "B T V"]:
-        """The logits of the next token, from the head's own features."""
         normed = features if self.norm_output else self.normalize("final_norm", features)
         return self.project(target, normed, count) * self.logit_scale

@@ -102,14 +102,25 @@ class Heads(abc.ABC):
         return tree_bytes(self.params)
 
     def check(self, target: Model) -> None:
-        """Refuses a target that these heads were not trained for. Its context may differ."""
+        """Refuses a target of another shape, or of other weights if the heads have a signature."""
         refuse_encoder(target, "Drafting with a head")
-        is_alike = isinstance(target, Transformer) and _sizes(target.config) == _sizes(self.config)
-        if is_alike and self.trained_for.accepts(target):
-            return
-        raise SpecdecError(
+        self._check_shape(target)
+        is_signed = self.trained_for.sample and isinstance(target, Transformer)
+        if is_signed and not self.trained_for.accepts(target):
+            raise SpecdecError(
+                f"{self._mismatch(target, 'other weights')} For a fine-tune of that model, pass "
+                "strict=False to specdec.drafters.load."
+            )
+
+    def _check_shape(self, target: Model) -> None:
+        """The target's context may differ."""
+        if not isinstance(target, Transformer) or _sizes(target.config) != _sizes(self.config):
+            raise SpecdecError(self._mismatch(target, "other sizes"))
+
+    def _mismatch(self, target: Model, difference: str) -> str:
+        return (
             f"These {self.kind} heads were trained for {self.trained_for.name}, and "
-            f"{target.info.name} has other weights. Use that model, or train heads for this one."
+            f"{target.info.name} has {difference}. Use that model, or heads for this one."
         )
 
 

@@ -1,4 +1,4 @@
-"""What the published kinds of head share: their own layers, taps, vocabulary and output matrix."""
+"""Heads with a config of their own: its layers, taps, vocabulary and output matrix."""
 
 import dataclasses
 from typing import Any
@@ -12,7 +12,6 @@ from specdec.contracts import Model, Nodes
 from specdec.errors import SpecdecError
 from specdec.models.axes import Axis
 from specdec.models.config import declare_parameters
-from specdec.models.encoder import refuse_encoder
 from specdec.models.heads.base import Heads
 from specdec.models.layers import Hidden, Weights
 from specdec.models.parameters import Parameter, module
@@ -98,9 +97,7 @@ class DraftHead(Heads):
             return target.logits(normed, count, raw=True)
         return whole(self.weights(count).dense("head", normed, out_dtype=jnp.float32))
 
-    def check(self, target: Model) -> None:
-        """Refuses a target of another shape, or of other weights if the head has a signature."""
-        refuse_encoder(target, "Drafting with a head")
+    def _check_shape(self, target: Model) -> None:
         layers = depth_of(target)
         made_for = self.target.name or "the model that it was trained for"
         remedy = f"Use {made_for} as the target, or a head that was made for {target.info.name}."
@@ -121,13 +118,6 @@ class DraftHead(Heads):
             )
         for width in _tap_widths(target, self.taps):
             compare("a width of", self.target.width, width)
-        is_signed = self.trained_for.sample and isinstance(target, Transformer)
-        if is_signed and not self.trained_for.accepts(target):
-            raise SpecdecError(
-                f"This {self.kind} head was trained for {self.trained_for.name}, and "
-                f"{target.info.name} has other weights. {remedy} For a fine-tune of that model, "
-                "pass strict=False to specdec.drafters.load."
-            )
 
 
 def depth_of(target: Model) -> int | None:

@@ -9,7 +9,8 @@ from jaxtyping import Array
 from specdec import ops
 from specdec.contracts import Model, Nodes
 from specdec.models.config import TransformerConfig, declare_parameters
-from specdec.models.heads.base import Heads, unit_scale
+from specdec.models.heads.autoregressive import Autoregressive
+from specdec.models.heads.base import unit_scale
 from specdec.models.layers import Hidden
 from specdec.models.parameters import Parameter
 from specdec.models.transformer import Transformer
@@ -17,11 +18,10 @@ from specdec.pytrees import pytree
 
 
 @pytree
-class EagleHead(Heads):
+class EagleHead(Autoregressive):
     """One layer that predicts a token's last hidden state (Li et al., arXiv 2401.15077).
 
-    It reads the token's embedding and the last hidden state of the token before it. Its methods
-    are those of `AutoregressiveHead`, with the target's last hidden states as features.
+    It reads the token's embedding and the last hidden state of the token before it.
     """
 
     kind = "eagle"
@@ -43,14 +43,10 @@ class EagleHead(Heads):
     def target_features(self, taps: tuple[Hidden, ...], count: Any) -> Hidden:
         return taps[0]
 
-    def own_features(self, hidden: Hidden) -> Hidden:
-        return hidden
-
     def logits(self, target: Model, features: Hidden, count: Any = None) -> Array:
         return target.logits(features, count)
 
     def fuse(self, target: Model, before: Hidden, nodes: Nodes) -> Hidden:
-        """The layer's input."""
         both = jnp.concatenate([unit_scale(before), unit_scale(target.embed(nodes))], -1)
         return ops.linear(both, self.params["fuse"]["weight"], count=nodes.count)
 
