@@ -9,8 +9,6 @@ so it reports no speed-up. Unlike check_device.py, it takes a mesh or the CPU ke
 
 import dataclasses
 import functools
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +21,7 @@ from common.launcher import launch
 from device_checks.timing import passes
 from jax import lax
 
-from specdec import SpecdecError, drafters, ops
+from specdec import SpecdecError, clock, drafters, ops
 from specdec.decoding import loop, parallel
 from specdec.decoding.stopping import Finish
 from specdec.models import Transformer, random_transformer
@@ -61,17 +59,13 @@ Trial = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def median_seconds(trials: Sequence[Trial]) -> list[float]:
-    """For one pass or round of each. They take turns, since a machine's speed drifts."""
+    """For one pass or round of each."""
 
     def seconds(prepare: Callable[[], Any], run: Callable[[Any], Any]) -> float:
-        given = jax.block_until_ready(prepare())
-        began = time.perf_counter()
-        jax.block_until_ready(run(given))
-        return (time.perf_counter() - began) / ROUNDS.value
+        return clock.timed(run, jax.block_until_ready(prepare()))[1] / ROUNDS.value
 
-    # The first sweep compiles, and does not count.
-    sweeps = [[seconds(*trial) for trial in trials] for _ in range(1 + REPEATS.value)]
-    return [statistics.median(each) for each in zip(*sweeps[1:], strict=True)]
+    readers = dict(enumerate(functools.partial(seconds, *trial) for trial in trials))
+    return list(clock.medians(readers, REPEATS.value).values())
 
 
 @functools.partial(jax.jit, static_argnames="side")

@@ -11,7 +11,6 @@ import dataclasses
 import os
 import socket
 import sys
-import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +23,7 @@ from common.launcher import launch
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
-from specdec import drafters
+from specdec import clock, drafters
 from specdec.decoding import parallel
 from specdec.decoding.decode import make_decoder
 from specdec.models import Transformer, random_transformer
@@ -132,12 +131,12 @@ def audit(mesh: Mesh) -> None:
     decoder = make_decoder(target, drafter)
     request = inputs.make_request([], [], 0, BATCH.value * DATA.value, CAPACITY.value)
 
-    began = time.perf_counter(), time.process_time()
+    watch = clock.Stopwatch()
     try:
         compiled: Any = parallel.run.lower(decoder, request).compile()
     except jax.errors.JaxRuntimeError as error:
         sys.exit(f"FAULT: the TPU compiler refused the program. {error}")
-    wall, cpu = time.perf_counter() - began[0], time.process_time() - began[1]
+    wall, cpu = watch.seconds, watch.cpu_seconds
     hlo, memory = compiled.as_text(), compiled.memory_analysis()
     if HLO.value:
         Path(HLO.value).write_text(hlo)

@@ -8,7 +8,6 @@ transformers, and a wide forward pass with a narrow one. All timings take turns.
 
 import dataclasses
 import functools
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from common.experiment import Experiment
 from common.launcher import launch
 from jax import lax
 
-from specdec import Nodes, SpecdecError, ops
+from specdec import Nodes, SpecdecError, clock, ops
 from specdec.models import Transformer, TransformerConfig, random_transformer
 from specdec.models.shapes import QWEN3_5_0_8B
 from specdec.runtime import scheduling
@@ -44,17 +43,15 @@ Trial = Callable[[], int]
 
 
 def median_seconds(trials: dict[str, Trial]) -> dict[str, float]:
-    """For one step of each. They take turns, since a machine's speed drifts."""
+    """For one step of each."""
 
     def seconds(trial: Trial) -> float:
         time.sleep(_REST_SECONDS)
-        began = time.perf_counter()
-        steps = trial()
-        return (time.perf_counter() - began) / steps
+        steps, spent = clock.timed(trial)
+        return spent / steps
 
-    # The first sweep compiles, and does not count.
-    sweeps = [list(map(seconds, trials.values())) for _ in range(1 + REPEATS.value)]
-    return dict(zip(trials, map(statistics.median, zip(*sweeps[1:], strict=True)), strict=True))
+    readings = {name: functools.partial(seconds, trial) for name, trial in trials.items()}
+    return clock.medians(readings, REPEATS.value)
 
 
 def readers(side: int, native: bool) -> dict[str, Trial]:

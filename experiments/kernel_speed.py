@@ -8,8 +8,7 @@ A forward pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the ins
 """
 
 import dataclasses
-import statistics
-import time
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,7 @@ from common.experiment import Experiment
 from common.launcher import launch
 from jax import lax
 
-from specdec import ops
+from specdec import clock, ops
 from specdec.drafters.adaptive.pass_times import pass_seconds
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.feed_forward import Experts, Mlp
@@ -66,18 +65,16 @@ def report(name: str, run: Passes, size: int, products: int) -> None:
     """Prints the time of a pass that reads `size` bytes and does `products` for each token."""
 
     def seconds(passes: int, rows: int) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(run(passes, rows))
-        return (time.perf_counter() - began) / passes
+        return clock.timed(run, passes, rows)[1] / passes
 
     counts = [int(rows) for rows in ROWS.value]
     seconds(1, 1)
     passes = {rows: max(1, int(0.1 / seconds(1, rows))) for rows in counts}
-    rounds = [[seconds(passes[rows], rows) for rows in counts] for _ in range(REPEATS.value)]
-    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for rows, median in zip(counts, medians, strict=True):
+    trials = {rows: functools.partial(seconds, passes[rows], rows) for rows in counts}
+    medians = clock.medians(trials, REPEATS.value, warm_up=False)
+    for rows, median in medians.items():
         print(
-            f"{name:>22} {rows:4} rows {median * 1e3:8.2f} ms {median / medians[0]:6.2f}x "
+            f"{name:>22} {rows:4} rows {median * 1e3:8.2f} ms {median / medians[counts[0]]:6.2f}x "
             f"{size / median / 1e9:6.1f} GB/s {2 * products * rows / median / 1e9:6.0f} GFLOP/s"
         )
 
@@ -95,10 +92,10 @@ def time_linear(shapes: Shapes, format: str, native: bool) -> None:
     sizes = [*sizes * shapes.layers, (VOCABULARY, width)]
     noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) / 50
     source = np.resize(noise.astype(jnp.bfloat16), VOCABULARY * width)
-    began = time.perf_counter()
+    watch = clock.Stopwatch()
     matrices = [source[: n * k].reshape(n, k) for n, k in sizes]
     weights = jax.device_put([ops.make_weight(m, format, native=native) for m in matrices])
-    print(f"Converted to {format} in {time.perf_counter() - began:.1f} s")
+    print(f"Converted to {format} in {watch.seconds:.1f} s")
     norm = ops.Norm(jnp.ones(width))
 
     @jax.jit

@@ -20,6 +20,7 @@ from common.experiment import Experiment
 from common.launcher import TINY, launch
 
 import specdec
+from specdec import clock
 from specdec.io.prompts import read_prompts
 from specdec.runtime import scheduling
 
@@ -72,9 +73,8 @@ def decode_cold(name: str, target: specdec.Model, prompts: list[Any], drafter: A
         job.advance(0)  # Compiles.
         while not job.finished:
             evict(mapping)
-            before, began = process.io_counters().read_bytes, time.perf_counter()
-            job.advance(1)
-            seconds += time.perf_counter() - began
+            before = process.io_counters().read_bytes
+            seconds += clock.timed(job.advance, 1)[1]
             read += process.io_counters().read_bytes - before
             rounds += 1
         answers.append(job.tokens(0))
@@ -93,9 +93,8 @@ def main(_: Experiment) -> None:
         prompts = [record.first_prompt() for record in records]
     (peak := PeakMemory()).start()
 
-    began = time.perf_counter()
-    target = specdec.load(TARGET.value, offload=FOLDER.value or True)
-    print(f"Loaded {target.nbytes / 1e9:.2f} GB in {time.perf_counter() - began:.1f} s")
+    target, seconds = clock.timed(specdec.load, TARGET.value, offload=FOLDER.value or True)
+    print(f"Loaded {target.nbytes / 1e9:.2f} GB in {seconds:.1f} s")
     plain = decode_cold("plain", target, prompts, None)
     print(f"Peak anonymous memory so far: {peak.bytes / 1e9:.2f} GB")
     draft = specdec.load(DRAFT.value, quantize="int8")

@@ -28,8 +28,9 @@ import specdec
 from specdec import ops
 from specdec.analysis import Workload
 from specdec.analysis.bench import intervals
-from specdec.analysis.bench.journal import Journal, environment
+from specdec.analysis.bench.journal import Journal
 from specdec.io.prompts import read_prompts
+from specdec.storage.environment import environment
 
 # ENGINE/WEIGHTS, or ENGINE/WEIGHTS/KV_CACHE for a KV cache that is not the default.
 FORMATS = (

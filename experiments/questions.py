@@ -3,8 +3,7 @@
 python experiments/questions.py --config.prompts=question.jsonl
 """
 
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from common.experiment import Experiment
 from common.parts import Part, launch_parts
 from common.tables import Row, speed_columns
 
-from specdec import Sampling
+from specdec import Sampling, clock
 from specdec.analysis import theory
 from specdec.analysis.bench import timing
 from specdec.decoding import loop
@@ -115,6 +114,19 @@ def batches(experiment: Experiment) -> Iterator[Row]:
             }
 
 
+def _driver(job: scheduling.Job, rounds: int, step: int) -> Callable[[], float]:
+    """Gives the seconds of a round, over the next `rounds`, which are played `step` at a time."""
+    state = loop.start(job.decoder, job.request)
+
+    def play() -> None:
+        nonlocal state
+        for _ in range(rounds // step):
+            state, decoded = loop.advance(job.decoder, state, step)
+            jax.device_get(decoded.finish)  # Python must see whether to go on.
+
+    return lambda: clock.timed(play)[1] / rounds
+
+
 def driving(experiment: Experiment) -> Iterator[Row]:
     """What does one compiled loop gain over the same compiled round, called from Python?"""
     for target, draft in (("target", "draft"), ("small_target", "draft"), ("tiny", "tiny")):
@@ -124,17 +136,9 @@ def driving(experiment: Experiment) -> Iterator[Row]:
         job = next(
             scheduling.plan(experiment.model(target), experiment.short_prompts[:1], **options)
         )
-        states = {step: loop.start(job.decoder, job.request) for step in (rounds, 1)}
-        seconds: dict[int, list[float]] = {step: [] for step in states}
-        for _ in range(experiment.config.driven_turns + 1):
-            for step in states:
-                began = time.perf_counter()
-                for _ in range(rounds // step):
-                    states[step], decoded = loop.advance(job.decoder, states[step], step)
-                    jax.device_get(decoded.finish)  # Python must see whether to go on.
-                seconds[step].append((time.perf_counter() - began) / rounds)
-        # The first turn compiles.
-        inside, outside = (1e3 * np.array(each[1:]) for each in seconds.values())
+        trials = {step: _driver(job, rounds, step) for step in (rounds, 1)}
+        seconds = clock.take_turns(trials, experiment.config.driven_turns)
+        inside, outside = (1e3 * np.array(each) for each in seconds.values())
         yield {
             "target": experiment.label(target),
             "ms per round": np.median(inside),

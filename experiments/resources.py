@@ -7,7 +7,6 @@ python experiments/resources.py --parts=contexts --context_methods=plain,draft
 
 import shutil
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,14 +16,14 @@ from common.experiment import Experiment, load
 from common.launcher import TINY, define_parts, launch
 from common.launches import SPECDEC, Launch, with_empty_cache
 
-from specdec import SpecdecError
+from specdec import SpecdecError, clock
 from specdec.analysis import Workload
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.tables import render, table
 from specdec.checkpoints.hub import find_checkpoint
 from specdec.methods.setups import Setup
 from specdec.runtime import scheduling
-from specdec.storage.keys import usable_cores
+from specdec.storage.environment import usable_cores
 from specdec.text.tokenizer import Tokenizer
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")
@@ -179,15 +178,11 @@ def contexts() -> Iterator[list[str]]:
         for length in map(int, CONTEXTS.value):
             job = job_of(method, (text * length)[:length])
             timing.warm_up(job)
-            began = time.perf_counter()
-            job.start()
-            prefill, rounds = time.perf_counter() - began, []
+            prefill, rounds = clock.timed(job.start)[1], []
             caches, resident = timing.state_bytes(job), 0
             while not job.finished:
                 resident = max(resident, psutil.Process().memory_info().rss)
-                began = time.perf_counter()
-                job.advance(1)
-                rounds.append(time.perf_counter() - began)
+                rounds.append(clock.timed(job.advance, 1)[1])
             typical = sorted(rounds)[len(rounds) // 2]
             sizes = (f"{size / 1e9:.2f}" for size in (caches, resident - caches))
             yield [method, str(length), f"{length / prefill:.0f}", f"{typical * 1e3:.1f}", *sizes]

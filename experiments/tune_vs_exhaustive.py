@@ -5,13 +5,13 @@ python experiments/tune_vs_exhaustive.py --prompts=FILE
 
 import random
 import statistics
-import time
 from pathlib import Path
 
 from absl import flags
 from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, launch
 
+from specdec import clock
 from specdec.analysis import Space, Workload
 from specdec.analysis.bench.tables import render, table
 from specdec.analysis.tuner import tuning
@@ -28,11 +28,11 @@ def main(experiment: Experiment) -> None:
     workload = Workload(Path(PROMPTS.value), limit=config.prompts, turns=1)
     simulator = tuning.explore(setup, space, workload).simulator
 
-    began = time.process_time()
+    watch = clock.Stopwatch()
     scores = {candidate: simulator.predict(candidate).speedup.value for candidate in space}
     best = max(scores, key=scores.__getitem__)
     summary = (
-        f"Scoring all {len(scores):,} set-ups took {time.process_time() - began:.0f} s. The median "
+        f"Scoring all {len(scores):,} set-ups took {watch.cpu_seconds:.0f} s. The median "
         f"is {statistics.median(scores.values()):.2f}x, and the best {scores[best]:.2f}x: "
         f"{tuning.spell(best)}"
     )

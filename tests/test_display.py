@@ -192,7 +192,8 @@ def test_a_race_outside_a_notebook_points_to_the_demo(model, monkeypatch):
 
 def test_the_side_with_less_time_plays_and_drawing_costs_neither(model, monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(side_by_side, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    frozen = types.SimpleNamespace(perf_counter=lambda: clock.now, process_time=lambda: 0)
+    monkeypatch.setattr(specdec.clock, "time", frozen)
     race = side_by_side.Race(model, [1], None, max_new_tokens=4)
     for side, cost in zip(race.sides, (1, 3), strict=True):
 

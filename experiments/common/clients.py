@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from specdec import clock
+
 _PATIENCE_SECONDS = 120
 
 
@@ -58,9 +60,9 @@ class Served:
     def stream(self, messages: list, **parameters: Any) -> Streamed:
         """Raises unless the whole answer arrives."""
         body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-        began = time.perf_counter()
+        watch = clock.Stopwatch()
         with self.sent("/v1/chat/completions", body | parameters) as connection:
-            lines = [(line, time.perf_counter() - began) for line in connection.getresponse()]
+            lines = [(line, watch.seconds) for line in connection.getresponse()]
         if [line for line, _ in lines[-2:]] != [b"data: [DONE]\n", b"\n"]:
             raise ValueError(f"The stream broke off: {lines[-2:]}")
         *chunks, last = (json.loads(line.removeprefix(b"data: ")) for line, _ in lines[:-2:2])

@@ -3,8 +3,7 @@
 import dataclasses
 import json
 import re
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ import specdec
 from common import figures, tables
 from common.experiment import Experiment
 from common.training_runs import TrainingRuns
-from specdec import training
+from specdec import clock, training
 from specdec.analysis import quality
 from specdec.analysis.bench import intervals, timing
 from specdec.decoding import loop
@@ -152,8 +151,8 @@ class CllmRuns(TrainingRuns):
         def ratios(key: str) -> dict[str, Any]:
             ours, theirs = np.array(timings[key]), np.array(timings[_key(plain[key])])
             found = {"totals": ours.sum(0).tolist(), "plain totals": theirs.sum(0).tolist()}
-            for clock, name in enumerate(_SPEEDUPS, 1):
-                samples = np.hstack([ours[:, [0, clock]], theirs[:, [0, clock]]])
+            for column, name in enumerate(_SPEEDUPS, 1):
+                samples = np.hstack([ours[:, [0, column]], theirs[:, [0, column]]])
                 ratio = intervals.of_totals(samples, lambda n, t, m, u: n / t / (m / u))
                 found[name] = f"{ratio if name == 'speedup' else ratio.value:.2f}"
             return found
@@ -165,9 +164,9 @@ class CllmRuns(TrainingRuns):
         model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
         job = next(scheduling.plan(model, [prompt], **options))
         state = jax.block_until_ready(loop.start(job.decoder, job.request))
-        _, decoding = _clocked(lambda: loop.advance(job.decoder, state, self._budget))
-        _, program = _clocked(lambda: loop.run(job.decoder, job.request))
-        result, call = _clocked(lambda: specdec.generate(model, prompt, **options))
+        _, decoding = clock.timed(lambda: loop.advance(job.decoder, state, self._budget))
+        _, program = clock.timed(lambda: loop.run(job.decoder, job.request))
+        result, call = clock.timed(lambda: specdec.generate(model, prompt, **options))
         if (shape := (_key(entry), job.request.prompts.tokens.shape)) not in self._compiled:
             self._compiled.add(shape)
             return self._time(entry, prompt, seed)
@@ -181,11 +180,6 @@ def _markdown(title: str, names: Sequence[str], rows: Mapping[str, tables.Row]) 
         for label, row in rows.items()
     ]
     return f"## {title}\n\n{tables.markdown(cells)}"
-
-
-def _clocked(work: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return jax.block_until_ready(work()), time.perf_counter() - began
 
 
 def _key(entry: Entry) -> str:

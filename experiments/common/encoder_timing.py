@@ -7,7 +7,6 @@ includes the encoder or the keys and values of cross-attention.
 
 import dataclasses
 import functools
-import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,7 @@ import numpy as np
 
 import specdec
 from common.tables import Row, speedup_columns
-from specdec import drafters
+from specdec import clock, drafters
 from specdec.analysis.bench import timing
 from specdec.runtime import scheduling
 
@@ -76,7 +75,7 @@ class _Ours:
 
     def __call__(self, dtype: str, method: str, prompt: Any) -> Call:
         target, drafter = self._load(self._pair.target, dtype=dtype), self._drafter(dtype, method)
-        began = time.perf_counter()
+        watch = clock.Stopwatch()
         options = {"drafter": drafter, "max_new_tokens": self._pair.max_new_tokens}
         job = next(scheduling.plan(target, [prompt], **options))
         if (key := (dtype, method, job.request.prompts.tokens.shape)) not in self._warm:
@@ -87,7 +86,7 @@ class _Ours:
         (result,) = lap.results
         first = [*result.stats.from_drafter[:-1], False].index(False) + 1
         later = len(result.tokens) - first, lap.decode_seconds - lap.first_round_seconds
-        return Call(result.tokens, time.perf_counter() - began, *later)
+        return Call(result.tokens, watch.seconds, *later)
 
     def _build(self, dtype: str, method: str) -> Any:
         if method in ("plain", "lookup"):
@@ -129,13 +128,13 @@ class _Transformers:
         options |= {"assistant_model": models[1]} if method == "draft" else {}
         if not isinstance(prompt, str):
             options |= {"language": prompt.language, "force_unique_generate_call": True}
-        inputs, clock = self._inputs(dtype, prompt), _Clock()
+        inputs = self._inputs(dtype, prompt)
         with torch.inference_mode(), warnings.catch_warnings(action="ignore"):
-            began = time.perf_counter()
-            models[0].generate(**inputs, max_new_tokens=limit, streamer=clock, **options)
-        _, (first, first_tokens), *rest = clock.arrivals  # The decoder's prompt comes first.
-        later, end = [token for _, tokens in rest for token in tokens], clock.arrivals[-1][0]
-        return Call(first_tokens + later, seconds + end - began, len(later), end - first)
+            streamer = _Arrivals()
+            models[0].generate(**inputs, max_new_tokens=limit, streamer=streamer, **options)
+        _, (first, first_tokens), *rest = streamer.arrivals  # The decoder's prompt comes first.
+        later, end = [token for _, tokens in rest for token in tokens], streamer.arrivals[-1][0]
+        return Call(first_tokens + later, seconds + end, len(later), end - first)
 
     def _load(self, name: str, dtype: str) -> Any:
         import torch
@@ -174,18 +173,18 @@ class _Transformers:
         encoder, inputs = self._model(name, dtype).get_encoder(), self._inputs(dtype, prompt)
         torch.backends.mkldnn.enabled = True
         with torch.inference_mode():
-            began = time.perf_counter()
-            return type(encoder).forward(encoder, **inputs), time.perf_counter() - began
+            return clock.timed(type(encoder).forward, encoder, **inputs)
 
 
-class _Clock:
+class _Arrivals:
     """A streamer for transformers that notes when tokens arrive."""
 
     def __init__(self) -> None:
+        self._watch = clock.Stopwatch()
         self.arrivals: list[tuple[float, list[int]]] = []
 
     def put(self, tokens: Any) -> None:
-        self.arrivals.append((time.perf_counter(), tokens.flatten().tolist()))
+        self.arrivals.append((self._watch.seconds, tokens.flatten().tolist()))
 
     def end(self) -> None:
         pass

@@ -6,13 +6,12 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from specdec import SpecdecError
+from specdec import SpecdecError, clock
 from specdec.storage.store import cache_folder
 
 SPECDEC = (sys.executable, "-m", "specdec", "generate")
@@ -46,14 +45,14 @@ class Launcher:
         words = [str(word) for word in command]
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
             streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
-            began = time.perf_counter()
+            watch = clock.Stopwatch()
             with subprocess.Popen(words, env=self._variables, **streams) as child:
                 while chunk := child.stdout.read1():
                     output += chunk
                     if first_token is None and output[skipped:].strip():
-                        first_token = time.perf_counter() - began
+                        first_token = watch.seconds
                 _, status, usage = os.wait4(child.pid, 0)
-            whole = time.perf_counter() - began
+            whole = watch.seconds
             if status or first_token is None:
                 errors.seek(0)
                 raise SpecdecError(f"{words[0]} gave no answer:\n{errors.read()[-2000:]}")

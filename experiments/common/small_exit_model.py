@@ -1,7 +1,6 @@
 """The parts of early_exit.py that train a small model to exit early, on synthetic SQL."""
 
 import functools
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ import specdec
 from common import synthetic_sql
 from common.experiment import Experiment, load
 from common.tables import Row, speedup_columns
-from specdec import training
+from specdec import clock, training
 from specdec.analysis import quality
 from specdec.methods.setups import Setup
 from specdec.models import TransformerConfig
@@ -126,5 +125,5 @@ def small_speed(experiment: Experiment) -> Iterator[Row]:
 
 
 def _timed(prompt: str, options: dict[str, Any]) -> tuple[int, float]:
-    began = time.perf_counter()
-    return len(specdec.generate(prompts=prompt, **options).tokens), time.perf_counter() - began
+    result, seconds = clock.timed(specdec.generate, prompts=prompt, **options)
+    return len(result.tokens), seconds

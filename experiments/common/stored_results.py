@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from specdec.analysis.bench.journal import Journal, environment
+from specdec.analysis.bench.journal import Journal
+from specdec.storage.environment import environment
 
 RENAMED_COLUMNS = {
     "acceptance": "acceptance rate",

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,6 +17,7 @@ from jax import lax
 
 import specdec
 from device_checks.report import Report
+from specdec import clock
 from specdec.decoding.prefill import chunk_size
 from specdec.ops.platforms import tuned
 
@@ -59,19 +59,14 @@ def first_calls(
 
 
 def median_seconds(call: Callable[[], Any], repeats: int) -> float:
-    def seconds() -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(call())
-        return time.perf_counter() - began
-
-    return statistics.median(seconds() for _ in range(repeats))
+    return statistics.median(clock.timed(call)[1] for _ in range(repeats))
 
 
 def decoding_seconds(call: Callable[[int], Any], sizes: Sizes) -> tuple[float, float]:
     """The seconds of `call(1)`, and what the other new tokens add to that."""
-    first = median_seconds(lambda: call(1), sizes.repeats)
-    rest = median_seconds(lambda: call(sizes.new_tokens), sizes.repeats) - first
-    return first, rest if rest > 0 else math.nan
+    trials = {count: lambda n=count: clock.timed(call, n)[1] for count in (1, sizes.new_tokens)}
+    first, whole = clock.medians(trials, sizes.repeats, warm_up=False).values()
+    return first, whole - first if whole > first else math.nan
 
 
 class Timing(NamedTuple):

@@ -1,9 +1,10 @@
 """What every engine offers, and the clock that they share."""
 
 import abc
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from specdec import clock
 
 Settings = dict[str, Any]
 
@@ -14,7 +15,7 @@ class Answer:
     def __init__(self, limit: int, eos_ids: Sequence[int]) -> None:
         self.limit, self.eos_ids = limit, eos_ids
         self.tokens: list[int] = []
-        self._began = time.perf_counter()
+        self._watch = clock.Stopwatch()
         self._arrivals: list[tuple[float, int]] = []
 
     @property
@@ -27,7 +28,7 @@ class Answer:
         return self.limit == 1
 
     def add(self, tokens: Iterable[int]) -> None:
-        now = time.perf_counter()
+        now = self._watch.seconds
         for token in tokens:
             if not self.finished:
                 self.tokens.append(int(token))
@@ -39,7 +40,7 @@ class Answer:
             "tokens": self.tokens,
             "timed_tokens": count - early,
             "decode_seconds": last - first,
-            "first_token_seconds": first - self._began,
+            "first_token_seconds": first,
         }
 
 

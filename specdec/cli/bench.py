@@ -17,7 +17,6 @@ from absl import flags
 
 from specdec.analysis import Contestant, benchmark
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.journal import environment
 from specdec.analysis.tuner.tuning import conditions
 from specdec.checkpoints.loading import load
 from specdec.cli import measuring, options
@@ -26,6 +25,7 @@ from specdec.methods import plugins, registry
 from specdec.methods.config_files import read_config
 from specdec.methods.head_methods import Loader
 from specdec.methods.setups import FIELDS, METHOD_FIELDS, SPEC_FIELDS, Setup, expanded
+from specdec.storage.environment import environment
 
 
 def define(values: flags.FlagValues) -> None:

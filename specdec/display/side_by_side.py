@@ -1,10 +1,10 @@
 """One prompt, decoded plainly and speculatively in turns, for the demo and for notebooks."""
 
 import dataclasses
-import time
 from collections.abc import Iterator
 from typing import Any
 
+from specdec import clock
 from specdec.contracts import Drafter, Model
 from specdec.errors import SpecdecError
 from specdec.results import Result
@@ -67,9 +67,7 @@ class Race:
         """Gives a round to the side that has had less time, and yields it. No clock runs then."""
         while running := [side for side in self.sides if not side.job.finished]:
             side = min(running, key=lambda side: side.seconds)
-            began = time.perf_counter()
-            side.job.advance(1)
-            side.seconds += time.perf_counter() - began
+            side.seconds += clock.timed(side.job.advance, 1)[1]
             yield side
 
     def verdict(self) -> tuple[str, str]:

@@ -6,25 +6,18 @@ arguments. Only specdec's own types are described, since no key covers the code 
 
 import dataclasses
 import enum
-import functools
 import hashlib
-import os
-import platform
-import sys
 import types
-from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 import psutil
 
-_PACKAGE = Path(__file__).parents[1]
+from specdec.storage import environment
+
 _PLAIN = (types.NoneType, bool, int, float, str, bytes)
 _CONTAINERS = (types.NoneType, tuple, list, dict)
-_VARIABLES = ("XLA_", "JAX_", "SPECDEC_KERNELS", "NPROC", "PJRT_NPROC")
-_PROCESSOR_FIELDS = ("model name", "flags", "Features", "CPU implementer", "CPU part")
 
 
 class NoKeyError(Exception):
@@ -33,7 +26,7 @@ class NoKeyError(Exception):
 
 def key_for(*parts: Any) -> str:
     """A file name for what this machine and this code make of `parts`, which are plain values."""
-    return digest(environment(), code_digest(), parts)
+    return digest(environment.compiling_environment(), code_digest(), parts)
 
 
 def digest(*parts: Any) -> str:
@@ -47,7 +40,10 @@ def is_one_cpu_device() -> bool:
 
 def code_digest(*folders: str) -> str:
     """Covers the sources and kernels in these folders of the package, or in all of it."""
-    found, files = _hash_code(folders)
+    try:
+        found, files = environment.hash_code(folders)
+    except OSError as error:
+        raise NoKeyError(error) from error
     # An editable install can change under a running process, whose code is then not on the disk.
     try:
         if max(path.stat().st_ctime for path in files) < _launch_time():
@@ -57,45 +53,8 @@ def code_digest(*folders: str) -> str:
     raise NoKeyError("specdec's files have changed since this process began")
 
 
-@functools.cache
-def _hash_code(folders: tuple[str, ...]) -> tuple[str, list[Path]]:
-    roots = [_PACKAGE / folder for folder in folders] or [_PACKAGE]
-    files = sorted(x for root in roots for x in root.rglob("*") if x.suffix in (".py", ".so"))
-    code = hashlib.sha256()
-    try:
-        for path in files:
-            code.update(os.fsencode(path.relative_to(_PACKAGE)) + b"\0" + path.read_bytes())
-    except OSError as error:
-        raise NoKeyError(error) from error
-    return code.hexdigest(), files
-
-
 def _launch_time() -> float:
     return psutil.Process().create_time()
-
-
-@functools.cache
-def environment() -> str:
-    """The versions, JAX's settings and the processor. It does not start JAX's backend."""
-    cpuinfo = Path("/proc/cpuinfo")
-    first_core = cpuinfo.read_text().partition("\n\n")[0] if cpuinfo.exists() else ""
-    processor = [line for line in first_core.splitlines() if line.startswith(_PROCESSOR_FIELDS)]
-    return repr(
-        (
-            (sys.version, jax.__version__, jaxlib.__version__, np.__version__),
-            sorted((name, str(value)) for name, value in jax.config.values.items()),
-            sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
-            # Where the processor is not listed, another machine could share this home folder.
-            (platform.machine(), processor or platform.node(), len(usable_cores())),
-        )
-    )
-
-
-def usable_cores() -> set[int]:
-    """The kernels and XLA both run a thread on each."""
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 def describe_array(leaf: Any) -> tuple:
@@ -151,7 +110,7 @@ def _name(definition: Any) -> str:
     code = getattr(definition, "__code__", None)
     is_ours = name.startswith("specdec.") and "<" not in name
     if code is not None:
-        is_ours &= not code.co_freevars and code.co_filename.startswith(str(_PACKAGE))
+        is_ours &= not code.co_freevars and code.co_filename.startswith(str(environment.PACKAGE))
     if not is_ours:
         raise NoKeyError(f"{name} is not defined at the top of one of specdec's modules")
     return name

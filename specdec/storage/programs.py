@@ -20,6 +20,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 
 from specdec import ops
 from specdec.storage import keys, store
+from specdec.storage.environment import compiling_environment
 
 _MOST_PRELOADED = 12
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
@@ -159,7 +160,7 @@ class _Program:
 def _name_of(lowered: jax.stages.Lowered, options: dict[str, Any]) -> str:
     # The text does not show which types are weak.
     types = repr((lowered.in_avals, [keys.describe_array(x) for x in lowered.out_info]))
-    return keys.digest(keys.environment(), lowered.as_text(), types, repr(options))
+    return keys.digest(compiling_environment(), lowered.as_text(), types, repr(options))
 
 
 def _fetch(name: str) -> Compiled | None:

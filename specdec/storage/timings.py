@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import psutil
 
-from specdec.storage import keys, store
+from specdec import clock
+from specdec.storage import environment, keys, store
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -28,13 +29,13 @@ def recall(measure: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T
         return entry["result"]
     store.MAY_WORK.clear()
     try:
-        began, others = time.monotonic(), _seconds_of_others()
+        watch, others = clock.Stopwatch(), _seconds_of_others()
         result = measure(*args, **kwargs)
-        seconds, others = time.monotonic() - began, _seconds_of_others() - others
+        seconds, others = watch.seconds, _seconds_of_others() - others
     finally:
         store.MAY_WORK.set()
     if key:
-        is_disturbed = others > _MOST_OTHER_WORK * seconds * len(keys.usable_cores())
+        is_disturbed = others > _MOST_OTHER_WORK * seconds * len(environment.usable_cores())
         lifetime, now = (
             _DISTURBED_LIFETIME_SECONDS if is_disturbed else _LIFETIME_SECONDS,
             time.time(),
@@ -57,7 +58,7 @@ def _key(measure: Callable[..., Any], arguments: Any) -> str | None:
 
 def _seconds_of_others() -> float:
     """How long our cores have been busy with anything but this process, from some fixed moment."""
-    ours = keys.usable_cores()
+    ours = environment.usable_cores()
     times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in ours]
     busy = (
         getattr(each, name, 0) for each in times for name in ("user", "nice", "system", "steal")

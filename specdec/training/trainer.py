@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
+from specdec import clock
 from specdec.checkpoints.export import to_host
 from specdec.checkpoints.training_state import Checkpoints
 from specdec.decoding.decode import check_plugin
@@ -132,7 +132,7 @@ def _steps(
     if runs.is_writer():
         runs.keep_metrics(folder, first - 1)
     for step in range(first, settings.steps + 1):
-        wall, cpu = time.monotonic(), time.process_time()
+        watch = clock.Stopwatch()
         batches, count, tokens = stream.take(int(totals["examples"]))
         run.state, values = run.update(
             run.state, run.objective, run.placement.batches(batches), settings.seed, step
@@ -145,7 +145,7 @@ def _steps(
                 + (f"The checkpoint of step {kept} in {folder} is intact. " if kept else "")
                 + "Lower learning_rate, and train into a new folder."
             )
-        news = (1, count, tokens, time.monotonic() - wall, time.process_time() - cpu)
+        news = (1, count, tokens, watch.seconds, watch.cpu_seconds)
         totals = {name: totals[name] + new for name, new in zip(runs.TOTALS, news, strict=True)}
         is_due = step % settings.checkpoint_every == 0
         if is_due or step == settings.steps:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from specdec import clock
 from specdec.api import generate
 from specdec.contracts import Model, Sampling
 from specdec.drafters import Jacobi
@@ -118,9 +118,9 @@ def collect(
             is_new = not path.exists()
             runs.wait_for_all()
             if is_new:
-                began = time.process_time()
+                watch = clock.Stopwatch()
                 records = answer(slice(len(found), len(found) + batch_size * _BATCHES_PER_FILE))
-                content = {"cpu_seconds": time.process_time() - began, "records": records}
+                content = {"cpu_seconds": watch.cpu_seconds, "records": records}
                 if runs.is_writer():
                     write_json(path, content, indent=None)
                 runs.wait_for_all()

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from specdec import SpecdecError, drafters
-from specdec.analysis.bench.journal import environment
 from specdec.analysis.probes import Probe
 from specdec.cli.main import main
+from specdec.storage.environment import environment
 from tests.checkpoints import edit_json
 from tests.released import calls
 from tests.released.conftest import edit_header

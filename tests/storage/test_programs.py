@@ -14,7 +14,7 @@ from specdec import SpecdecError
 from specdec.contracts import History, ModelInfo
 from specdec.decoding import compiling
 from specdec.methods import plugins
-from specdec.storage import keys, programs, store
+from specdec.storage import environment, keys, programs, store
 
 last = programs.jit(History.last, static_argnums=1)
 
@@ -74,8 +74,8 @@ def test_after_an_edit_it_is_traced_again_but_compiled_only_if_it_differs(work, 
 
 
 def test_the_digest_follows_sources_and_kernels(tmp_path, monkeypatch):
-    monkeypatch.setattr(keys, "_PACKAGE", tmp_path)
-    monkeypatch.setattr(keys, "_hash_code", keys._hash_code.__wrapped__)
+    monkeypatch.setattr(environment, "PACKAGE", tmp_path)
+    monkeypatch.setattr(environment, "hash_code", environment.hash_code.__wrapped__)
     digests = set()
     for name, text in [("a.py", "1"), ("a.py", "2"), ("kernels.so", "1"), ("kernels.so", "2")]:
         (tmp_path / name).write_text(text)
@@ -85,9 +85,9 @@ def test_the_digest_follows_sources_and_kernels(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("variable", ["XLA_FLAGS", "SPECDEC_KERNELS", "JAX_ENABLE_X64"])
 def test_the_environment_follows_its_variables(variable, monkeypatch):
-    before = keys.environment.__wrapped__()
+    before = environment.compiling_environment.__wrapped__()
     monkeypatch.setenv(variable, "other")
-    assert keys.environment.__wrapped__() != before
+    assert environment.compiling_environment.__wrapped__() != before
 
 
 @specdec.pytree

@@ -16,7 +16,7 @@ import numpy as np
 
 from specdec.analysis.bench import accuracy, timing
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.journal import RESUMING, Journal, environment
+from specdec.analysis.bench.journal import RESUMING, Journal
 from specdec.analysis.bench.report import Report, write_csv
 from specdec.analysis.bench.upgrades import upgraded_header
 from specdec.analysis.bench.workload import Question, Workload, check_prompts
@@ -34,6 +34,7 @@ from specdec.results import Result
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
+from specdec.storage.environment import environment
 from specdec.storage.identity import Flexible, call_pattern, field_values
 
 _PROBES = 7

@@ -1,51 +1,21 @@
 """A file of results that only grows, and that belongs to one configuration."""
 
 import contextlib
-import hashlib
-import importlib.metadata
 import json
 import os
-import platform
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.storage.atomic import writing
+from specdec.storage.environment import CODE, environment
 from specdec.storage.identity import as_json, differences
 
 JOURNAL_VERSION = 1
-_TIMED_CODE = ("contracts", "ops", "models", "decoding", "drafters", "early_exit", "runtime")
 RESUMING = "and repeat the command, which keeps what is already measured"
-_CODE = "specdec code"
 _LONGEST_HEADER = 1 << 20
-
-
-def environment() -> dict[str, Any]:
-    """What else decides a timing: versions, devices, and the code that is timed."""
-    package, code = Path(__file__).parents[2], hashlib.sha256()
-    for path in sorted(file for part in _TIMED_CODE for file in (package / part).rglob("*")):
-        if path.suffix in (".py", ".so"):
-            code.update(path.read_bytes())
-    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib")}
-    return versions | {
-        _CODE: code.hexdigest()[:12],
-        "python": platform.python_version(),
-        "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
-        "processor": f"{os.cpu_count()} x {_processor()}",
-        "native kernels": ops.native_available() and os.environ.get("SPECDEC_KERNELS", True),
-    }
-
-
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().splitlines() if listing.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 class Journal:
@@ -103,7 +73,7 @@ class Journal:
                 yield entry
 
     def append(self, entry: Mapping[str, Any]) -> None:
-        self._refuse(self._changes.keys() - {_CODE})
+        self._refuse(self._changes.keys() - {CODE})
         # An entry that other code measured says so.
         self._write(_line({**entry, **{key: new for key, (_, new) in self._changes.items()}}))
 

@@ -1,13 +1,13 @@
 """Fair clocks. Whatever is compared takes turns, so that a noisy machine slows all of it alike."""
 
 import dataclasses
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from specdec import clock
 from specdec.contracts import Model
 from specdec.decoding import loop
 from specdec.drafters.adaptive import pass_times
@@ -43,12 +43,12 @@ def warm_up(job: Job) -> float:
     """Compiles the job's programs by running them with nothing to do. Returns the seconds."""
     prompts = dataclasses.replace(job.request.prompts, length=0 * job.request.prompts.length + 1)
     idle = Job(job.decoder, dataclasses.replace(job.request, prompts=prompts))
-    began = time.perf_counter()
+    watch = clock.Stopwatch()
     idle.start()
     # Twice, since a drafter whose state changes type in the first slice compiles again.
     idle.advance(0)
     idle.advance(0)
-    return time.perf_counter() - began
+    return watch.seconds
 
 
 def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, Lap]:
@@ -58,20 +58,14 @@ def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, L
     """
     if jax.process_count() > 1:
         raise SpecdecError("Each host's clock would pick other slices. Measure on one host.")
-    laps: dict[str, Lap] = {}
-    for name, job in jobs.items():
-        began = time.perf_counter()
-        job.start()
-        laps[name] = Lap(time.perf_counter() - began)
+    laps = {name: Lap(clock.timed(job.start)[1]) for name, job in jobs.items()}
     played, share = dict.fromkeys(jobs, 0), dict.fromkeys(jobs, 0.0)
     while share:
         name = min(share, key=share.__getitem__)
         job, lap, rounds = jobs[name], laps[name], 1
         if played[name] and not single_rounds:
             rounds = max(1, round(_SLICE_SECONDS * played[name] / lap.decode_seconds))
-        began = time.perf_counter()
-        job.advance(rounds)
-        lap.decode_seconds += time.perf_counter() - began
+        lap.decode_seconds += clock.timed(job.advance, rounds)[1]
         lap.first_round_seconds = lap.first_round_seconds or lap.decode_seconds
         played[name] += rounds
         budgets = np.asarray(job.request.budgets)

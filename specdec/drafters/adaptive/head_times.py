@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from specdec import clock
 from specdec.contracts import (
     Context,
     Distributions,
@@ -45,8 +45,8 @@ def drafting_costs(
     """
     plain = PassTimer(target, batch, 1)
     timers = [_timer(target, drafter, batch, sampling or Sampling()) for drafter in drafters]
-    # They take turns, so that a slow spell affects both sides of a ratio.
-    readings = np.array([[plain(1), *(timer() for timer in timers)] for _ in range(repeats)])
+    trials = dict(enumerate([functools.partial(plain, 1), *timers]))
+    readings = np.array(list(clock.take_turns(trials, repeats, warm_up=False).values())).T
     return float(np.median(readings[:, 0])), np.median(
         readings[:, 1:] / readings[:, :1], 0
     ).tolist()
@@ -56,9 +56,7 @@ def _timer(target: Model, drafter: Drafter, batch: int, sampling: Sampling) -> f
     start = _start(target, drafter, sampling, batch)
 
     def seconds(rounds: int) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready(_rounds(target, drafter, *start, rounds))
-        elapsed = np.array(time.perf_counter() - began)
+        elapsed = np.array(clock.timed(_rounds, target, drafter, *start, rounds)[1])
         return float(from_first_host(target, elapsed)) / rounds
 
     seconds(1)  # Compiles.

@@ -1,7 +1,6 @@
 """Timing single passes of a model, by the number of tokens in them."""
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from specdec import clock
 from specdec.contracts import Cache, Model, Nodes
 from specdec.decoding.hosts import from_first_host
 from specdec.decoding.prefill import chunk_size
@@ -58,12 +58,11 @@ class PassTimer:
     def _run(self, slots: int, live: int, passes: int) -> float:
         # Neighbouring ids may be reserved ones, which are alike and would choose the same experts.
         tokens = self._rng.integers(0, self._model.vocab_size, (self._batch, slots), np.int32)
-        began = time.perf_counter()
-        _, self._cache = jax.block_until_ready(
-            _passes(self._model, self._cache, tokens, live, passes)
+        (_, self._cache), seconds = clock.timed(
+            _passes, self._model, self._cache, tokens, live, passes
         )
         # What is run next depends on this reading, and all hosts must run the same.
-        return float(from_first_host(self._model, np.array(time.perf_counter() - began)))
+        return float(from_first_host(self._model, np.array(seconds)))
 
 
 def pass_seconds(
