@@ -66,7 +66,7 @@ def test_dynamic_angles_advance_at_the_frequencies_of_transformers():
         np.testing.assert_allclose((after - before) / 8, expected, rtol=1e-3)
 
 
-def test_longrope_is_that_of_transformers_on_either_side_of_the_original_context(tmp_path):
+def test_longrope_is_that_of_transformers_unless_a_view_spans_the_switch(tmp_path):
     rescale(write_checkpoint(tmp_path, "phi3"), **PHI)
     logits = full_pass(specdec.load(tmp_path), TOKENS)
     short, long = reference_logits(tmp_path, TOKENS[:, :16]), reference_logits(tmp_path, TOKENS)

@@ -78,16 +78,22 @@ def numbers(pattern, text):
     return [float(number) for number in re.findall(pattern, text, re.MULTILINE)]
 
 
+def assert_quotient(quotient, top, bottom):
+    """All three were printed with two decimals."""
+    error = 0.005
+    assert (quotient - error) * (bottom - error) <= top + error
+    assert top - error <= (quotient + error) * (bottom + error)
+
+
 @pytest.mark.parametrize("name", LAUNCHERS)
-def test_a_launcher_is_in_the_index_and_its_quick_mode_is_run(name):
+def test_a_launcher_is_in_the_index_and_has_a_test(name):
     assert f"| [{name}.py]({name}.py) |" in (EXPERIMENTS / "README.md").read_text("utf-8")
-    if name == NEEDS_LIBTPU:
-        assert "make compile-for-tpu FLAGS=--quick" in (ROOT / ".ci" / "run").read_text()
-        assert "launch(main, quick=" in (EXPERIMENTS / f"{name}.py").read_text("utf-8")
-    elif name == "compile_for_gpu":  # It has an environment of its own.
-        assert "make compile-for-gpu FLAGS=--quick" in (ROOT / ".ci" / "run").read_text()
+    if name.startswith("compile_for_"):  # These have environments of their own.
+        stage = f"stage {name.replace('_', '-')} FLAGS=--quick"
+        assert stage in (ROOT / ".ci" / "run").read_text()
     else:
-        assert f'quick("{name}"' in Path(__file__).read_text("utf-8")
+        tests = [test for key, test in globals().items() if key.startswith(f"test_{name}")]
+        assert any("quick" in test.__code__.co_names for test in tests)
 
 
 def test_the_links_of_the_index_exist():
@@ -237,7 +243,10 @@ def test_peers_give_the_same_tokens():
     for name, own in answers.items():
         assert re.search(rf"^{name} +\d", printed, re.MULTILINE)
         assert own == reference, name
-    assert re.search("met|MISSED", printed.partition("goal")[2])
+    verdicts = re.findall(r" ([\d.]+)(?: [(\[].*[)\]])? +([\d.]+) +(met|MISSED)", printed)
+    assert verdicts
+    for ratio, goal, verdict in verdicts:
+        assert ratio == goal or (float(ratio) > float(goal)) == (verdict == "met")
 
 
 def test_drafter_speeds():
@@ -309,9 +318,9 @@ def test_quality_falls_with_the_bits_and_a_second_run_only_reads():
 
 def test_hybrid_speed():
     printed = quick("hybrid_speed")
-    (limit,) = numbers(r"^Plain decoding .* of the limit, ([\d.]+) ms", printed)
+    (plain,) = numbers(r"^Plain decoding +([\d.]+) ms .* of the limit", printed)
     (peer,) = numbers(r"^transformers, float32 +([\d.]+) ms", printed)
-    assert limit > 0 and peer > 0
+    assert_quotient(*numbers(r"([\d.]+) x plain decoding", printed), peer, plain)
     assert numbers(r"^A pass of (\d+) .* x the first", printed) == [1, 4]
 
 
@@ -319,7 +328,7 @@ def test_accelerator():
     printed = quick("accelerator", "--context=8")
     assert numbers(r"^ +(\d+) tokens .* x that limit", printed) == [1, 4]
     inside, outside = numbers(r"([\d.]+) ms per round", printed)
-    assert inside > 0 and outside > 0
+    assert_quotient(*numbers(r"per round, ([\d.]+) x", printed), outside, inside)
 
 
 @pytest.fixture
