@@ -10,7 +10,7 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _Hidden = Float[Array, "B T H"]
-_Carry = tuple[_Hidden, Int[Array, "B W D"] | None]
+_Carry = tuple[_Hidden, Int[Array, "B W D"]]
 
 
 @pytree
@@ -30,7 +30,7 @@ class Assistant(HeadBased):
             tokens: Int[Array, "B W"],
             count: Array,
             depth: Array | int,
-            paths: Array | None,
+            paths: Array,
         ) -> tuple[Children, _Carry]:
             nodes = Nodes.chain(tokens, length - 1, count)
             logits, features = self.heads.step(target, context.cache, before, nodes)
@@ -45,6 +45,7 @@ class Assistant(HeadBased):
 
         before = self.heads.target_features(target, self._before_root(context))
         count = jnp.int32(context.room > 1)
-        first, (features, _) = children(before, context.history.last(1), count, 0, None)
-        carry = jnp.repeat(features, self.beam, 1), self._root_paths(context)
+        paths = self._root_paths(context)
+        first, (features, _) = children(before, context.history.last(1), count, 0, paths[:, :1])
+        carry = jnp.repeat(features, self.beam, 1), paths
         return grow(self, first, expand, go_on, carry, self.beam)[0], state

@@ -16,8 +16,9 @@ import numpy as np
 
 from specdec.analysis.bench import accuracy, timing
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.journal import RESUMING, Journal, environment
+from specdec.analysis.bench.journal import RESUMING, Journal
 from specdec.analysis.bench.report import Report, write_csv
+from specdec.analysis.bench.upgrades import upgraded_header
 from specdec.analysis.bench.workload import Question, Workload, check_prompts
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding.compiling import clearings
@@ -33,6 +34,7 @@ from specdec.results import Result
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
+from specdec.storage.environment import environment
 from specdec.storage.identity import Flexible, call_pattern, field_values
 
 _PROBES = 7
@@ -130,7 +132,8 @@ def benchmark(
     }
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
+        path = Path(folder, "results.jsonl")
+        journal = stack.enter_context(Journal(path, config, upgraded_header))
         _Run(decoders, options, journal, progress).finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:
