@@ -2,7 +2,10 @@
 
 import dataclasses
 import io
+import itertools
 import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,8 @@ _SEARCHED_SHARE = 6
 """A window ends at the quietest moment of its last sixth."""
 _MOMENTS = 25
 """In that sixth. With windows of 30 s each lasts 0.2 s, longer than a gap within a word."""
+_METADATA = re.compile(rb"(?!RIFF)[\w ]{4}...\0|TAG|ID3", re.DOTALL)
+"""The start of what may follow the samples of a WAV file: a chunk, or a tag."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +27,7 @@ class Audio:
     """A prompt for Whisper. A path, or a tuple of samples and their rate, also counts as one.
 
     Attributes:
-        data: The path of a file that libsndfile reads, such as WAV, FLAC, Ogg or MP3. Or an array
+        data: The path of a file that FFmpeg reads, such as WAV, MP3, M4A or WebM. Or an array
             of floats from -1 to 1, or of int16 or int32. Several channels are averaged.
         rate: An array's samples per second.
         language: A code such as "de". By default, the checkpoint's, or else it is detected.
@@ -49,9 +54,12 @@ class Audio:
 
     def samples(self, rate: int) -> np.ndarray:
         """One channel of float32 at that rate."""
-        values, own_rate = _read(self.data) if self.is_file else (_floats(self.data), self.rate)
         name = f"The audio in {os.fspath(self.data)!r:.200}" if self.is_file else "The audio"
-        check_integer(f"{name}: its sampling rate", own_rate, 1000, 768_000)
+        if self.is_file:
+            values, own_rate = _read(self.data, rate)[:, None], rate
+        else:
+            check_integer("The audio's sampling rate", self.rate, 1000, 768_000)
+            values, own_rate = _floats(self.data), self.rate or rate
         if not values.size:
             raise SpecdecError(f"{name} has no samples. Check the recording.")
         if not np.isfinite(values).all():
@@ -91,12 +99,13 @@ def cut_into_windows(samples: np.ndarray, size: int) -> list[np.ndarray]:
     return [*windows, samples]
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
+def _read(path: str | os.PathLike[str], rate: int) -> np.ndarray:
+    """All the sound that a file holds, whatever length its header gives."""
     try:
-        import soundfile
-    except (ImportError, OSError) as error:
+        import av
+    except ImportError as error:
         raise SpecdecError(
-            f"Reading an audio file needs soundfile ({error}). Install specdec[audio]."
+            f"Reading an audio file needs av ({error}). Install specdec[audio]."
         ) from error
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -109,17 +118,54 @@ def _read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
         ) from error
     try:
         # From memory, so that a pipe works too, and the content tells the format, not the name.
-        return soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
-    except (MemoryError, ValueError) as error:
+        # With no protocol allowed, a playlist cannot make FFmpeg open other files or addresses.
+        options = {"protocol_whitelist": "none", "ignore_length": str(int(_outlasts(content)))}
+        with av.open(io.BytesIO(content), options=options) as container:
+            if not container.streams.audio:
+                raise SpecdecError(f"{os.fspath(path)!r:.200} has no sound track. Check the file.")
+            return np.concatenate([np.zeros(0, np.float32), *_decoded(container, rate)])
+    except (av.FFmpegError, OSError) as error:
         raise SpecdecError(
-            f"The header of {os.fspath(path)!r:.200} gives no length, or one that does not fit in "
-            "memory. Convert the file to WAV, or split it."
+            f"Cannot read {os.fspath(path)!r:.200} as audio: {error.strerror}. Check that it is a "
+            "whole recording."
         ) from error
-    except soundfile.LibsndfileError as error:
-        raise SpecdecError(
-            f"Cannot read {os.fspath(path)!r:.200} as audio. {error.error_string} Convert it to "
-            "WAV, FLAC, Ogg or MP3."
-        ) from error
+
+
+def _decoded(container: Any, rate: int) -> Iterator[np.ndarray]:
+    import av
+
+    # Joined files may change their rate or channels on the way.
+    runs = itertools.groupby(
+        _frames(container), lambda x: (x.sample_rate, x.layout.name, x.format.name)
+    )
+    for _, frames in runs:
+        resampler = av.AudioResampler("flt", rate=rate)
+        for frame in itertools.chain(frames, [None]):
+            for part in resampler.resample(frame):
+                yield part.to_ndarray().reshape(part.samples, -1).mean(axis=1)
+
+
+def _frames(container: Any) -> Iterator[Any]:
+    import av
+
+    for packet in container.demux(audio=0):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # Tags lie between the frames of joined MP3s. Elsewhere this is damage.
+            if container.format.name != "mp3":
+                raise
+
+
+def _outlasts(content: bytes) -> bool:
+    """Whether this is a WAV file in which more sound follows the size that its header gives."""
+    place = 12 if content.startswith(b"RIFF") else len(content)
+    while place < len(content):
+        name, size = content[place : place + 4], content[place + 4 : place + 8]
+        place += 8 + (int.from_bytes(size, "little") + 1) // 2 * 2
+        if name == b"data":
+            return place < len(content) and not _METADATA.match(content, place)
+    return False
 
 
 def _floats(data: Any) -> np.ndarray:

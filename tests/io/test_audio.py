@@ -1,5 +1,9 @@
 """Audio in the forms that people have it, and its windows."""
 
+import io
+import types
+
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -31,7 +35,49 @@ def assert_is_the_tone(samples, tolerance=2e-3):
 def test_a_stereo_file_gives_its_sound_at_the_wanted_rate(tmp_path, name, rate, subtype, tolerance):
     channels = np.stack([1.5 * tone(rate), 0.5 * tone(rate)], axis=1)
     soundfile.write(tmp_path / name, channels, rate, subtype)
-    assert_is_the_tone(as_audio(tmp_path / name).samples(16_000), tolerance)
+    samples = as_audio(tmp_path / name).samples(16_000)
+    if name == "a.ogg":  # FFmpeg misjudges the end of a stream of one page by up to a block.
+        assert abs(len(samples) - 8000) < 200
+        samples = np.resize(samples, 8000)
+    assert_is_the_tone(samples, tolerance)
+
+
+def encoded(container, codec, rate=48_000, layout="mono", piped=False):
+    """Half a second. An encoder that writes to a pipe cannot fill in the length."""
+    file = io.BytesIO()
+    with av.open(types.SimpleNamespace(write=file.write) if piped else file, "w", container) as out:
+        stream = out.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.float32([tone(rate)]), "flt", "mono")
+        frame.sample_rate = rate
+        out.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+def wav_of_size(size):
+    before, _, after = encoded("wav", "pcm_s16le").partition(b"data")
+    return before + b"data" + size.to_bytes(4, "little") + after[4:]
+
+
+RECORDINGS = {
+    "m4a": (lambda: encoded("ipod", "aac"), 0.5),
+    "webm": (lambda: encoded("webm", "libopus", piped=True), 0.5),
+    "piped mp3": (lambda: encoded("mp3", "mp3", piped=True), 0.5),
+    "piped flac": (lambda: encoded("flac", "flac", piped=True), 0.5),
+    "joined mp3": (lambda: encoded("mp3", "mp3") + encoded("mp3", "mp3", 32_000, "stereo"), 1),
+    "joined wav": (lambda: encoded("wav", "pcm_s16le") * 2, 1),
+    "wav of size 0": (lambda: wav_of_size(0), 0.5),
+    "wav that outlasts its size": (lambda: wav_of_size(4800), 0.5),
+    "tagged wav": (lambda: wav_of_size(48_000) + b"id3 \0\0\1\0" + bytes(2**16), 0.5),
+}
+
+
+@pytest.mark.parametrize("name", RECORDINGS)
+def test_a_recording_is_heard_to_its_end(name, tmp_path):
+    make, seconds = RECORDINGS[name]
+    (tmp_path / "sound").write_bytes(make())
+    samples = Audio(tmp_path / "sound").samples(16_000)
+    assert seconds - 0.02 < len(samples) / 16_000 < seconds * 1.15
+    assert np.fft.rfftfreq(4000, 1 / 16_000)[abs(np.fft.rfft(samples[-4000:])).argmax()] == 440
 
 
 def test_an_array_may_have_integers_and_its_channels_on_either_axis():
@@ -53,7 +99,8 @@ def test_what_the_new_rate_cannot_hold_does_not_fold_back():
         ((np.zeros(0), 16_000), "no samples"),
         ((np.full(9, np.nan), 16_000), "NaN"),
         ((np.full(9, 9000.0), 16_000), "floats go from -1 to 1"),
-        (("streamed.flac",), "gives no length"),
+        (("cut.flac",), "Check that it is a whole recording"),
+        (("list.wav",), "Cannot read 'list.wav' as audio"),
         ((np.zeros(9, np.int64), 16_000), "floats, int16 or int32"),
         (("missing.wav",), "Cannot open the audio file 'missing.wav': No such file"),
         ((".",), "Cannot open the audio file"),
@@ -69,9 +116,9 @@ def test_bad_audio_is_refused_with_its_cause(tmp_path, monkeypatch, arguments, m
         (tmp_path / name).write_text("This is not sound. " * 9)
     (tmp_path / "nothing.wav").touch()
     soundfile.write("empty.wav", np.zeros(0), 16_000)
-    soundfile.write(flac := tmp_path / "streamed.flac", tone(16_000), 16_000)
-    # An encoder that writes to a pipe leaves the count of samples at 0.
-    flac.write_bytes(flac.read_bytes()[:22] + bytes(4) + flac.read_bytes()[26:])
+    (tmp_path / "cut.flac").write_bytes(encoded("flac", "flac")[:-2000])
+    (tmp_path / "other.wav").write_bytes(encoded("wav", "pcm_s16le"))
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile other.wav\n")
     with pytest.raises(SpecdecError, match=message):
         Audio(*arguments).samples(16_000)
 

@@ -325,7 +325,7 @@ def test_accelerator():
 @pytest.fixture
 def bare_image(tmp_path_factory, monkeypatch):
     """Hides the packages that an offline GPU image lacks. Gives the file that does it."""
-    lacking = "chardet fastapi ijson ml_collections outlines_core pydivsufsort pymoo soundfile soxr"
+    lacking = "av chardet fastapi ijson ml_collections outlines_core pydivsufsort pymoo"
     hook = tmp_path_factory.mktemp("image") / "sitecustomize.py"
     hook.write_text(f"import os, sys\nsys.modules.update(dict.fromkeys({lacking.split()}))\n")
     monkeypatch.setenv("PYTHONPATH", str(hook.parent))
