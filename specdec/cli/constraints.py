@@ -36,7 +36,7 @@ def _schema(source: str) -> JsonSchema:
         with open(os.path.expanduser(source), "rb") as file, open_text(file, source) as text:
             content = text.read(_LONGEST_SCHEMA + 1)
     except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not valid text"
+        reason = getattr(error, "strerror", None) or "it is not valid UTF-8"
         raise SpecdecError(
             f"Cannot read the schema {source!r:.200}: {reason}. Give a file, or the JSON itself."
         ) from None

@@ -8,27 +8,34 @@ import functools
 import itertools
 import json
 import sys
-import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
 import specdec
-from specdec.cli import constraints, options
+from specdec.cli import constraints, grouping, options
 from specdec.contracts import Model
 from specdec.decoding.notices import Tally
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_integer
 from specdec.io.audio import Audio
 from specdec.io.escaping import for_terminal
 from specdec.io.prompts import read_prompts
 from specdec.methods.setups import Setup
 from specdec.results import Result
 from specdec.runtime import batching, inputs
+from specdec.text.conversation import next_turn
 
 _LOW_ACCEPTANCE_LENGTH = 1.1
 _BATCHES_AHEAD = 32
 """So many batches of a file are scheduled together, so that a row that ends is refilled."""
+
+
+class _Asked(NamedTuple):
+    label: str
+    prompt: Any
+    follow_ups: tuple[str, ...] = ()
+    tokens: Any = None
 
 
 def define(values: flags.FlagValues) -> None:
@@ -39,6 +46,8 @@ def define(values: flags.FlagValues) -> None:
     options.define(values, "text", "language", "Its language, such as de. By default, detected.")
     options.define(values, "text", "task", "transcribe, or translate into English.")
     options.define(values, "text", "field", "The key or column that holds the prompts.")
+    options.define(values, "text", "encoding", options.ENCODING_HELP)
+    options.define(values, "integer", "turns", "Answer this many turns of each. Default: all.")
     options.define(values, "switch", "json", "Print one JSON object an answer.", False)
     options.define(
         values, "integer", "top_logprobs", "With --json, list this many tokens a position."
@@ -58,50 +67,78 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     first = list(itertools.islice(prompts, 1))
     target = setup.load_target()
     encoded = (
-        setup.encode(target, prompt, label) for label, prompt in itertools.chain(first, prompts)
+        each._replace(tokens=setup.encode(target, each.prompt, each.label))
+        for each in itertools.chain(first, prompts)
     )
-    opening = list(itertools.islice(encoded, setup.batch_size))
+    opening = next(encoded)
     settings = setup.options(target, setup.load_drafts(target=target))
     options.note_settings(setup, settings)
     target = settings.pop("target", target)
     settings |= {"processors": processors, "top_logprobs": top or 0}
 
     if values["prompts"].value is None and not values["json"].value:
-        summarize(_stream(target, opening[0], settings), setup)
+        summarize(_stream(target, opening.tokens, settings), setup)
         return
     seed, tally = inputs.seeds_for(setup.seed, 1)[0], Tally()
-    # Whoever writes to standard input may be waiting for a batch's answers.
-    reads_ahead = setup.batch_size > 1 and values["prompts"].value != "-"
-    size = setup.batch_size * (_BATCHES_AHEAD if reads_ahead else 1)
-    for batch in _groups(itertools.chain(opening, encoded), size):
-        settings["seed"] = inputs.seeds_for(seed, len(batch), tally.done)
-        for result in batching.in_order(*batching.schedule(target, batch, **settings), tally):
+    size = setup.batch_size * _BATCHES_AHEAD if setup.batch_size > 1 else 1
+    # Several hosts must form the same groups.
+    is_piped = values["prompts"].value == "-"
+    if is_piped and setup.coordinator is not None:
+        is_piped, size = False, setup.batch_size
+    groups = grouping.arrived_groups if is_piped else grouping.full_groups
+    done = 0
+    for group in groups(itertools.chain([opening], encoded), size):
+        seeds = inputs.seeds_for(seed, len(group), done)
+        done += len(group)
+        for turn, result in _converse(setup, target, group, seeds, settings, tally):
             if values["json"].value:
-                print(json.dumps(result.to_dict()), flush=True)
+                print(json.dumps(result.to_dict() | ({"turn": turn} if turn else {})), flush=True)
             else:
                 print(shown(result.text), end="\n\n", flush=True)
                 summarize(result, setup)
 
 
-def _groups(prompts: Iterator[list[int]], size: int) -> Iterator[list[list[int]]]:
-    """A bad prompt's error waits until those before it have been answered."""
-    group: list[list[int]] = []
+def _converse(
+    setup: Setup,
+    target: Model,
+    group: list[_Asked],
+    seeds: list[int],
+    settings: dict[str, Any],
+    tally: Tally,
+) -> Iterator[tuple[int | None, Result]]:
+    """The answers in the file's order, with their turn's number if a record has several."""
+
+    def answer(prompts: list[list[int]], seeds: list[int]) -> Iterator[Result]:
+        own = settings | {"seed": seeds}
+        return batching.in_order(*batching.schedule(target, prompts, **own), tally)
+
+    firsts = answer([each.tokens for each in group], seeds)
+    if not any(each.follow_ups for each in group):
+        yield from ((None, result) for result in firsts)
+        return
+    results, prompts = [[result] for result in firsts], [each.prompt for each in group]
+    failure = None
     try:
-        for prompt in prompts:
-            group.append(prompt)
-            if len(group) == size:
-                yield group
-                group = []
-    except SpecdecError:
-        if group:
-            yield group
-        raise
-    if group:
-        yield group
+        for turn in range(max(len(each.follow_ups) for each in group)):
+            rows = [row for row, each in enumerate(group) if turn < len(each.follow_ups)]
+            tokens = []
+            for row in rows:
+                said = results[row][-1].text, group[row].follow_ups[turn]
+                prompts[row] = next_turn(target.info, prompts[row], *said, setup.chat)
+                label = f"{group[row].label}, in turn {turn + 2},"
+                tokens.append(setup.encode(target, prompts[row], label))
+            for row, result in zip(rows, answer(tokens, [seeds[r] for r in rows]), strict=True):
+                results[row].append(result)
+    except SpecdecError as error:
+        failure = error  # The answers so far are printed first.
+    for each, own in zip(group, results, strict=True):
+        yield from ((n if each.follow_ups else None, result) for n, result in enumerate(own, 1))
+    if failure:
+        raise failure
 
 
-def _prompts(values: flags.FlagValues) -> Iterator[tuple[str, Any]]:
-    text, path, field = (values[name].value for name in ("prompt", "prompts", "field"))
+def _prompts(values: flags.FlagValues) -> Iterator[_Asked]:
+    text, path, turns = (values[name].value for name in ("prompt", "prompts", "turns"))
     audio, language, task = (values[name].value for name in ("audio", "language", "task"))
     if (text, path, audio).count(None) != 2:
         raise SpecdecError("Give either --prompt=TEXT or --prompts=FILE, or else --audio=FILE.")
@@ -110,15 +147,18 @@ def _prompts(values: flags.FlagValues) -> Iterator[tuple[str, Any]]:
     if is_audio and text is not None:
         raise SpecdecError("--language and --task apply only to recordings. Use --audio=FILE.")
     if path is None:
-        if field is not None:
-            raise SpecdecError("--field applies only with --prompts.")
-        yield "The prompt", recording(audio) if is_audio else text
+        for name in ("field", "encoding", "turns"):
+            if values[name].value is not None:
+                raise SpecdecError(f"--{name} applies only with --prompts.")
+        yield _Asked("The prompt", recording(audio) if is_audio else text)
         return
-    for record in read_prompts(path, field=field):
-        if len(record.turns) > 1:  # Python shows a warning's text only once.
-            warnings.warn("Only a record's first turn is answered. bench plays all.", stacklevel=1)
-        prompt = record.first_prompt()
-        yield f"The prompt at line {record.line}", recording(prompt) if is_audio else prompt
+    if turns is not None:
+        check_integer("turns", turns, 1)
+    for record in read_prompts(
+        path, field=values["field"].value, encoding=values["encoding"].value
+    ):
+        prompt = recording(record.first_prompt()) if is_audio else record.first_prompt()
+        yield _Asked(f"The prompt at line {record.line}", prompt, record.turns[1:turns])
 
 
 def _stream(target: Model, prompt: list[int], settings: dict[str, Any]) -> Result:

@@ -19,6 +19,7 @@ def define(values: flags.FlagValues) -> None:
     options.define(
         values, "text", "field", "The key or column with the text, in JSON, CSV or Parquet."
     )
+    options.define(values, "text", "encoding", options.ENCODING_HELP)
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
@@ -26,5 +27,6 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if not (target and out and arguments):
         raise SpecdecError("Usage: specdec index --target=NAME --out=FILE TEXT_FILE...")
     CorpusIndex.check_destination(out)
-    CorpusIndex.from_files(arguments, load(target), field=values["field"].value).save(out)
+    field, encoding = values["field"].value, values["encoding"].value
+    CorpusIndex.from_files(arguments, load(target), field, encoding).save(out)
     options.note(f"Wrote {out}.")

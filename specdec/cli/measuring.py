@@ -22,6 +22,7 @@ def define(values: flags.FlagValues, *, max_new_tokens: int, limit: int | None =
     values["seed"].help = "The same for every method."
     options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
     options.define(values, "text", "field", "The key or column that holds the prompts.")
+    options.define(values, "text", "encoding", options.ENCODING_HELP)
     options.define(values, "integer", "per_category", "Sample this many of each category.")
     options.define(values, "integer", "limit", "Sample this many in all.", limit)
 
@@ -31,7 +32,9 @@ def workload(values: flags.FlagValues, turns: int | None = 1) -> Workload:
         raise SpecdecError("Give --prompts=FILE, with prompts like those that you will use.")
     per_category, limit = values["per_category"], values["limit"]
     return Workload(
-        read_prompts(values["prompts"].value, field=values["field"].value),
+        read_prompts(
+            values["prompts"].value, field=values["field"].value, encoding=values["encoding"].value
+        ),
         per_category=per_category.value,
         limit=None if per_category.present and not limit.present else limit.value,
         turns=turns,

@@ -14,6 +14,8 @@ from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe_method
 from specdec.methods.setups import FIELDS, LISTS, TYPES, Setup
 
+ENCODING_HELP = "The file's encoding, such as cp1251. By default, detected."
+
 _DEFINERS: dict[str, Any] = {
     "text": flags.DEFINE_string,
     "texts": flags.DEFINE_multi_string,

@@ -20,6 +20,7 @@ from specdec.training.recipes import Recipe
 _OVERRIDES = {
     "model": "The model to train, or to train heads for.",
     "data": "A JSON Lines, JSON, CSV or Parquet file of examples.",
+    "encoding": options.ENCODING_HELP,
     "out": "The run's folder.",
 }
 _SECONDS_BETWEEN_LINES = 10

@@ -9,13 +9,13 @@ from typing import Any
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 
-_EXAMINED_BYTES = 2**20
-# Other single-byte encodings are left out, since short Western text gets mistaken for them.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("ascii", "cp1252", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
-)
-_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+EXAMINED_BYTES = 2**20
+_SURE = 0.4
+"""Below this confidence, chardet mistakes short texts for those of a related code page."""
+
+
+class UnsureEncoding(UnicodeError):
+    """The bytes do not tell their encoding."""
 
 
 def damaged(path: Path, reason: object) -> SpecdecError:
@@ -26,29 +26,37 @@ def damaged(path: Path, reason: object) -> SpecdecError:
     )
 
 
-def open_text(file: Any, name: object) -> io.TextIOWrapper:
+def open_text(
+    file: io.BufferedReader, name: object, encoding: str | None = None
+) -> io.TextIOWrapper:
     """A binary file as text, with newlines for its line ends. Every reader decodes through this."""
+    return io.TextIOWrapper(file, encoding or _encoding_of(file.peek(), name))
+
+
+def _encoding_of(start: bytes, name: object) -> str:
     import chardet
 
-    buffered = io.BufferedReader(file, _EXAMINED_BYTES + 1)
-    start = buffered.peek()
     found = chardet.detect(
-        start, max_bytes=_EXAMINED_BYTES, include_encodings=_ENCODINGS, compat_names=False
+        start, max_bytes=EXAMINED_BYTES, exclude_encodings=["utf-7"], compat_names=False
     )
     encoding = found["encoding"] or "utf-8"
-    if start[: _EXAMINED_BYTES - 3].isascii() and not encoding.startswith("utf"):
-        encoding = "utf-8"  # Only the start was examined, and ASCII is a part of UTF-8.
-    if encoding not in _CERTAIN:
-        note = f"{name}: not UTF-8, so read as {encoding}. If that is wrong, save it as UTF-8."
-        warnings.warn(for_terminal(note), stacklevel=2)
-    return io.TextIOWrapper(buffered, encoding)
+    if encoding.startswith("utf"):
+        return encoding
+    if start[: EXAMINED_BYTES - 3].isascii():
+        return "utf-8"  # Only the start was examined, and ASCII is a part of UTF-8.
+    if found["confidence"] < _SURE:
+        raise UnsureEncoding(f"it is not valid UTF-8, and its encoding is unclear ({encoding}?)")
+    warnings.warn(for_terminal(f"{name}: not UTF-8, so read as {encoding}."), stacklevel=3)
+    return encoding
 
 
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file, open_text(file, path) as text:
             return text.read()
-    except (OSError, UnicodeError) as error:
+    except UnicodeError as error:
+        raise SpecdecError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
+    except OSError as error:
         raise damaged(path, error) from error
 
 

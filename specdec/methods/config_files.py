@@ -25,6 +25,8 @@ def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str,
         else:
             with open(path, "rb") as file, open_text(file, path) as text:
                 values = json.loads(text.read(_LARGEST_FILE))
+    except UnicodeError as error:
+        raise SpecdecError(f"Cannot read the config {path}: {error}. Save it as UTF-8.") from error
     except Exception as error:  # A Python config can raise anything.
         raise SpecdecError(
             f"Cannot read the config {path}: {type(error).__name__}: {error}. It must be a JSON "

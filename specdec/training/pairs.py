@@ -37,6 +37,7 @@ def read_pairs(
     prompt: str = _PROMPT,
     answer: str = _ANSWER,
     group: str = "",
+    encoding: str | None = None,
 ) -> list[Pair]:
     """Reads JSON Lines, JSON, CSV or Parquet. Each template names a record's fields in braces.
 
@@ -51,7 +52,7 @@ def read_pairs(
         )
     chosen = (None if prompt == _PROMPT else asked, None if answer == _ANSWER else answered)
     required = [name for each in (*chosen, grouped) if each for name in each.names]
-    source, pairs = Source(path), list[Pair]()
+    source, pairs = Source(path, encoding), list[Pair]()
     absent: dict[str, tuple[int, BadRecord]] = {}
     present: set[str] = set()
     for line, row in read_rows(source, [*names, *PROMPT_FIELDS * (not chosen[0])], is_named=True):

@@ -59,6 +59,7 @@ class Recipe:
         collect: Arguments of `collect` and fields of `Sampling`, for answers that a model writes.
         trainer: Fields of `Settings`.
         chat_options: Variables of the chat template. A record's own tools win.
+        encoding: That of `data`, such as cp1251. By default it is detected.
     """
 
     model: str = ""
@@ -76,6 +77,7 @@ class Recipe:
     collect: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     trainer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    encoding: str = ""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -97,7 +99,13 @@ class Recipe:
 
     def prepare(self, progress: Reporter | None = None) -> tuple[Objective, Sequence[Example]]:
         """Loads the data and the models. Answers that a model writes go to `OUT.collected`."""
-        pairs = read_pairs(self.data, prompt=self.prompt, answer=self.answer, group=self.group)
+        pairs = read_pairs(
+            self.data,
+            prompt=self.prompt,
+            answer=self.answer,
+            group=self.group,
+            encoding=self.encoding or None,
+        )
         models = {"model": self._model()} | ({"target": _load(self.target)} if self.target else {})
         build, settings = self._objective()
         objective = plugins.make(Objective, build, **models, **settings)

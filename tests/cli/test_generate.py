@@ -4,15 +4,18 @@ import dataclasses
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import specdec
+from specdec.cli.grouping import arrived_groups
 from specdec.cli.main import main
 from specdec.methods import METHODS
 from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
+from specdec.text.conversation import next_turn
 from tests.checkpoints import write_checkpoint, write_tokenizer
 
 
@@ -50,6 +53,36 @@ def test_a_batch_answers_in_order_up_to_a_bad_prompt(command, folder, tmp_path):
     expected = specdec.generate(specdec.load(folder), texts, **options)
     assert status == 2 and "line 4" in err
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [r.tokens for r in expected]
+
+
+def test_every_turn_is_answered_in_the_files_order(command, folder, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes('{"turns": ["é", "two"]}\n{"turns": ["three"]}'.encode("cp1252"))
+    flags = [f"--prompts={path}", "--encoding=cp1252", "--method=plain", "--max_new_tokens=9"]
+    lines = [json.loads(line) for line in command(*flags, "--json")[1].splitlines()]
+    model = specdec.load(folder)
+    second = next_turn(model.info, "é", lines[0]["text"], "two", chat=True)
+    expected = specdec.generate(model, ["é", second, "three"], max_new_tokens=9, batch_size=1)
+    assert [line["tokens"] for line in lines] == [result.tokens for result in expected]
+    assert [line.get("turn") for line in lines] == [1, 2, None]
+    assert len(command(*flags, "--json", "--turns=1")[1].splitlines()) == 2
+
+
+def test_a_batch_does_not_wait_for_a_writer_who_waits_for_it():
+    answered = threading.Event()
+
+    def lines():
+        yield 1
+        assert answered.wait(10)
+        yield 2
+        raise specdec.SpecdecError("bad")
+
+    groups = arrived_groups(lines(), 8)
+    assert next(groups) == [1]
+    answered.set()
+    assert next(groups) == [2]
+    with pytest.raises(specdec.SpecdecError, match="bad"):
+        next(groups)
 
 
 def test_a_draft_prints_plain_decodings_text_and_says_what_ran(command, folder, monkeypatch):

@@ -8,10 +8,10 @@ import pytest
 
 import specdec
 from specdec.analysis import Workload
-from specdec.analysis.bench.benchmarking import _continued
 from specdec.errors import SpecdecError
 from specdec.io.prompts import read_documents, read_prompts
 from specdec.runtime import inputs
+from specdec.text.conversation import next_turn
 from specdec.training import Pair, encode_pairs, read_pairs
 from tests.checkpoints import write_checkpoint, write_tokenizer
 
@@ -155,8 +155,7 @@ def test_a_records_tools_reach_the_chat_template(write, tmp_path):
     assert example.prompt == expected
     for prompt in question.prompt, *prompts(path):
         assert inputs.encode(model, prompt, True) == expected
-    answer = type("Answer", (), {"text": "b"})
-    assert _continued(model, question.prompt, answer, "c", True).options == {"tools": [TOOL]}
+    assert next_turn(model.info, question.prompt, "b", "c", True).options == {"tools": [TOOL]}
 
 
 @pytest.mark.parametrize("suffix", [".json", ".csv", ".parquet"])

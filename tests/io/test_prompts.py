@@ -49,7 +49,6 @@ def summary(records):
     return [(record.id, record.first_prompt()) for record in records]
 
 
-@pytest.mark.filterwarnings("ignore:.*read as utf-16-be")
 @pytest.mark.parametrize("name", CLEAN)
 def test_every_way_of_saving_gives_the_same_prompts(name, write, monkeypatch):
     expected = list(zip("12", PROMPTS, strict=True))
@@ -58,12 +57,6 @@ def test_every_way_of_saving_gives_the_same_prompts(name, write, monkeypatch):
         assert summary(read_prompts(write(name, content))) == expected, way
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
         assert summary(read_prompts("-")) == expected, way
-
-
-def test_windows_1252_is_read_with_a_warning(write):
-    with pytest.warns(UserWarning, match="not UTF-8, so read as cp1252"):
-        records = list(read_prompts(write("a.csv", CLEAN["a.csv"].encode("cp1252"))))
-    assert [record.turns[0] for record in records] == PROMPTS
 
 
 @pytest.mark.parametrize(
@@ -117,8 +110,7 @@ def test_valid_utf8_is_never_misread(text, write):
     assert summary(read_prompts(write("a.txt", text))) == [("1", text)]
 
 
-@pytest.mark.filterwarnings("ignore:.*not UTF-8")
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_every_reader_decodes_alike(encoding, write):
     text = "¿Qué año? It’s 20°C, Größe: €5"
     record = json.dumps({"prompt": text, "answer": text}, ensure_ascii=False)
@@ -132,12 +124,11 @@ def test_every_reader_decodes_alike(encoding, write):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("It’s a “test” – isn’t it?", "cp1252"),
-        ("résumé", "cp1252"),
-        ("Perché è così?", "cp1252"),
         ("바다에 대한 시를 써 주세요", "euc-kr"),
-        ("請寫一首關於大海的詩", "big5"),
         ("请写一首关于大海的诗", "gbk"),
+        ("Напиши стихотворение о море и объясни, почему небо голубое.", "cp1251"),
+        ("Напиши стихотворение о море и объясни, почему небо голубое.", "koi8-r"),
+        ("Άρα γράψε ένα ποίημα για τη θάλασσα και εξήγησε γιατί είναι μπλε.", "iso8859-7"),
         ("今日は天気がいいので、散歩に行きましょう。C:\\temp", "cp932"),
         ("今日は天気がいいので、散歩に行きましょう。", "euc-jp"),
     ],
@@ -148,21 +139,73 @@ def test_legacy_encodings_read_right_with_a_warning(text, encoding, write):
             assert summary(read_prompts(write("a.txt", content))) == [("1", text)]
 
 
-def test_an_encoding_that_is_not_supported_is_not_misread_in_silence(write):
-    with pytest.warns(UserWarning, match="a.txt: not UTF-8.*save it as UTF-8"):
-        list(read_prompts(write("a.txt", "Напиши стихотворение, пожалуйста.".encode("cp1251"))))
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("It’s a “test” – isn’t it?", "cp1252"),
+        ("Is the capital of Poland Łódź?", "cp1250"),
+        ("Привет", "cp1251"),
+        ("Καλημέρα", "cp1253"),
+        ("Bugün hava nasıl?", "cp1254"),
+        ("مرحبا", "cp1256"),
+    ],
+)
+def test_a_doubtful_encoding_must_be_named(text, encoding, write):
+    path = write("a.csv", f"prompt,answer\n{text},{text}\n".encode(encoding))
+    readers = [
+        (lambda **named: summary(read_prompts(path, **named)), [("1", text)]),
+        (lambda **named: list(read_documents(path, field="answer", **named)), [text]),
+        (lambda **named: read_pairs(path, **named), [Pair(text, text)]),
+    ]
+    for read, expected in readers:
+        with pytest.raises(SpecdecError, match=r"not valid UTF-8.*`encoding` option"):
+            read()
+        assert read(encoding=encoding) == expected
+    with pytest.raises(SpecdecError, match="Save it as UTF-8"):
+        read_json(path)
 
 
-def test_a_terminal_needs_one_end_of_file(monkeypatch):
-    class Terminal(io.RawIOBase):
+def test_a_bad_byte_garbles_nothing_and_has_its_line(write):
+    with pytest.raises(SpecdecError, match="not valid UTF-8"):
+        list(read_prompts(write("a.txt", "It’s “so”\n".encode() * 200 + b"caf\xe9 x\n")))
+    with pytest.raises(SpecdecError, match=r"line 1101: .*not valid UTF-8"):
+        list(read_prompts(write("a.txt", (b"a" * 1000 + b"\n") * 1100 + b"caf\xe9 x\n")))
+    with pytest.raises(SpecdecError, match="encoding must be one of Python's"):
+        list(read_prompts(write("a.txt", "a"), encoding="russian"))
+
+
+def pipe_in(monkeypatch, chunks):
+    class Pipe(io.RawIOBase):
         def readable(self):
             return True
 
         def readinto(self, buffer):
-            return io.BytesIO(typed.pop(0)).readinto(buffer)
+            return io.BytesIO(chunks.pop(0)).readinto(buffer)
 
-    typed = [b"One\n", "Café\n".encode(), b""]
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Terminal())))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(Pipe())))
+
+
+@pytest.mark.parametrize(
+    ("header", "row"), [([], "%s\n"), ([], '{"prompt": "%s"}\n'), ([b"id,prompt\n"], "1,%s\n")]
+)
+def test_a_piped_record_is_given_before_more_is_read(header, row, monkeypatch):
+    pipe_in(monkeypatch, chunks := list(header))
+    records = read_prompts("-")
+    for text in "One", "Café":
+        chunks.append((row % text).encode())
+        assert next(records).turns == (text,)
+
+
+def test_a_slow_writer_is_not_misread(monkeypatch):
+    pipe_in(monkeypatch, [*CLEAN["a.json"].encode().splitlines(keepends=True), b""])
+    assert [record.turns[0] for record in read_prompts("-")] == PROMPTS
+    pipe_in(monkeypatch, [b"My prompts\n", b"id,prompt\n", b"1,a\n", b""])
+    with pytest.raises(SpecdecError, match="line 2: a table's header came after"):
+        list(read_prompts("-"))
+
+
+def test_a_terminal_needs_one_end_of_file(monkeypatch):
+    pipe_in(monkeypatch, [b"One\n", "Café\n".encode(), b""])
     assert summary(read_prompts("-")) == [("1", "One"), ("2", "Café")]
 
 
@@ -221,6 +264,7 @@ BROKEN = [
     ("a.json", "[" * 5000, "nested too deeply"),
     ("a.json", "[]", "no prompts"),
     ("a.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: the row has 3 cells"),
+    ("a.csv", "id,category,prompt,answer\n1,Why?,So\n", "line 2: the row has 3 cells and the h"),
     ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: invalid CSV"),
     ("a.csv", "id,prompt\n1,\n", "line 2: 'prompt' is empty"),
     ("a.csv", "a,b\n1,2\n", "no header"),
@@ -273,7 +317,6 @@ def test_memory_does_not_follow_the_file(start, row, end, write):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Un café, s'il vous plaît.\nMerci.", "cp1252"),
         ("Un café, s'il vous plaît.\nMerci.", "utf-16"),
         ("今日は天気がいいので、公園へ散歩に行きましょう。\n" * 4, "shift_jis"),
     ],

@@ -26,7 +26,6 @@ from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
-from specdec.io.messages import Chat
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
 from specdec.results import Result
@@ -34,6 +33,7 @@ from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
 from specdec.storage.identity import Flexible, call_pattern, field_values
+from specdec.text.conversation import next_turn
 
 _PROBES = 7
 
@@ -239,7 +239,7 @@ class _Run:
             asked, prompts = prompts, {}
             for (row, prompt), answer in zip(asked.items(), answers, strict=True):
                 for follow_up in questions[row].follow_ups[len(turns) :][:1]:
-                    longer = _continued(target, prompt, answer, follow_up, chat)
+                    longer = next_turn(target.info, prompt, answer.text, follow_up, chat)
                     try:
                         label = f"A turn of {questions[row].id}"
                         inputs.encode(target, longer, chat, label, self.options.get("chat_options"))
@@ -302,17 +302,6 @@ def _references(questions: list[Question]) -> dict[str, str]:
 def _head_kind(drafter: Drafter) -> str | None:
     parts = jax.tree.leaves(drafter, lambda part: isinstance(part, Heads))
     return next((part.kind for part in parts if isinstance(part, Heads)), None)
-
-
-def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat: bool) -> Any:
-    tokenizer = target.info.tokenizer
-    if isinstance(prompt, str):
-        if not (chat and tokenizer and tokenizer.has_chat_template):
-            return f"{prompt}{answer.text}\n\n{follow_up}"
-        prompt = [{"role": "user", "content": prompt}]
-    exchange = (("assistant", answer.text), ("user", follow_up))
-    messages = [*prompt, *({"role": role, "content": text} for role, text in exchange)]
-    return Chat(messages, prompt.options) if isinstance(prompt, Chat) else messages
 
 
 def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:

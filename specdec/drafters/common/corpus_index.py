@@ -69,13 +69,18 @@ class CorpusIndex:
 
     @classmethod
     def from_files(
-        cls, paths: _Path | Iterable[_Path], model: Model, field: str | None = None
+        cls,
+        paths: _Path | Iterable[_Path],
+        model: Model,
+        field: str | None = None,
+        encoding: str | None = None,
     ) -> "CorpusIndex":
         """Indexes each text file whole, and `field` (or `text`) of each JSON or CSV record."""
         from specdec.io.prompts import read_documents
 
         paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return cls.build((d for path in paths for d in read_documents(path, field=field)), model)
+        files = (read_documents(path, field=field, encoding=encoding) for path in paths)
+        return cls.build((document for file in files for document in file), model)
 
     @staticmethod
     def check_destination(path: _Path) -> None:

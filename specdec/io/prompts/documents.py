@@ -12,9 +12,11 @@ from specdec.io.prompts.source import Source
 _LARGEST_TEXT = 2**30
 
 
-def read_documents(path: str | os.PathLike[str], *, field: str | None = None) -> Iterator[str]:
+def read_documents(
+    path: str | os.PathLike[str], *, field: str | None = None, encoding: str | None = None
+) -> Iterator[str]:
     """A text file whole, or `field` (by default `text`) of each record of another file."""
-    source, wanted = Source(path), wanted_fields(field, ("text",))
+    source, wanted = Source(path, encoding), wanted_fields(field, ("text",))
     is_records = source.is_parquet or source.suffix in (*JSON_SUFFIXES, *TABLE_SUFFIXES)
     if not is_records and not (field and os.fspath(path) == "-"):
         yield _whole_text(source)

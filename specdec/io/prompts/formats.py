@@ -39,7 +39,7 @@ def read_rows(
         yield from parquet_rows(source)
         return
     pieces: Iterator[Piece] = itertools.dropwhile(lambda p: not p[1].strip(), source.pieces())
-    head = list(itertools.islice(pieces, _HEAD_LINES))
+    head = _head(source, pieces, wanted, is_named)
     if not head:
         return
     pieces, start = itertools.chain(head, pieces), "".join(text for _, text in head).lstrip()
@@ -58,8 +58,35 @@ def read_rows(
             "option",
         )
     else:
-        lines = source.lines(pieces)
-        yield from ((line, text.rstrip()) for line, text in lines if text.strip())
+        for line, text in source.lines(pieces):
+            is_unseen = head[-1][0] < line < head[0][0] + _HEAD_LINES
+            if is_unseen and (late := find_header([(line, text)], wanted)) and late.known > 1:
+                raise source.error(
+                    line,
+                    "a table's header came after lines that were taken for prompts. Send it "
+                    "first, or name a column with the `field` option",
+                )
+            if text.strip():
+                yield line, text.rstrip()
+
+
+def _head(
+    source: Source, pieces: Iterator[Piece], wanted: Sequence[str], is_named: bool
+) -> list[Piece]:
+    """The lines that tell the format. Whoever writes to a pipe may wait before sending more."""
+    head: list[Piece] = []
+    for line, text in itertools.islice(pieces, _HEAD_LINES):
+        head.append((line, text))
+        if source.arrived is None or line < source.arrived or not text.endswith("\n"):
+            continue
+        start = "".join(text for _, text in head).lstrip()
+        if _JSON_START.match(start) or not start.strip("[{ \t\n"):
+            # A list on the first line may be the whole file, or the turns of one record.
+            if _is_json_lines(start):
+                break
+        elif not is_named or find_header(head, wanted):
+            break
+    return head
 
 
 def _is_json_lines(start: str) -> bool:

@@ -42,18 +42,19 @@ class PromptRecord:
 
 
 def read_prompts(
-    path: str | os.PathLike[str], *, field: str | None = None
+    path: str | os.PathLike[str], *, field: str | None = None, encoding: str | None = None
 ) -> Iterator[PromptRecord]:
     """Streams the prompts of a text, JSON, CSV or Parquet file, or of standard input (`-`).
 
     Args:
         path: The file, which may be gzipped.
         field: The key or column with the prompt. By default, the usual layouts are recognised.
+        encoding: Such as "cp1251". By default it is detected, and doubt is an error.
 
     Raises:
         SpecdecError: On reaching a broken or ambiguous record, or the end of a file with none.
     """
-    source, wanted, ordinal = Source(path), wanted_fields(field, PROMPT_FIELDS), 0
+    source, wanted, ordinal = Source(path, encoding), wanted_fields(field, PROMPT_FIELDS), 0
     for line, row in read_rows(source, wanted, is_named=field is not None):
         with source.at(line):
             if field is not None and not isinstance(row, Fields):

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.io.files import open_text
+from specdec.io.files import EXAMINED_BYTES, UnsureEncoding, open_text
 from specdec.io.prompts.fields import BadRecord
 
 LONGEST_RECORD = 2**24
@@ -25,6 +25,7 @@ Piece = tuple[int, str]
 
 _PIECE = 2**16
 _MOST_WARNINGS = 20
+_NAME_THE_ENCODING = "Save it as UTF-8, or name its encoding with the `encoding` option"
 _GZIP_START = b"\x1f\x8b"
 _FOREIGN = {
     "an Office file": (".xlsx", ".xlsm", ".xls", ".ods", ".docx", ".doc", ".odt"),
@@ -34,9 +35,15 @@ _FOREIGN = {
 
 
 class Source:
-    """A path, or `-` for standard input."""
+    """A path, or `-` for standard input.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Attributes:
+        arrived: For standard input, once it is open: the lines that can be read without waiting.
+    """
+
+    arrived: int | None = None
+
+    def __init__(self, path: str | os.PathLike[str], encoding: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike):
             raise SpecdecError(f"Expected the path of a file, not {path!r:.60}.")
         self._path = os.fspath(path)
@@ -44,6 +51,16 @@ class Source:
         self.suffix = PurePath(self._path.lower().removesuffix(".gz")).suffix
         self.is_parquet = self.suffix in (".parquet", ".pq")
         self._told: set[str] = set()
+        self._encoding = encoding
+        if encoding is not None:
+            try:
+                "".encode(encoding)
+            except (LookupError, TypeError, ValueError):
+                raise SpecdecError(
+                    f"encoding must be one of Python's, such as cp1251, not {encoding!r:.60}."
+                ) from None
+            if self.is_parquet:
+                raise self.error(None, "Parquet is always UTF-8. Leave `encoding` out")
 
     def error(self, line: int | None, problem: str) -> SpecdecError:
         return SpecdecError(self._message(line, problem))
@@ -79,15 +96,18 @@ class Source:
                 if self._path == "-":
                     if sys.stdin is None or sys.stdin.closed:
                         raise self.error(None, "it is closed. Name a file, or pipe one in")
-                    file: Any = io.BufferedReader(_StandardInput())
+                    raw: Any = _StandardInput()
                 else:
-                    file = stack.enter_context(open(os.path.expanduser(self._path), "rb"))
+                    raw = stack.enter_context(open(os.path.expanduser(self._path), "rb"))
+                file = io.BufferedReader(raw, EXAMINED_BYTES)
                 if file.peek().startswith(_GZIP_START):
-                    file = gzip.GzipFile(fileobj=file)
-                yield stack.enter_context(open_text(file, self.name))
-        except UnicodeDecodeError as error:
-            problem = f"this is binary data, or not valid {error.encoding.upper()}"
-            raise self.error(None, f"{problem}. Supply text, saved as UTF-8") from error
+                    raw = gzip.GzipFile(fileobj=file)
+                    file = io.BufferedReader(raw, EXAMINED_BYTES)
+                elif self._path == "-":
+                    self.arrived = len(file.peek().splitlines())
+                yield stack.enter_context(open_text(file, self.name, self._encoding))
+        except UnsureEncoding as error:
+            raise self.error(None, f"{error}. {_NAME_THE_ENCODING}") from error
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             problem = f"the gzip data is damaged ({error}). Download or compress it again"
             raise self.error(None, problem) from error
@@ -99,12 +119,21 @@ class Source:
         """The text, with every kind of line end as a newline."""
         line = 1
         with self.open() as file:
-            while piece := file.readline(_PIECE):
+            while piece := self._piece(file, line):
                 if "\0" in piece:
                     raise self.error(line, "a NUL character makes this binary data. Remove it")
                 # Joined files have byte-order marks in the middle too.
                 yield line, piece.removeprefix("\ufeff")
                 line += piece.endswith("\n")
+
+    def _piece(self, file: TextIO, line: int) -> str:
+        try:
+            return file.readline(_PIECE)
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):  # It decodes ahead of the line.
+                line += error.object[: error.start].count(b"\n")
+            problem = f"this is binary data, or not valid {file.encoding.upper()}"
+            raise self.error(line, f"{problem}. {_NAME_THE_ENCODING}") from error
 
     def lines(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         """Joins the pieces of each line."""
@@ -121,7 +150,7 @@ class Source:
 
 
 class _StandardInput(io.RawIOBase):
-    """Closing it leaves the process's own stream open."""
+    """Gives what has arrived. Closing it leaves the process's own stream open."""
 
     _has_ended = False  # A terminal would wait for another Ctrl-D at each read.
 
@@ -131,6 +160,8 @@ class _StandardInput(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._has_ended:
             return 0
-        count = sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr]
-        self._has_ended = count < len(buffer)
-        return count
+        stdin = sys.stdin  # Held, since closing it at exit under a thread that waits here aborts.
+        data = stdin.buffer.read1(len(buffer))  # type: ignore[union-attr]
+        buffer[: len(data)] = data
+        self._has_ended = not data
+        return len(data)

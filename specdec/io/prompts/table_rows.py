@@ -21,6 +21,8 @@ class Header:
     is_padded: bool
     known: int
     """How many of the names are those of a prompt, an id or a category."""
+    leads: bool
+    """Whether the first column is a wanted one."""
 
     def reader(self, lines: Iterable[str]) -> Any:
         return csv.reader(
@@ -43,7 +45,8 @@ def find_header(head: Sequence[Piece], wanted: Sequence[str]) -> Header | None:
                 # In a single column, commas can only be part of the text.
                 chosen = delimiter if len(names) > 1 else _NO_DELIMITER
                 most = len(plain & known)
-                best = Header(line, names, chosen, f"{chosen} " in text, most)
+                leads = plain_name(names[0]) in required
+                best = Header(line, names, chosen, f"{chosen} " in text, most, leads)
     return best
 
 
@@ -73,6 +76,13 @@ def table_rows(
                     f"Put quotation marks around text that contains {header.delimiter!r}",
                 )
             if any(cell.strip() for cell in cells) and cells[:width] != header.names[:width]:
+                # Nothing tells which cell is missing, unless the prompt stands alone.
+                if len(cells) < width and not (len(cells) == 1 and header.leads):
+                    raise source.error(
+                        start,
+                        f"the row has {len(cells)} cells and the header {width}. Write a "
+                        f"{header.delimiter!r} for each empty cell too",
+                    )
                 cells += [""] * (width - len(cells))
                 yield start, Fields([*zip(header.names, cells, strict=False)], from_table=True)
             start, size = header.line + rows.line_num + 1, 0
