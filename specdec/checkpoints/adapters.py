@@ -3,17 +3,25 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from specdec.checkpoints import expert_adapters
 from specdec.checkpoints.blueprint import Blueprint, Tensors, strip_names
 from specdec.checkpoints.families.encoder_decoder import EncoderDecoderBlueprint
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.multimodal import text_names
-from specdec.checkpoints.tensors import ADAPTER_CONFIG, FLOAT_TYPES, StoredTensor, list_tensors
+from specdec.checkpoints.families.naming import Naming
+from specdec.checkpoints.tensors import (
+    ADAPTER_CONFIG,
+    FLOAT_TYPES,
+    ComputedTensor,
+    StoredTensor,
+    list_tensors,
+)
 from specdec.errors import SpecdecError, check_number
 from specdec.io.files import read_json
 
@@ -28,19 +36,6 @@ _PART = re.compile(r"(.+)\.lora_((?:embedding_)?[AB]|magnitude_vector)(?:\.weigh
 
 
 @dataclasses.dataclass(frozen=True)
-class _Merged(StoredTensor):
-    """A matrix that is merged when it is read, so that only a few are ever in memory twice."""
-
-    compute: Callable[[], np.ndarray]
-
-    def read(self) -> np.ndarray:
-        return self.compute().astype(self.dtype, copy=False)
-
-    def view(self) -> np.ndarray:
-        return self.read()
-
-
-@dataclasses.dataclass(frozen=True)
 class Adapter:
     folder: Path
     base: str
@@ -50,18 +45,29 @@ class Adapter:
     alpha_patterns: dict[re.Pattern[str], float]
     is_rank_stabilized: bool
     is_dora: bool
+    parameters: tuple[str, ...]
+    """The ends of the names of weights that were adapted without a module of their own."""
+    is_old: bool
+    """Whether peft took every stack of experts for `[experts, inputs, outputs]`, as before 0.19."""
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Adapter":
+    def from_folder(cls, folder: Path, base: str | None = None) -> "Adapter":
+        """`base` takes the place of the model that the adapter names."""
         fields = Fields(read_json(folder / ADAPTER_CONFIG))
         fields.choice("peft_type", {"LORA": None})
         fields.choice("task_type", {"CAUSAL_LM": None}, "CAUSAL_LM")
         if fields.get("init_lora_weights", True) not in _INITIALIZATIONS:
             wanted = "one that leaves the base model as it is (peft can convert the adapter)"
             raise fields.unsupported("init_lora_weights", wanted)
-        base = fields.get("base_model_name_or_path")
+        named = fields.get("base_model_name_or_path"), fields.get("revision")
+        base, revision = named if base is None else (base, None)
         if not isinstance(base, str) or not base:
-            raise fields.unsupported("base_model_name_or_path", "a hub name or a folder")
+            wanted = "a hub name or a folder, unless the option `base` gives one"
+            raise fields.unsupported("base_model_name_or_path", wanted)
+        parameters = fields.get("target_parameters", [])
+        if not isinstance(parameters, list) or not all(isinstance(x, str) for x in parameters):
+            raise fields.unsupported("target_parameters", "a list of names")
+        version = [int(x) for x in re.findall(r"\d+", str(fields.get("peft_version", 0)))]
         check_number("lora_alpha", alpha := fields.get("lora_alpha", 8), 0)
         alphas = fields.section("alpha_pattern")
         try:
@@ -69,7 +75,9 @@ class Adapter:
         except re.error as error:
             raise fields.unsupported("alpha_pattern", "keyed by regular expressions") from error
         flags = fields.flag("use_rslora", False), fields.flag("use_dora", False)
-        adapter = cls(folder, base, fields.get("revision"), alpha, patterns, *flags)
+        adapter = cls(
+            folder, base, revision, alpha, patterns, *flags, tuple(parameters), version < [0, 19]
+        )
         fields.ignore(*_WITHOUT_EFFECT.split())
         for name, value in fields.unread().items():
             raise SpecdecError(
@@ -92,7 +100,8 @@ class Adapter:
         if config.tied_head and (table := tensors.get(embedding) or tensors.get(head)):
             tensors = {embedding: table, head: table} | tensors
 
-        own = list_tensors(self.folder, _module_names)
+        own = list_tensors(self.folder, self._names)
+        naming = naming.resolved(tensors)
         factors: dict[str, dict[str, StoredTensor]] = {}
         scales = {}
         for name, short in text_names(own).items():
@@ -100,27 +109,44 @@ class Adapter:
             if own[name].dtype not in FLOAT_TYPES.values():
                 raise SpecdecError(f"Its tensor {name!r:.100} has type {own[name].dtype}.")
             if part := _PART.fullmatch(short):
-                matrix = f"{part[1]}.weight"
+                is_bare = part[1].endswith((".weight", *expert_adapters.STACKS))
+                matrix = _stored_name(part[1] if is_bare else f"{part[1]}.weight", naming)
                 factors.setdefault(matrix, {})[part[2].removeprefix("embedding_")] = own[name]
                 scales[matrix] = self._alpha(name.rpartition(".lora_")[0])
             else:  # A module that was trained whole, or a bias.
-                tensors[short] = own[name]
+                tensors[_stored_name(short, naming)] = own[name]
+
+        def kept_type(weight: StoredTensor) -> str:
+            return "bfloat16" if weight.dtype in ("bfloat16", "U8") and not widen else "float32"
 
         for name, parts in factors.items():
+            if name.endswith(expert_adapters.STACKS):
+                scale_of = functools.partial(self._scale, scales[name])
+                update = expert_adapters.Update(name, parts, scale_of, self.is_old, kept_type)
+                naming = expert_adapters.merge(update, tensors, naming)
+                continue
             if name not in tensors:
                 raise SpecdecError(f"It adapts {name!r:.100}, which {self.base} lacks.")
             weight = tensors[name]
             is_flipped = name == embedding or (naming.inputs_first and name != head)
             rank = self._rank(name, weight.shape[:: -1 if is_flipped else 1], parts)
-            scale = scales[name] / (rank**0.5 if self.is_rank_stabilized else rank)
-            dtype = "bfloat16" if weight.dtype == "bfloat16" and not widen else "float32"
+            scale, dtype = self._scale(scales[name], rank), kept_type(weight)
             compute = functools.partial(_merge, weight, parts, scale, is_flipped)
-            tensors[name] = _Merged(weight.path, weight.offset, dtype, weight.shape, compute)
+            tensors[name] = ComputedTensor(weight.path, weight.offset, dtype, weight.shape, compute)
 
         if embedding in tensors and tensors[embedding].path.parent == self.folder:
             # Fine-tuning often adds tokens, and peft then saves the longer tables.
             config = dataclasses.replace(config, vocab_size=tensors[embedding].shape[0])
-        return dataclasses.replace(blueprint, config=config), tensors
+        return dataclasses.replace(blueprint, config=config, naming=naming), tensors
+
+    def _names(self, names: Collection[str]) -> dict[str, str]:
+        """Removes what peft's wrappers add to the names."""
+        short = {name: name.removeprefix("base_model.model.") for name in names}
+        named = expert_adapters.parameter_names(short.values(), self.parameters)
+        return {k: named.get(x, x.replace(".base_layer.", ".")) for k, x in short.items()}
+
+    def _scale(self, alpha: float, rank: int) -> float:
+        return alpha / (rank**0.5 if self.is_rank_stabilized else rank)
 
     def _alpha(self, module: str) -> float:
         found = (alpha for key, alpha in self.alpha_patterns.items() if key.fullmatch(module))
@@ -140,9 +166,11 @@ class Adapter:
         return rank[0]
 
 
-def _module_names(names: Collection[str]) -> dict[str, str]:
-    """Removes what peft's wrappers add to the names."""
-    return {n: n.removeprefix("base_model.model.").replace(".base_layer.", ".") for n in names}
+def _stored_name(name: str, naming: Naming) -> str:
+    """transformers renames Mixtral's router as it loads, so peft saves it under that name."""
+    alias = naming.aliases.get("router")
+    found = alias and re.fullmatch(alias.replace("{}", r"(\d+)") + r"\.weight", name)
+    return f"{naming.modules['router'].format(found[1])}.weight" if found else name
 
 
 def _merge(

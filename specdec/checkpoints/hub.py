@@ -1,6 +1,8 @@
 """Turns a hub name or a path into a local folder, downloading only what is needed."""
 
 import contextlib
+import functools
+import json
 import os
 import re
 import time
@@ -11,7 +13,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
 from specdec.checkpoints.tensors import (
     ADAPTER,
@@ -25,10 +27,10 @@ from specdec.checkpoints.tensors import (
     weight_files,
 )
 from specdec.errors import SpecdecError
+from specdec.io.files import read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-# tokenizer.json comes last, so that its presence in the cache vouches for the others.
 _SMALL_FILES = (
     INDEX,
     GENERATION_CONFIG,
@@ -38,10 +40,15 @@ _SMALL_FILES = (
     "additional_chat_templates/tool_use.jinja",
     "tokenizer.json",
 )
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
+_TURN_MARKER = re.compile(r"im_start|header_id|[<_|]turn|<\|(user|start)\|>|\[INST\]")
+_TEMPLATE_APART_SINCE = (4, 52)
+"""The release of transformers that first saved a chat template in a file of its own."""
 _TIMEOUT_SECONDS = 20
 _BUSY = (429, 500, 502, 503, 504)
 _WAITS_SECONDS = (1, 2, 4, 8)
-_LONGEST_WAIT_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 300
+"""The window in which the hub counts requests."""
 
 
 def find_checkpoint(
@@ -74,16 +81,66 @@ def find_checkpoint(
         ) from error
 
     cached = _cached_weights(name, revision, select)
-    if cached and (cached / _SMALL_FILES[-1]).is_file():
+    if cached and not _lacking(name, cached)[0]:
         return cached
     try:
-        return _retry(lambda: _download(name, revision, vet, select), name)
+        # A cached copy is completed from its own commit, which spares new weights.
+        commit = cached.name if cached else revision
+        return _retry(lambda: _download(name, commit, vet, select), name)
     except SpecdecError:
         raise
     except Exception as error:  # The HTTP client, and so its errors, vary with the hub's version.
-        if cached:
-            return cached
-        raise _explain(error, name, revision) from error
+        if not cached:
+            raise _explain(error, name, revision) from error
+        if needed := _needed(name, cached):
+            raise SpecdecError(
+                f"The cached copy of {name} lacks {needed[0]}, and the hub could not be asked for "
+                f"it ({type(error).__name__}). Load the model once with the hub in reach. If it "
+                f"has no such file, pass the folder {cached}."
+            ) from error
+        return cached
+
+
+def _lacking(name: str, folder: Path) -> tuple[list[str], bool]:
+    """The small files that a cached copy may lack, and whether the hub is known to have them.
+
+    Other programs share the cache, and fill it file by file.
+    """
+    # Only snapshot_download stores a listing, and only in newer versions of the library.
+    with contextlib.suppress(Exception):
+        listed = [file.path for file in hub.get_cached_repo_tree(name, revision=folder.name)]
+        return [file for file in _small_files(listed) if not (folder / file).is_file()], True
+    known = functools.partial(hub.try_to_load_from_cache, name, revision=folder.name)
+    return [file for file in _SMALL_FILES if known(file) is None], False
+
+
+def _needed(name: str, folder: Path) -> list[str]:
+    """The lacking files that the model has, by the cache's listing or else by the other files."""
+    lacking, is_listed = _lacking(name, folder)
+    if is_listed or not (folder / "tokenizer.json").is_file():
+        return lacking if is_listed else []
+    settings = folder / "tokenizer_config.json"
+    if settings.name in lacking:
+        return [settings.name]
+    if "chat_template.jinja" not in lacking or read_json(settings).get("chat_template"):
+        return []
+    version = re.findall(r"\d+", str(read_json(folder / CONFIG).get("transformers_version", 5)))
+    is_apart = tuple(map(int, version)) >= _TEMPLATE_APART_SINCE
+    added = json.dumps(read_json(folder / "tokenizer.json").get("added_tokens"))
+    return ["chat_template.jinja"] if is_apart and _TURN_MARKER.search(added) else []
+
+
+def _small_files(present: Collection[str]) -> list[str]:
+    return [x for x in sorted(present) if x in _SMALL_FILES or _NAMED_TEMPLATE.fullmatch(x)]
+
+
+def _note_absent(folder: Path, files: Collection[str]) -> None:
+    """Leaves the marks with which the hub's library remembers that a commit has no such file."""
+    with contextlib.suppress(OSError):
+        for file in files:
+            mark = folder.parents[1] / ".no_exist" / folder.name / file
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
 
 def _cached_weights(name: str, revision: str | None, select: Select) -> Path | None:
@@ -111,9 +168,9 @@ def _download(
     if not is_adapter(present):
         vet(folder)
     # The folder is named after its commit, which keeps the files together if the branch moves.
-    for file in _SMALL_FILES:
-        if file in present:
-            hub.hf_hub_download(name, file, revision=folder.name)
+    for file in _small_files(present):
+        hub.hf_hub_download(name, file, revision=folder.name)
+    _note_absent(folder, set(_SMALL_FILES) - present)
     for file in weight_files(folder, present, name, select):
         hub.hf_hub_download(name, file, revision=folder.name)
     return folder
@@ -128,8 +185,11 @@ def _retry(download: Callable[[], Path], name: str) -> Path:
             response = _busy_response(error)
             if response is None:
                 raise
-            asked = response.headers.get("Retry-After", "")
-            seconds = min(int(asked), _LONGEST_WAIT_SECONDS) if asked.isdecimal() else wait
+            asked, limit = response.headers.get("Retry-After", ""), None
+            if response.status_code == 429:
+                limit = parse_ratelimit_headers(response.headers)
+            seconds = int(asked) if asked.isdecimal() else limit.reset_in_seconds if limit else wait
+            seconds = min(seconds, _LONGEST_WAIT_SECONDS)
             message = f"The hub answered {response.status_code} for {name}."
             warnings.warn(f"{message} Trying again in {seconds} s.", stacklevel=2)
             time.sleep(seconds)

@@ -21,7 +21,7 @@ from specdec.checkpoints.heads import refuse_head
 from specdec.checkpoints.hub import CONFIG, find_checkpoint
 from specdec.checkpoints.model_info import read_info
 from specdec.checkpoints.tensors import ADAPTER, ADAPTER_CONFIG, files_in, is_adapter, list_tensors
-from specdec.errors import SpecdecError, check_switch
+from specdec.errors import SpecdecError, check_switch, check_type
 from specdec.io.files import read_json
 from specdec.models import Transformer
 from specdec.models.encoder import EncoderDecoder, unsupported
@@ -45,6 +45,7 @@ def load(
     replicate: bool = False,
     offload: bool | str | os.PathLike[str] = False,
     kv_cache: str | None = None,
+    base: str | os.PathLike[str] | None = None,
 ) -> Transformer:
     """Loads a model, with its tokenizer and EOS ids in `.info`.
 
@@ -67,11 +68,14 @@ def load(
             host memory and are brought over one at a time.
         kv_cache: "float32" or "float16": the type of keys and values on the CPU kernels. By default
             it is float16 with int8 and int4 weights, and otherwise float32.
+        base: For an adapter, the hub name or folder of its base model, in place of the one that
+            it names.
     """
     name = os.fspath(name_or_folder) if isinstance(name_or_folder, os.PathLike) else name_or_folder
     if not isinstance(name, str) or not name:
         raise SpecdecError(f"The model must be a hub name or a folder, not {name!r:.60}.")
     check_switch("replicate", replicate)
+    check_type("base", base, str | os.PathLike | None, "a hub name or a folder")
     paged = _is_paged(offload, mesh)
     on_host = bool(offload) and not paged
     placement = Placement.choose(dtype, quantize, native, mesh, replicate, on_host)
@@ -79,12 +83,12 @@ def load(
     cache_type = precision.cache_type(kv_cache)
     if saved.holds_heads(name):
         return cast(Any, saved.load_heads(name, precision))
-    describe = functools.partial(_describe, name, None if paged else placement)
+    describe = functools.partial(_describe, name, None if paged else placement, base=base)
     folder = find_checkpoint(name, revision, vet=describe, select=text_names)
     found = time.time()
 
     if is_adapter(files_in(own := folder)):
-        folder, blueprint, tensors = _merge_adapter(name, own, placement, paged)
+        folder, blueprint, tensors = _merge_adapter(name, own, base, placement, paged)
     else:
         blueprint, tensors = describe(folder), list_tensors(folder, text_names)
     if mesh is not None and isinstance(blueprint, EncoderDecoderBlueprint):
@@ -122,11 +126,11 @@ def load(
 
 
 def _merge_adapter(
-    name: str, folder: Path, placement: Placement, paged: bool
+    name: str, folder: Path, given: str | os.PathLike[str] | None, placement: Placement, paged: bool
 ) -> tuple[Path, Blueprint, Tensors]:
     """The folder of the adapter's base model, and that model with the adapter merged."""
     try:
-        adapter = Adapter.from_folder(folder)
+        adapter = Adapter.from_folder(folder, None if given is None else os.fspath(given))
     except SpecdecError as error:
         raise SpecdecError(f"Cannot use the {ADAPTER_CONFIG} of {name}. {error}") from None
     describe = functools.partial(_describe, adapter.base, None if paged else placement)
@@ -136,9 +140,9 @@ def _merge_adapter(
             raise SpecdecError(f"{adapter.base} is an adapter itself.")
         blueprint, tensors = describe(base), list_tensors(base, text_names)
     except SpecdecError as error:
+        remedy = " The option `base` names another copy of it." if given is None else ""
         raise SpecdecError(
-            f"Cannot load the base model of the adapter {name}, which is base_model_name_or_path "
-            f"in its {ADAPTER_CONFIG}. {error}"
+            f"Cannot load the base model of the adapter {name}. {error}{remedy}"
         ) from error
     precision = placement.precision
     widen = precision.dtype == "float32" or precision.quantize is not None
@@ -213,8 +217,12 @@ def read_weights(recipes: list[Recipe], tensors: Tensors, placement: Placement) 
     return [arrays[i] for i in range(len(recipes))]
 
 
-def _describe(name: str, placement: Placement | None, folder: Path) -> Blueprint:
+def _describe(
+    name: str, placement: Placement | None, folder: Path, base: object = None
+) -> Blueprint:
     """Reads config.json, and refuses all that can be refused without the weights."""
+    if base is not None:
+        raise SpecdecError(f"{name} is a whole model, and `base` applies only to an adapter.")
     config = read_json(folder / CONFIG)
     refuse_head(name, config)
     try:

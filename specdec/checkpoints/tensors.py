@@ -59,6 +59,19 @@ class StoredTensor:
             raise damaged(self.path, error) from error
 
 
+@dataclasses.dataclass(frozen=True)
+class ComputedTensor(StoredTensor):
+    """A matrix that is made when it is read, so that only a few are ever in memory twice."""
+
+    compute: Callable[[], np.ndarray]
+
+    def read(self) -> np.ndarray:
+        return self.compute().astype(self.dtype, copy=False)
+
+    def view(self) -> np.ndarray:
+        return self.read()
+
+
 class PickleOnlyError(SpecdecError):
     """A checkpoint has no safetensors. The remedy differs between models and heads."""
 

@@ -48,6 +48,7 @@ class Setup:
 
     target: str = _option("The model whose output is wanted: a hub name or a folder.")
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
+    base: str | None = _option("If the target is an adapter: the model to merge it into.")
     dtype: str | None = _option("The target's precision: float32 or bfloat16.")
     quantize: str | None = _option("The target's weights: none, int16, int8 or int4.")
     draft: tuple[str, ...] = _option("Draft models, largest first, or one head.", ())
@@ -170,7 +171,8 @@ class Setup:
         quantize = None if self.quantize == "none" else self.quantize
         if self.coordinator is not None and not jax.distributed.is_initialized():
             join_hosts(self.coordinator, self.processes, self.process_id)
-        place = {k: v for k, v in self.changed().items() if k in ("mesh", "offload", "kv_cache")}
+        optional = ("mesh", "offload", "kv_cache", "base")
+        place = {k: v for k, v in self.changed().items() if k in optional}
         return loader(
             self.target, dtype=self.dtype, quantize=quantize, revision=self.revision, **place
         )

@@ -42,6 +42,12 @@ def encode(model: Model, prompt: Any, label: str, ids_of: Callable[[Any], list[i
                 f"{label} must be audio for {model.info.name}: the path of a file, or "
                 f"specdec.Audio(samples, rate). Got {type(prompt).__name__}."
             )
+        if model.info.tokenizer is None:
+            raise SpecdecError(
+                f"{model.info.name} has no tokenizer.json, so it cannot write a transcript. Copy "
+                "that file from the model that it was tuned from, or save its tokenizer again "
+                "with transformers."
+            )
         tokens = whisper.tokens.prompt(audio.language, audio.task)
         windows = cut_into_windows(audio.samples(spectrogram.RATE), whisper.window)
         return Sourced(tokens, windows, whisper.window)

@@ -1,5 +1,6 @@
 """LoRA adapters, against peft's own forward pass."""
 
+import functools
 import shutil
 import warnings
 
@@ -11,10 +12,13 @@ from safetensors.numpy import load_file, save_file
 import specdec
 from specdec import SpecdecError, drafters, load
 from specdec.checkpoints.export import export
+from specdec.methods.setups import Setup
 from tests.checkpoints import edit_json, reference_model, write_checkpoint, write_tokenizer
+from tests.loading.test_experts import write_mxfp4
 from tests.models.passes import TOKENS, full_pass
 
 TIED = dict(tie_word_embeddings=True)
+MLP, STACKS = ["gate_proj", "up_proj", "down_proj"], ["experts.gate_up_proj", "experts.down_proj"]
 # The family, its settings, and those of the adapter.
 VARIANTS = {
     "plain": ("llama", {}, dict(target_modules="all-linear")),
@@ -38,6 +42,15 @@ VARIANTS = {
         dict(target_modules=["c_attn", "c_proj"], bias="all", use_dora=True),
     ),
     "multimodal": ("gemma3", {}, dict(target_modules=["q_proj", "embed_tokens"])),
+    "experts": ("qwen3_moe", {}, dict(target_modules=["q_proj", *MLP])),
+    "experts and router": (
+        "mixtral",
+        {},
+        dict(target_modules=[], target_parameters=["gate.weight", *STACKS], use_rslora=True)
+        | dict(alpha_pattern={"down_proj": 2}),
+    ),
+    "one stack": ("qwen3_5_moe_text", {}, dict(target_modules=[], target_parameters=STACKS[:1])),
+    "experts with inputs first": ("gpt_oss", {}, dict(target_modules=[], target_parameters=STACKS)),
 }
 
 
@@ -87,6 +100,31 @@ def test_logits_match_peft(tmp_path, variant):
     expected = write_adapter(tmp_path / "adapter", base, **settings)
     np.testing.assert_allclose(full_pass(load(tmp_path / "adapter"), TOKENS), expected, atol=5e-5)
     assert abs(full_pass(load(base), TOKENS) - expected).max() > 0.1
+
+
+def test_experts_of_an_older_peft_have_their_factors_the_other_way_round(tmp_path):
+    base, adapter = write_checkpoint(tmp_path / "base", "qwen3_moe"), tmp_path / "adapter"
+    write_adapter(adapter, base, target_modules=[], target_parameters=STACKS)
+    wanted, new, old = load(adapter), load_file(adapter / "adapter_model.safetensors"), {}
+    for a, b in ((name, name.replace("_A", "_B")) for name in new if "lora_A" in name):
+        (size, inputs), outputs = new[a].shape, len(new[b])
+        old[a] = new[b].reshape(outputs, 4, -1).transpose(2, 1, 0).reshape(size, outputs).copy()
+        old[b] = new[a].reshape(-1, 4, inputs).transpose(2, 1, 0).reshape(inputs, size).copy()
+    save_file(old, adapter / "adapter_model.safetensors")
+    edit_json(adapter / "adapter_config.json", peft_version="0.18.1")
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    close(full_pass(load(adapter), TOKENS), full_pass(wanted, TOKENS))
+
+
+def test_another_base_can_be_named(base, adapter):
+    wanted = load(adapter)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/gone", revision="v1")
+    with pytest.raises(SpecdecError, match="option `base`"):
+        load(adapter)
+    assert_same_weights(load(adapter, base=base), wanted)
+    assert_same_weights(Setup(str(adapter), base=str(base)).load_target(), wanted)
+    with pytest.raises(SpecdecError, match="only to an adapter"):
+        load(base, base=base)
 
 
 def test_bfloat16_stays_unless_float32_is_asked_for(base, original):
@@ -167,3 +205,14 @@ def test_a_wrong_base_and_pickles_are_named(adapter, tmp_path):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(SpecdecError, match="only as pickle"):
         load(adapter)
+
+
+def test_only_the_adapted_experts_leave_mxfp4(tmp_path):
+    published, dequantized = write_mxfp4(tmp_path / "published", tmp_path / "dequantized")
+    settings = dict(target_modules=[], target_parameters=[f"1.mlp.{name}" for name in STACKS])
+    expected = write_adapter(tmp_path / "adapter", dequantized, **settings)
+    exact = load(tmp_path / "adapter", base=published, dtype="float32")
+    np.testing.assert_allclose(full_pass(exact, TOKENS), expected, atol=5e-5)
+    layers = load(tmp_path / "adapter", base=published).params["layers"]
+    formats = [getattr(layer["experts_up"]["weight"], "format", None) for layer in layers]
+    assert formats[0] == "mxfp4" != formats[1]

@@ -6,9 +6,12 @@ import json
 import shutil
 import threading
 import time
+import types
 
+import huggingface_hub
 import numpy as np
 import pytest
+import tokenizers
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
@@ -54,7 +57,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header(*(("X-Error-Code", error) if error else ("X-Repo-Commit", COMMIT)))
         if status == 429:
-            self.send_header("Retry-After", 3)
+            self.send_header(*self.server.wait)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -73,6 +76,7 @@ def hub(original, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder = shutil.copytree(original, tmp_path / "served")
     server.requests, server.is_down, server.is_gated = [], False, False
+    server.wait = "Retry-After", 3
     server.busy = []  # The method, the path's end and the status of each refusal to come.
     address = f"http://127.0.0.1:{server.server_port}"
     for name, value in {
@@ -151,6 +155,42 @@ def test_an_incomplete_cache_is_completed(hub, tmp_path, lost):
     assert file.exists()
 
 
+def cache_all_but(hub, lost, listed):
+    """As another program fills the cache. Only `snapshot_download` leaves a listing there."""
+    files = [file.name for file in hub.folder.iterdir()]
+    for file in set(files) - {lost}:
+        huggingface_hub.hf_hub_download(NAME, file)
+    return [types.SimpleNamespace(path=file) for file in files] if listed else None
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("lost", ["tokenizer_config.json", "chat_template.jinja"])
+def test_a_cache_that_another_program_filled_loses_no_template(hub, monkeypatch, lost, listed):
+    template = "{{ messages[0].content }}"
+    if lost == "chat_template.jinja":
+        (hub.folder / lost).write_text(template)
+    else:
+        edit_json(hub.folder / lost, chat_template=template)
+    backend = tokenizers.Tokenizer.from_file(str(hub.folder / "tokenizer.json"))
+    backend.add_special_tokens([] if listed else ["<|im_start|>"])
+    backend.save(str(hub.folder / "tokenizer.json"))
+    if tree := cache_all_but(hub, lost, listed):
+        monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: tree)
+    hub.is_down = True
+    with pytest.raises(SpecdecError, match=f"cached copy of {NAME} lacks {lost}"):
+        load(NAME)
+    hub.is_down = False
+    assert load(NAME).info.tokenizer.has_chat_template
+    hub.requests.clear()
+    assert load(NAME).info.tokenizer.has_chat_template and hub.requests == []
+
+
+def test_a_whole_copy_from_another_program_loads_when_the_hub_is_down(hub):
+    cache_all_but(hub, None, False)
+    hub.is_down = True
+    assert load(NAME).info.tokenizer is not None
+
+
 def test_a_cached_model_without_a_tokenizer_loads_when_the_hub_is_down(hub):
     (hub.folder / "tokenizer.json").unlink()
     load(NAME)
@@ -167,7 +207,9 @@ def test_no_network_and_no_cached_copy(hub, monkeypatch):
         load(NAME)
 
 
-def test_a_busy_hub_is_asked_again(hub, monkeypatch):
+@pytest.mark.parametrize("wait", [("Retry-After", 3), ("RateLimit", '"api";r=0;t=3')])
+def test_a_busy_hub_is_asked_again(hub, monkeypatch, wait):
+    hub.wait = wait
     monkeypatch.setattr(time, "sleep", (waits := []).append)
     hub.busy = [("GET", NAME, 429), ("GET", NAME, 503), ("HEAD", "config.json", 503)]
     hub.busy += [("GET", ".safetensors", 503)]

@@ -60,7 +60,7 @@ def read(fields: Fields) -> Blueprint:
 
 
 def _naming(fields: Fields, config: TransformerConfig) -> Naming:
-    convert = _transposed
+    convert = transposed
     if fields.get("quantization_config"):
         if (method := fields.section("quantization_config").get("quant_method")) != "mxfp4":
             raise quantized_elsewhere(f"its quant_method is {method!r:.40}, not 'mxfp4'")
@@ -73,7 +73,7 @@ def _naming(fields: Fields, config: TransformerConfig) -> Naming:
     return dataclasses.replace(LLAMA, modules=_MODULES, bare=("sinks",), converters=converters)
 
 
-def _transposed(recipe: Recipe) -> Recipe:
+def transposed(recipe: Recipe) -> Recipe:
     """Dequantized experts have their inputs first. Gates and values alternate in both layouts."""
     ((name, (count, outputs, inputs)),) = recipe.sources.items()
     sources = {name: (count, inputs, outputs)}
