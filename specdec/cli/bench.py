@@ -10,17 +10,18 @@ import dataclasses
 import hashlib
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from specdec.analysis import Contestant, benchmark
+from specdec.analysis.bench.benchmarking import default_limit, weights_of
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.journal import environment
 from specdec.analysis.tuner.tuning import conditions
 from specdec.checkpoints.loading import load
 from specdec.cli import measuring, options
+from specdec.drafters import auto
 from specdec.errors import SpecdecError
 from specdec.methods import plugins, registry
 from specdec.methods.config_files import read_config
@@ -29,32 +30,40 @@ from specdec.methods.setups import FIELDS, METHOD_FIELDS, SPEC_FIELDS, Setup, ex
 
 
 def define(values: flags.FlagValues) -> None:
-    measuring.define(values, max_new_tokens=128)
+    measuring.define(values, max_new_tokens=None)
+    values["max_new_tokens"].help += " Default: 128, or 1,024 with reference answers."
     options.define(values, "list", "methods", "Default: auto, lookup and, with a draft, draft.")
     options.define(values, "integer", "turns", "Play this many turns of each. Default: all.")
     options.define(values, "text", "out", "A folder. Default: one in results/, named by the run.")
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
-    baseline, setups = _setups(options.setup_fields(values), values["methods"].value)
+    fields = options.setup_fields(values)
     workload = measuring.workload(values, values["turns"].value)
+    if (limit := fields["max_new_tokens"]) is None:
+        fields["max_new_tokens"] = default_limit(workload)
+    baseline, setups = _setups(fields, values["methods"].value)
     identities = {name: _identity(setup) for name, setup in setups.items()}
-    run = json.dumps([baseline.changed(), identities, workload.digest, environment()])
-    folder = Path(
-        values["out"].value or f"results/bench-{hashlib.sha256(run.encode()).hexdigest()[:8]}"
-    )
 
     loader = Loader(load)
     target, contestants = baseline.load_target(loader), {}
     for name, setup in setups.items():
         own = setup.load_target(loader)
-        parts = setup.options(own, setup.load_drafts(loader, own))
+        parts = setup.options(own, drafts := setup.load_drafts(loader, own))
         own = parts.get("target", own)
-        contestants[name] = Contestant(parts["drafter"], parts["verifier"], own, identities[name])
+        # What `auto` keeps of its drafts depends on timings.
+        weights = drafts if registry.find_method(setup.method).origin is auto else None
+        contestants[name] = Contestant(
+            parts["drafter"], parts["verifier"], own, identities[name], weights
+        )
         options.note(f"Method {name}: {registry.describe_method(parts)}")
+    if not (folder := values["out"].value):
+        run = [baseline.changed(), identities, workload.digest, environment()]
+        digest = hashlib.sha256(json.dumps([*run, weights_of(target, contestants)]).encode())
+        folder = f"results/bench-{digest.hexdigest()[:8]}"
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = conditions(baseline, target)
+        settings = conditions(baseline, target) | {"max_new_tokens": limit}
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
 

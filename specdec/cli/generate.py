@@ -74,6 +74,8 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     settings = setup.options(target, setup.load_drafts(target=target))
     options.note_settings(setup, settings)
     target = settings.pop("target", target)
+    settings.pop("chat_options", None)  # The prompts are token ids by now.
+    processors = [*settings.get("processors", ()), *(processors or ())] or None
     settings |= {"processors": processors, "top_logprobs": top or 0}
 
     if values["prompts"].value is None and not values["json"].value:
@@ -182,7 +184,7 @@ def summarize(result: Result, setup: Setup) -> None:
     ]
     if stats.reused_tokens:
         parts.append(f"{stats.reused_tokens} prompt tokens reused")
-    if setup.temperature > 0 or setup.sampling:
+    if setup.temperature or setup.sampling:
         parts.append(f"seed {result.seed}")
     if not result.exact:
         parts.append("LOSSY: this is not the target's own output")

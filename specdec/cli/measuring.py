@@ -16,7 +16,9 @@ from specdec.io.prompts import read_prompts
 from specdec.methods.setups import DRAFT_FIELDS, METHOD_FIELDS
 
 
-def define(values: flags.FlagValues, *, max_new_tokens: int, limit: int | None = None) -> None:
+def define(
+    values: flags.FlagValues, *, max_new_tokens: int | None, limit: int | None = None
+) -> None:
     without = (*METHOD_FIELDS, "coordinator", "processes", "process_id")
     options.define_setup(values, without, max_new_tokens=max_new_tokens, seed=0)
     values["seed"].help = "The same for every method."

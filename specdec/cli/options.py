@@ -59,7 +59,8 @@ def note_settings(setup: Setup, settings: Mapping[str, Any]) -> None:
     note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
     note(f"Method {setup.method}: {describe_method(settings)}")
     if setup.sampling:
-        note(f"From the checkpoint: {settings['sampling']}")
+        parts = settings["sampling"], *settings.get("processors", ())
+        note(f"From the checkpoint: {', '.join(map(str, parts))}")
 
 
 def reserve_stdout() -> None:

@@ -59,11 +59,11 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 
 def with_parsed_arguments(message: Message) -> Message:
-    """APIs give a tool call's arguments as a JSON string, where some templates need the object."""
+    """APIs give a tool call's arguments as a JSON string, where most templates need the object."""
 
     def parsed(call: Mapping[str, Any]) -> Mapping[str, Any]:
         with contextlib.suppress(KeyError, TypeError, ValueError):
-            arguments = json.loads(call["function"]["arguments"])
+            arguments = json.loads(call["function"]["arguments"] or "{}")
             return {**call, "function": {**call["function"], "arguments": arguments}}
         return call
 
@@ -77,8 +77,8 @@ def _checked(message: Any) -> Message:
     message, content = dict(message), message.get("content")
     if isinstance(images := message.get("images"), list | tuple) and images:  # Ollama's layout.
         raise SpecdecError("A message has 'images', and specdec reads only text. Remove them.")
-    if message.get("tool_calls") is None:
-        message.pop("tool_calls", None)  # Clients write null, and templates test for the key.
+    if message.get("tool_calls") in (None, [], ()):
+        message.pop("tool_calls", None)  # Clients write these, and templates test for the key.
     elif not _is_list_of_mappings(message["tool_calls"]):
         raise SpecdecError(
             f"A message's tool_calls must be a list of objects, not {message['tool_calls']!r:.80}."

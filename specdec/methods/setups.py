@@ -92,11 +92,12 @@ class Setup:
     lenience: float | None = _option("For the lossy verifier lenient: from 0 to 1.")
     threshold: float | None = _option("For the lossy verifier threshold: a probability.")
 
-    temperature: float = _option("0 is greedy.", 0.0)
-    top_k: int = _option("Keep this many tokens. 0 keeps all.", 0)
-    top_p: float = _option("Keep this much probability.", 1.0)
-    min_p: float = _option("Keep tokens with this share of the top probability.", 0.0)
-    repetition_penalty: float = _option("Above 1, discourages repeats.", 1.0)
+    # None leaves a setting to the checkpoint, if `sampling` asks for that.
+    temperature: float | None = _option("0 is greedy, and the default.")
+    top_k: int | None = _option("Keep this many tokens. 0 keeps all.")
+    top_p: float | None = _option("Keep this much probability. 1 keeps all.")
+    min_p: float | None = _option("Keep tokens with this share of the top probability.")
+    repetition_penalty: float | None = _option("Above 1, discourages repeats.")
     seed: int | None = _option("By default, a fresh one.")
     max_new_tokens: int = _option("The limit for each answer.", scheduling.DEFAULT_TOKENS)
     stop: tuple[str, ...] = _option("A string that ends an answer. May repeat.", ())
@@ -126,19 +127,39 @@ class Setup:
         check_integer("batch_size", self.batch_size, 1)
 
     def changed(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        return {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
+        """The fields that differ from their defaults, or that overrule the checkpoint's."""
+        neutral = {} if self.sampling else vars(Sampling())
+        values = {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
+        return {k: value for k, value in values.items() if value != neutral.get(k)}
 
     def make_sampling(self, target: Model | None = None) -> Sampling:
         """The sampling flags, on top of the target's own settings if `sampling` asks for those."""
+        if target is not None and (self.sampling or not self._sampling_flags()):
+            return self._on_top_of(inputs.sampling_for(target, self.sampling))
+        return self._on_top_of(None)
+
+    def _sampling_options(self, target: Model) -> dict[str, Any]:
+        """`sampling`, and any `processors` that the target's own settings bring."""
+        if self.sampling is None:
+            return {"sampling": self.make_sampling(target)}
+        base, processors = inputs.processors_for(target, self.sampling)
+        return {"sampling": self._on_top_of(base)} | (
+            {"processors": processors} if processors else {}
+        )
+
+    def _sampling_flags(self) -> dict[str, Any]:
+        return {k: getattr(self, k) for k in vars(Sampling()) if getattr(self, k) is not None}
+
+    def _on_top_of(self, base: Sampling | None) -> Sampling:
         if self.sampling not in (None, "checkpoint"):
             raise SpecdecError(f"sampling can only be checkpoint, not {self.sampling!r:.60}.")
-        names = {field.name for field in dataclasses.fields(Sampling)}
-        given = {name: value for name, value in self.changed().items() if name in names}
-        base = None
-        if target is not None and (self.sampling or not given):
-            base = inputs.sampling_for(target, self.sampling)
-        return dataclasses.replace(base or Sampling(), **given)
+        given = self._sampling_flags()
+        sampling = dataclasses.replace(base or Sampling(), **given)
+        is_greedy = sampling.temperature == 0 and (base is not None or self.sampling is None)
+        for name in {"top_k", "top_p", "min_p"} & given.keys():
+            if is_greedy and given[name] != getattr(Sampling, name):
+                raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
+        return sampling
 
     def make_chat_options(self) -> dict[str, Any] | None:
         if self.chat_options is None:
@@ -209,7 +230,7 @@ class Setup:
             drafts = [drafters.translate(draft, target) for draft in drafts]
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
         shared = {name: getattr(self, name) for name in same} | self.text_options()
-        shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling(target)}
+        shared |= {"verifier": self.make_verifier()} | self._sampling_options(target)
         method, options = self._method, self._method_options()
         parts = Parts(target, drafts, self.batch_size, options, shared, self._settings())
         lossy = {"target": method.target(parts)} if method.target else {}
@@ -274,9 +295,6 @@ class Setup:
             check_number("confidence", self.confidence, 0, 1)
             if self.rule != "confidence":
                 raise SpecdecError("confidence applies only with rule=confidence.")
-        for name in {"top_k", "top_p", "min_p"} & self.changed().keys():
-            if self.temperature == 0 and self.sampling is None:
-                raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
 
     def _check_devices(self) -> None:
         if self.mesh is not None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specdec.errors import SpecdecError
+from specdec.limits import thread_count
 from specdec.ops import native as kernels
 from specdec.ops.memory import allocate
 from specdec.ops.weights import FORMATS, GROUP, PANEL, STRIP, Packed, Quantized, Weight
@@ -220,5 +220,5 @@ def _for_each_part(convert: Callable[[slice], None], matrix: np.ndarray, element
     if len(parts) == 1:
         convert(parts[0])
         return
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor(min(thread_count(), 16)) as pool:
         list(pool.map(convert, parts))

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from specdec.checkpoints.model_info import checkpoint_sampling
-from specdec.contracts import History, Model
+from specdec.checkpoints.model_info import checkpoint_sampling, checkpoint_settings
+from specdec.contracts import History, Model, Processor
 from specdec.decoding.loop import Request
 from specdec.decoding.notices import say
 from specdec.errors import SpecdecError, check_integer, check_switch
@@ -69,6 +69,8 @@ def encode(
     """
     check_switch("chat", chat)
     options = checked_options(chat_options) | (prompt.options if isinstance(prompt, Chat) else {})
+    if options and sources.reads_audio(model):
+        raise SpecdecError(f"chat_options are for a chat template, but {model.info.name} has none.")
     ids_of = functools.partial(_ids, model, chat=chat, label=label, options=options)
     return sources.encode(model, prompt, label, ids_of)
 
@@ -176,6 +178,13 @@ def stop_strings(model: Model, stop: Any) -> tuple[str, ...]:
             f"Stop strings need a tokenizer, which {model.info.name} lacks. Use eos_ids."
         )
     return tuple(stops)
+
+
+def processors_for(model: Model, sampling: Any) -> tuple[Any, list[Processor]]:
+    """`sampling_for`, and the processors that "checkpoint" brings, for a caller that runs them."""
+    if isinstance(model, Model) and isinstance(sampling, str) and sampling == "checkpoint":
+        return checkpoint_settings(model.info)
+    return sampling_for(model, sampling), []
 
 
 def sampling_for(model: Model, sampling: Any) -> Any:

@@ -5,12 +5,15 @@ did not exist then, so that run behaved as the field's default does. See docs/co
 """
 
 import dataclasses
+import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 _ABSENT = "<absent>"
 
@@ -67,6 +70,19 @@ def hashed_fields(record: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     later = {f.name for cls in ours for f in dataclasses.fields(cls)} - set(_FIRST_HASHED.split())
     first = {name: value for name, value in _fields(record).items() if name not in later}
     return first, {name: getattr(record, name) for name in sorted(later and later - _unset(record))}
+
+
+def arrays_digest(tree: Any) -> str:
+    """Changes with any number in a pytree's arrays. With several hosts, all must call it."""
+    hashed = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+            leaf = multihost_utils.process_allgather(leaf, tiled=True)
+        elif isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
+        if isinstance(leaf, jax.Array | np.ndarray):
+            hashed.update(np.asarray(leaf).ravel().view(np.uint8).data)
+    return hashed.hexdigest()[:16]
 
 
 def stable_repr(value: Any) -> str:

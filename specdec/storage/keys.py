@@ -20,6 +20,8 @@ import jaxlib
 import numpy as np
 import psutil
 
+from specdec.limits import thread_count
+
 _PACKAGE = Path(__file__).parents[1]
 _PLAIN = (types.NoneType, bool, int, float, str, bytes)
 _CONTAINERS = (types.NoneType, tuple, list, dict)
@@ -86,16 +88,9 @@ def environment() -> str:
             sorted((name, str(value)) for name, value in jax.config.values.items()),
             sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
             # Where the processor is not listed, another machine could share this home folder.
-            (platform.machine(), processor or platform.node(), len(usable_cores())),
+            (platform.machine(), processor or platform.node(), thread_count()),
         )
     )
-
-
-def usable_cores() -> set[int]:
-    """The kernels and XLA both run a thread on each."""
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 def describe_array(leaf: Any) -> tuple:

@@ -9,6 +9,7 @@ import jax
 import psutil
 
 from specdec.errors import SpecdecError
+from specdec.limits import MEMBERSHIP, MOUNT, cgroup_folders
 from specdec.models.parameters import Parameter
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import choices
@@ -17,9 +18,9 @@ _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _SHARE_TO_SPEND = 0.6
 """Weights are made wider for speed only up to this share of memory. A draft and caches follow."""
 
-# The hierarchy's folder, its limit, its usage, and the prefix of its totals in memory.stat.
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_CGROUP_V2 = ("", "memory.max", "memory.current", "")
+# The limit, the usage, and the prefix of the totals in memory.stat.
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = ("memory.max", "memory.current", "")
 
 
 def available_bytes() -> int | None:
@@ -87,26 +88,14 @@ def _host_bytes() -> int:
     return min([psutil.virtual_memory().available, *cgroup_headroom()])
 
 
-def cgroup_headroom(
-    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
-) -> Iterator[int]:
+def cgroup_headroom(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> Iterator[int]:
     """The bytes left under each limit of this process's control group and its ancestors."""
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+    for folder, is_v1 in cgroup_folders("memory", membership, mount):
+        limit, usage, prefix = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        try:
+            left = int((folder / limit).read_text()) - int((folder / usage).read_text())
+            stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+        except (OSError, ValueError):  # Not visible from this container, or "max".
             continue
-        hierarchy, limit, usage, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(group.lstrip("/"))
-        for ancestor in (own, *own.parents):
-            folder = mount / hierarchy / ancestor
-            try:
-                left = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # Not visible from this container, or "max".
-                continue
-            # Cached file pages count as used, but give way.
-            yield left + sum(int(stats.get(f"{prefix}{x}active_file", 0)) for x in ("", "in"))
+        # Cached file pages count as used, but give way.
+        yield left + sum(int(stats.get(f"{prefix}{x}active_file", 0)) for x in ("", "in"))

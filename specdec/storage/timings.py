@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import psutil
 
+from specdec import limits
 from specdec.storage import keys, store
 
 _P = ParamSpec("_P")
@@ -34,7 +35,7 @@ def recall(measure: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T
     finally:
         store.MAY_WORK.set()
     if key:
-        is_disturbed = others > _MOST_OTHER_WORK * seconds * len(keys.usable_cores())
+        is_disturbed = others > _MOST_OTHER_WORK * seconds * len(limits.usable_cores())
         lifetime, now = (
             _DISTURBED_LIFETIME_SECONDS if is_disturbed else _LIFETIME_SECONDS,
             time.time(),
@@ -57,7 +58,7 @@ def _key(measure: Callable[..., Any], arguments: Any) -> str | None:
 
 def _seconds_of_others() -> float:
     """How long our cores have been busy with anything but this process, from some fixed moment."""
-    ours = keys.usable_cores()
+    ours = limits.usable_cores()
     times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in ours]
     busy = (
         getattr(each, name, 0) for each in times for name in ("user", "nice", "system", "steal")

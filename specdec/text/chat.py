@@ -4,11 +4,13 @@ import contextlib
 import datetime
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
@@ -18,7 +20,8 @@ from specdec.io.messages import Message, text_of, with_parsed_arguments
 from specdec.text.spellings import unique_mark
 
 _REMEDY = "Change the messages, or pass plain text with chat=False."
-_END, _PART, _STRUCTURE = (unique_mark() for _ in range(3))
+_END, _PART, _STRUCTURE, _TRACE = (unique_mark() for _ in range(4))
+_DEVELOPER = re.compile(r"""["']developer["']""")
 
 
 def render_chat(
@@ -39,6 +42,9 @@ def render_chat(
     if continued and opened:
         raise SpecdecError("Set only one of continue_final_message and add_generation_prompt.")
 
+    if not _DEVELOPER.search(template):  # OpenAI's newer name for the system's role.
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+
     def rendered(messages: list[Message]) -> str:
         messages = [escape(message) for message in messages]
         if continued:
@@ -46,12 +52,9 @@ def render_chat(
             messages[-1] = _extended(messages[-1], f"{_END} ")
         return _render_adapted(template, messages, variables, not continued and opened is not False)
 
-    try:
-        text = rendered(messages)
-    except SpecdecError:
-        if (parsed := list(map(with_parsed_arguments, messages))) == messages:
-            raise
-        text = rendered(parsed)
+    messages = _with_fitting_arguments(messages, rendered)
+    text = rendered(messages)
+    _check_none_vanishes(messages, rendered)
     if not continued:
         return text
     text, found, after = text.rpartition(_END)
@@ -73,8 +76,71 @@ def render(
     except SpecdecError:
         raise
     except Exception as error:  # A template can fail in any way that Python can.
-        cause = f"{type(error).__name__}: {error!s:.300}"
-        raise SpecdecError(f"The model's chat template failed ({cause}). {_REMEDY}") from error
+        raise _failed(error) from error
+
+
+@functools.lru_cache(maxsize=16)
+def variables_of(template: str) -> frozenset[str]:
+    """The names that a template reads from its caller."""
+    try:
+        return frozenset(jinja2.meta.find_undeclared_variables(_environment().parse(template)))
+    except (jinja2.TemplateError, RecursionError) as error:
+        raise _failed(error) from error
+
+
+def _failed(error: Exception) -> SpecdecError:
+    cause = f"{type(error).__name__}: {error!s:.300}"
+    return SpecdecError(f"The model's chat template failed ({cause}). {_REMEDY}")
+
+
+def _with_fitting_arguments(
+    messages: list[Message], rendered: Callable[[list[Message]], str]
+) -> list[Message]:
+    """Tool calls get their arguments as objects, unless the template can only print strings."""
+    if (parsed := list(map(with_parsed_arguments, messages))) == messages:
+        return messages
+    probe = [_with_calls(message, lambda _: {"arguments": {_PART: ""}}) for message in parsed]
+    with contextlib.suppress(SpecdecError):
+        if str({_PART: ""}) not in rendered(probe):
+            return parsed
+    return messages
+
+
+def _with_calls(message: Message, change: Callable[[int], dict[str, Any]]) -> Message:
+    """`message`, with some fields of each tool call's function replaced."""
+    calls = [
+        {**call, "function": {**call["function"], **change(i)}}
+        if isinstance(call.get("function"), Mapping)
+        else {**call, **change(i)}
+        for i, call in enumerate(message.get("tool_calls", ()))
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _check_none_vanishes(messages: list[Message], rendered: Callable[[list[Message]], str]) -> None:
+    """Renders the chat with a number in each message or tool call, and looks for those."""
+    wanted: list[str] = []
+
+    def mark(what: str) -> str:
+        wanted.append(what)
+        return f"{_TRACE}{len(wanted) - 1:09}"
+
+    def marked(number: int, message: Message) -> Message:
+        what = f"message {number}, whose role is {message['role']!r:.40}"
+        if message.get("tool_calls"):  # Words beside a call count as reasoning, which may go.
+            return _with_calls(message, lambda i: {"name": mark(f"tool call {i + 1} of {what}")})
+        return _extended(message, mark(what)) if text_of(message).strip() else message
+
+    try:
+        text = rendered([marked(number, message) for number, message in enumerate(messages, 1)])
+    except SpecdecError:  # It looks into the texts, or knows its tools by name.
+        return
+    found = set(map(int, re.findall(rf"{_TRACE}(\d{{9}})", text)))
+    if lost := next((what for i, what in enumerate(wanted) if i not in found), None):
+        raise SpecdecError(
+            f"The model's chat template leaves out {lost}. Give it another role, or join it to a "
+            "message that the template keeps."
+        )
 
 
 def _render_adapted(
@@ -137,10 +203,15 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _compile(template: str) -> jinja2.Template:
+    return _environment().from_string(template)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-    return environment.from_string(template)
+    return environment

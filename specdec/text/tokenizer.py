@@ -15,7 +15,7 @@ from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.files import damaged, read_json, read_text
 from specdec.io.messages import Message, checked_messages, checked_options, text_of
-from specdec.text.chat import render_chat
+from specdec.text.chat import render_chat, variables_of
 from specdec.text.markers import Markers
 from specdec.text.spellings import BREAK, EscapedEncoder
 
@@ -106,6 +106,12 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return hashlib.sha256(json.dumps(self.vocabulary, sort_keys=True).encode()).hexdigest()
 
+    @property
+    def digest(self) -> str:
+        """Unlike `fingerprint`, it changes with the chat templates too."""
+        parts = self.fingerprint, self._templates, self._special_tokens
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
     @functools.cached_property
     def longest_token(self) -> int:
         return max(map(len, self.vocabulary), default=1)
@@ -136,11 +142,12 @@ class Tokenizer:
         """The ids of a conversation. Only the template can write special tokens."""
         chat, options = checked_messages(messages), checked_options(options)
         template = self._template(options)
-        self._warn_of_mistakes(chat, options)
+        self._check_mistakes(chat, options)
         try:
             variables = self._special_tokens | {
-                name: value if name in self._special_tokens else self._markers.in_prompts(value)
+                name: self._markers.in_prompts(value)
                 for name, value in options.items()
+                if name not in self._special_tokens or value != self._special_tokens[name]
             }
             text = render_chat(template, chat, variables, self._markers.escaped)
         except RecursionError:
@@ -150,9 +157,11 @@ class Tokenizer:
     def ignored_by_template(self, chat: Sequence[Message], options: Mapping[str, Any]) -> list[str]:
         """The variables in `options` that the chat template never reads, and "tool_calls" too."""
         given = {name for name, value in options.items() if value not in (None, [])}
-        given |= {"tool_calls" for message in chat if message.get("tool_calls")}
         template = self._template(options)
-        return sorted(name for name in given - {*_CONTROLS} if name not in template)
+        unread = given - {*_CONTROLS} - variables_of(template)
+        if "tool_calls" not in template and any(message.get("tool_calls") for message in chat):
+            unread.add("tool_calls")
+        return sorted(unread)
 
     def encode_answer(self, text: str) -> list[int]:
         """The ids of the assistant's words, in which nothing can end the turn."""
@@ -207,10 +216,12 @@ class Tokenizer:
             "as chat_template in chat_options."
         )
 
-    def _warn_of_mistakes(self, chat: list[Message], options: Mapping[str, Any]) -> None:
+    def _check_mistakes(self, chat: list[Message], options: Mapping[str, Any]) -> None:
         if unread := self.ignored_by_template(chat, options):
-            warnings.warn(
-                f"The model's chat template ignores {' and '.join(unread)}.", stacklevel=1
+            known = variables_of(self._template(options)) - {"messages", *self._special_tokens}
+            raise SpecdecError(
+                f"The model's chat template ignores {' and '.join(map(repr, unread)):.200}. Leave "
+                f"that out. Its variables are: {', '.join(sorted(known)) or 'none'}."
             )
         if chat[-1]["role"] == "user" and self._markers.is_formatted(text_of(chat[-1])):
             warnings.warn(

@@ -111,9 +111,9 @@ def check_recorded(examples: Sequence[Example], model: Model) -> None:
 
 
 def data_identity(examples: Sequence[Example], model: Model) -> Flexible:
-    """The digest, which also matches the same data as release 0.1.0 encoded it.
+    """The digest, which also matches a run of release 0.1.0 on the same data.
 
-    Its answers end with the configs' first EOS, or with none, in place of the end of their turn.
+    Those have no count, and their answers may end with the configs' first EOS, or with none.
     """
     eos_ids = model.info.eos_ids
 
@@ -124,7 +124,8 @@ def data_identity(examples: Sequence[Example], model: Model) -> Flexible:
             yield dataclasses.replace(example, answer=answer) if has_end else example
 
     earlier = (digest(ending_with(end)) for end in ((), eos_ids[:1]))
-    return Flexible(digest(examples), "|".join(earlier))
+    own = digest(examples)
+    return Flexible(f"{len(examples)} examples, {own}", "|".join([own, *earlier]))
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -21,7 +21,14 @@ from specdec.io.files import read_json
 from specdec.models import Transformer
 from specdec.models.heads import Signature
 from specdec.storage.atomic import atomic_write
-from specdec.storage.identity import Flexible, as_json, differences, field_values, stable_repr
+from specdec.storage.identity import (
+    Flexible,
+    arrays_digest,
+    as_json,
+    differences,
+    field_values,
+    stable_repr,
+)
 
 METRICS = "metrics.jsonl"
 TOTALS = ("step", "examples", "tokens", "seconds", "cpu_seconds")
@@ -40,7 +47,7 @@ def wait_for_all() -> None:
 
 
 def identify(part: Any) -> Any:
-    """The identity of a plug-in. A model is known by its config and a sample of its weights."""
+    """The identity of a plug-in. A model is known by its config and its weights."""
     if isinstance(part, Transformer):
         return _identify_model(part)
     if dataclasses.is_dataclass(part):
@@ -51,19 +58,21 @@ def identify(part: Any) -> Any:
     return values.tolist() if values.size < 64 else hashlib.sha256(values.tobytes()).hexdigest()
 
 
-def _identify_model(model: Transformer) -> str | Flexible:
+def _identify_model(model: Transformer) -> Flexible:
     config, sample = model.config, np.array(Signature.of(model).sample, np.float32).tobytes()
 
     def digest(context: int) -> str:
         described = stable_repr(dataclasses.replace(config, max_context=context))
         return hashlib.sha256(described.encode() + sample).hexdigest()[:16]
 
+    # Runs up to release 0.1.0 stored the first part alone, which covers a sample of the weights.
+    earlier = [digest(config.max_context)]
     if config.rope and config.rope.stretch and model.info.folder:
         # Release 0.1.0 took the context as declared, though rope scaling extends it.
         declared = read_json(Path(model.info.folder, CONFIG)).get("max_position_embeddings")
         if declared:
-            return Flexible(digest(config.max_context), digest(declared))
-    return digest(config.max_context)
+            earlier.append(digest(declared))
+    return Flexible(f"{earlier[0]} {arrays_digest(model.params)}", "|".join(earlier))
 
 
 @contextlib.contextmanager

@@ -72,3 +72,12 @@ def test_accuracy_stands_beside_speed(models, tmp_path):
     report = run(answers, "judged")
     assert report.overall["plain"].accuracy is None
     assert "accuracy" not in str(report)
+
+
+def test_the_default_limit_cuts_no_answer_that_is_judged(models, tmp_path):
+    path, model = write(tmp_path / "in.jsonl", [1, 2, 3]), models["big"]
+    report = benchmark(model, {}, path, eos_ids=(), batch_size=3)
+    plain = report.overall["plain"]
+    assert report.config["max_new_tokens"] == 1024
+    assert (plain.judged, plain.cut, plain.accuracy) == (0, 3, None)
+    assert "(3 cut off)" in str(report)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
 from specdec.text.conversation import next_turn
-from tests.checkpoints import write_checkpoint, write_tokenizer
+from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -212,3 +213,26 @@ def test_a_bad_config_is_explained(command, tmp_path, content, message):
     (tmp_path / "bad.json").write_text(content)
     status, _, err = command(f"--config={tmp_path / 'bad.json'}", "--prompt=a")
     assert status == 2 and message in err
+
+
+def test_flags_overrule_the_checkpoint_at_any_value_and_its_penalties_apply(
+    command, folder, tmp_path
+):
+    own = dict(temperature=0.7, top_k=3, top_p=0.5, min_p=0.1, repetition_penalty=2)
+    folder = shutil.copytree(folder, tmp_path / "model")
+    edit_json(folder / "generation_config.json", **own)
+    model = specdec.load(folder)
+    for name, neutral in vars(specdec.Sampling()).items():
+        setup = Setup(str(folder), sampling="checkpoint", **{name: neutral})
+        assert setup.make_sampling(model) == specdec.Sampling(**own | {name: neutral})
+        assert json.loads(setup.to_json())[name] == neutral
+    with pytest.raises(specdec.SpecdecError, match="top_k has no effect when greedy"):
+        Setup(str(folder), sampling="checkpoint", temperature=0, top_k=2).make_sampling(model)
+
+    edit_json(folder / "generation_config.json", presence_penalty=-50)
+    flags = ["--prompt=hello", "--method=plain", "--max_new_tokens=9", "--json"]
+    out = command(*flags, f"--target={folder}", "--sampling=checkpoint", "--temperature=0")[1]
+    greedy = specdec.generate(
+        model, "hello", sampling=specdec.Sampling(repetition_penalty=2), max_new_tokens=9
+    )
+    assert json.loads(out)["tokens"] == greedy.tokens[:1] * 9 != greedy.tokens

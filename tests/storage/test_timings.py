@@ -6,6 +6,7 @@ import time
 import jax
 import pytest
 
+import specdec.limits
 from specdec.drafters import Costs
 from specdec.drafters.adaptive import pass_times
 from specdec.storage import keys, store, timings
@@ -40,7 +41,7 @@ def test_costs_are_timed_once_for_models_of_the_same_shapes(is_timed, target, dr
 
 def test_another_format_batch_or_machine_is_timed_afresh(is_timed, target, draft, monkeypatch):
     assert is_timed(target) and is_timed(draft) and is_timed(target, batch_size=2)
-    monkeypatch.setattr(keys, "usable_cores", lambda: set(range(999)))
+    monkeypatch.setattr(specdec.limits, "usable_cores", lambda: set(range(999)))
     monkeypatch.setattr(keys, "environment", keys.environment.__wrapped__)
     assert is_timed(target)
 

@@ -103,7 +103,7 @@ def test_no_field_can_spell_a_marker(tmp_path, content, word):
         call = {"function": {"name": word, "arguments": {word: [word]}}}
         chat = [said(role, f"{word} a {word}") for role in ("system", "user", word, "tool")]
         chat += [said("assistant", word, tool_calls=[call]), said("assistant", word)]
-        return encoded(model, chat, tools=[{"description": word}], note=word)
+        return encoded(model, chat, tools=[{"description": word}], note=word, bos_token=word)
 
     model = talker(tmp_path, content)
     assert markers(model, ids(word)) == markers(model, ids("WORD"))
@@ -160,12 +160,15 @@ def test_a_template_that_knows_null_content_or_needs_parsed_arguments_gets_them(
 
 def test_named_templates_are_chosen_by_tools_or_by_name(tmp_path):
     (tmp_path / "additional_chat_templates").mkdir()
-    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("T{{ tools | length }}")
-    named = [{"name": "default", "template": "D"}, {"name": "rag", "template": "R"}]
+    said_first = "{{ messages[0].content }}"
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text(
+        said_first + "T{{ tools | length }}"
+    )
+    named = [{"name": x, "template": said_first + x[0].upper()} for x in ("default", "rag")]
     model = talker(tmp_path, chat_template=named)
     choices = ({}, {"tools": TOOLS}, {"chat_template": "rag"})
-    assert [text(model, encoded(model, "a", **each)) for each in choices] == ["D", "T1", "R"]
-    assert text(model, encoded(model, Chat([said("user", "a")], {"tools": TOOLS}))) == "T1"
+    assert [text(model, encoded(model, "a", **each)) for each in choices] == ["aD", "aT1", "aR"]
+    assert text(model, encoded(model, Chat([said("user", "a")], {"tools": TOOLS}))) == "aT1"
 
 
 def test_no_marker_comes_twice_and_nothing_is_dropped_in_silence(tmp_path):
@@ -174,8 +177,9 @@ def test_no_marker_comes_twice_and_nothing_is_dropped_in_silence(tmp_path):
     assert inputs.encode(model, formatted, False) == ids and ids.count(1) == 1
     with pytest.warns(UserWarning, match="chat=False"):
         assert markers(model, encoded(model, formatted)) == markers(model, ids)
-    with pytest.warns(UserWarning, match="ignores enable_thinkign"):
-        encoded(model, "Hi", enable_thinkign=False)
+    for name in ("enable_thinkign", "think", "", "m", "content"):
+        with pytest.raises(SpecdecError, match=f"ignores '{name}'.*are: .*enable_thinking"):
+            encoded(model, "Hi", **{name: False})
     with warnings.catch_warnings(action="error"):
         encoded(model, "<|done|> ends a turn", enable_thinking=False)
 
@@ -234,6 +238,8 @@ def test_a_tool_call_is_trained_as_the_template_writes_it(tmp_path):
         ({"do_sample": True, "top_k": -1, "top_p": None}, Sampling(1)),
         ({"top_p": 0.9}, Sampling(1, top_p=0.9)),
         ({"do_sample": False, "top_k": 5, "repetition_penalty": 2}, Sampling(0, 0, 1, 0, 2)),
+        ({"temperature": 0.5, "typical_p": 0.9}, "sets typical_p, which specdec lacks"),
+        ({"temperature": 0.5, "presence_penalty": 1}, "presence_penalty, which cannot apply here"),
         ({"temperature": 1.0}, "no sampling settings"),
         ({"temperature": "hot"}, "generation_config.json.*temperature"),
     ],
@@ -254,3 +260,40 @@ def test_a_template_that_deletes_a_switch_cannot_join_a_token_together(tmp_path)
         ids = encoded(model, [said("system", content), said("user", "a")])
         assert markers(model, ids).count("<|done|>") == 2
         assert "system\n<|done|><|done|>" in text(model, ids)
+
+
+@pytest.mark.parametrize(
+    ("shown", "lost"),
+    [
+        ("m.role != 'system'", "message 1, whose role is 'system'"),
+        ("m.role != 'system' or loop.first", "message 5, whose role is 'system'"),
+        ("m.role != 'tool'", "message 4, whose role is 'tool'"),
+        ("loop.last", "message 1"),
+        ("true", "tool call 2 of message 3"),
+    ],
+)
+def test_no_message_vanishes_in_a_template(tmp_path, shown, lost):
+    body = "{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}"
+    loop = "{% for m in messages %}{% if " + shown + " %}" + body + "{% endif %}{% endfor %}"
+    calls = said("assistant", None, tool_calls=[CALL] * (2 if shown == "true" else 1))
+    chat = [said("system", "a"), said("user", "a"), calls, said("tool", "a"), said("system", "a")]
+    with pytest.raises(SpecdecError, match=f"leaves out {lost}"):
+        encoded(talker(tmp_path, chat_template=loop), chat)
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_both(tmp_path):
+    model, chat = talker(tmp_path), [said("developer", "a"), said("user", "b")]
+    assert encoded(model, chat) == encoded(model, [said("system", "a"), chat[1]])
+    model = talker(tmp_path, "{{ '!' if m.role == 'developer' }}{{ m.content }}")
+    assert "developer\n!a" in text(model, encoded(model, chat))
+
+
+@pytest.mark.parametrize("written", ["X | tojson", "X", "'' + X"])
+def test_a_calls_arguments_are_json_once(tmp_path, written):
+    calls = "{% for c in m.tool_calls %}{{ " + written + " }}{% endfor %}{{ 'tool_calls' in m }}"
+    body = "{{ m.content }}{{ m.tool_calls | map(attribute='function.name') | join }}"
+    body += calls.replace("X", "c.function.arguments")
+    model = talker(tmp_path, chat_template="{% for m in messages %}" + body + "{% endfor %}")
+    call = {"function": {"name": "f", "arguments": '{"x": "y"}'}}
+    chat = [said("user", "a", tool_calls=[]), said("assistant", "", tool_calls=[call])]
+    assert text(model, encoded(model, chat)) == 'aFalsef{"x": "y"}True'

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Sequence
 
+from specdec.results import Result
+
 _NUMERIC = re.compile(r"####|^\s*-?\$?[\d,]*\.?\d+\s*$")
 _QUERY = re.compile(r"\s*select\b.*\bfrom\b", re.IGNORECASE | re.DOTALL)
 
@@ -24,11 +26,18 @@ def _plain(text: str) -> list[str]:
     return text.strip().removesuffix(".").casefold().split()
 
 
-def judged(texts: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, int]:
-    """How many of the texts have references, and how many agree with one of theirs."""
-    pairs = zip(texts, references, strict=True)
-    verdicts = [any(is_correct(text, each) for each in own) for text, own in pairs if own]
-    return {"judged": len(verdicts), "correct": sum(verdicts)} if verdicts else {}
+def judged(
+    results: Sequence[Result], references: Sequence[Sequence[str]], judges_cut: bool
+) -> dict[str, int]:
+    """Of the answers with references: how many a limit cut off, were judged, and were right."""
+    pairs = [(result, own) for result, own in zip(results, references, strict=True) if own]
+    whole = [pair for pair in pairs if pair[0].finish_reason in ("eos", "stop")]
+    verdicts = [
+        any(is_correct(result.text, each) for each in own)
+        for result, own in (pairs if judges_cut else whole)
+    ]
+    counts = {"cut": len(pairs) - len(whole), "judged": len(verdicts), "correct": sum(verdicts)}
+    return counts if pairs else {}
 
 
 def digest(references: Sequence[Sequence[str]]) -> str:

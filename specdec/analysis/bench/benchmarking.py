@@ -25,15 +25,18 @@ from specdec.decoding.decode import make_decoder
 from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
+from specdec.drafters.adaptive.costs import Costs
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
+from specdec.methods.plugins import code_digest
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
 from specdec.results import Result
 from specdec.runtime import inputs, scheduling
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
-from specdec.storage.identity import Flexible, call_pattern, field_values
+from specdec.storage.identity import Flexible, arrays_digest, call_pattern, field_values
 from specdec.text.conversation import next_turn
+from specdec.text.tokenizer import Tokenizer
 
 _PROBES = 7
 
@@ -49,12 +52,14 @@ class Contestant:
         target: Another form of the target, such as its int8 weights.
         identity: JSON values that tell whether stored results are this method's. By default,
             the description of its parts.
+        weights: The pytree whose arrays tell that too. By default, the drafter.
     """
 
     drafter: Drafter
     verifier: Verifier | None = None
     target: Model | None = None
     identity: Any = None
+    weights: Any = None
 
 
 def benchmark(
@@ -63,7 +68,7 @@ def benchmark(
     prompts: Any,
     *,
     sampling: Sampling | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: int | None = None,
     seed: int = 0,
     stop: str | Sequence[str] | None = None,
     chat: bool = True,
@@ -80,6 +85,8 @@ def benchmark(
         target: The model whose output is wanted.
         methods: Drafters by name. "plain" is added.
         prompts: A `Workload`, or what one takes.
+        max_new_tokens: By default 128, or 1,024 if there are reference answers. An answer that
+            the default limit cuts off is not judged.
         out: A folder for the tables, the plots and `results.jsonl`. The same call continues that
             file where it ended.
         progress: Is called before each step.
@@ -89,7 +96,8 @@ def benchmark(
     check_type("out", out, str | os.PathLike | None, "a path")
     check_type("progress", progress, Callable, "a function")
     check_switch("skip_special_tokens", skip_special_tokens)
-    check_integer("max_new_tokens", max_new_tokens, 1)
+    if max_new_tokens is not None:
+        check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
     check_integer("seed", seed, 0, 2**64 - 1)
     if not isinstance(methods, Mapping) or not all(isinstance(name, str) for name in methods):
@@ -108,7 +116,7 @@ def benchmark(
     workload = prompts if isinstance(prompts, Workload) else Workload(prompts)
     check_prompts(target, workload, chat, chat_options)
     options = {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": max_new_tokens or default_limit(workload),
         "stop": inputs.stop_strings(target, stop),
         "chat": chat,
         "batch_size": batch_size,
@@ -131,7 +139,9 @@ def benchmark(
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         journal = stack.enter_context(Journal(Path(folder, "results.jsonl"), config))
-        _Run(decoders, options, journal, progress).finish(workload, seed)
+        weights = "" if out is None else weights_of(target, contestants)
+        run = _Run(decoders, options, journal, progress, weights, max_new_tokens is not None)
+        run.finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:
         from specdec.analysis.bench.plots import write_plots  # Matplotlib is slow to import.
@@ -143,6 +153,28 @@ def benchmark(
                 write_csv(report, partial)
             write_plots(report, out)
     return report
+
+
+def default_limit(workload: Workload) -> int:
+    """A worked solution needs room to reach its result."""
+    return 1024 if any(question.answers for question in workload) else 128
+
+
+def weights_of(target: Model, contestants: Mapping[str, Contestant]) -> str:
+    """Tells apart runs whose parts have the same names and sizes, as after retraining in place."""
+    whole = (Model, Heads, Costs)
+    trees = [
+        (each.target, each.drafter if each.weights is None else each.weights)
+        for each in contestants.values()
+    ]
+    parts = {id(x): x for x in jax.tree.leaves((target, trees), lambda x: isinstance(x, whole))}
+    # Costs are timings, which differ from one process to the next.
+    digests = [arrays_digest(x) for x in parts.values() if not isinstance(x, Costs)]
+    classes = (type(part) for x in contestants.values() for part in (x.drafter, x.verifier))
+    digests += filter(None, map(code_digest, classes))
+    tokenizer = target.info.tokenizer
+    text = tokenizer.digest if isinstance(tokenizer, Tokenizer) else None
+    return accuracy.digest([digests, [f"{text} {target.info.eos_ids}"]])
 
 
 def _identity(contestant: Contestant, decoder: Decoder) -> Any:
@@ -160,6 +192,9 @@ class _Run:
     options: dict[str, Any]
     journal: Journal
     progress: Progress
+    weights: str
+    judges_cut: bool
+    """Whether the user chose the limit, so that an answer counts as it stands there."""
     warm: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
 
     def finish(self, workload: Workload, seed: int) -> None:
@@ -168,6 +203,11 @@ class _Run:
         probes, judged_by = 0, {}
         for entry in self.journal:
             probes += "probe" in entry
+            if entry.get("weights", self.weights) != self.weights:
+                raise SpecdecError(
+                    f"{self.journal.path} was measured with other weights, tokenizer files or plug-in "
+                    "code under the same names. Choose another place for the output."
+                )
             if "batch" in entry:
                 done[entry["batch"]] = True
                 judged_by[entry["batch"]] = entry.get("references")
@@ -253,6 +293,7 @@ class _Run:
             "ids": [question.id for question in questions],
             "category": categories.pop() if len(categories) == 1 else "mixed",
             "turns": turns,
+            "weights": self.weights,
             **_references(questions),
         }
 
@@ -280,7 +321,7 @@ class _Run:
             name: _measured(laps[name], plain)
             | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
             | {"logprob": self._logprob(name, laps[name].results)}
-            | accuracy.judged([result.text for result in laps[name].results], references)
+            | accuracy.judged(laps[name].results, references, self.judges_cut)
             for name in names
         }, plain
 

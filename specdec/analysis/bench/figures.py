@@ -50,8 +50,9 @@ class Figures:
         logprob: The mean for a token under the baseline, which shows what a lossy method costs.
         native: Whether the target ran on the native kernels, where rounding changes no token.
         head: The kind of trained head that drafted, if any.
-        judged: How many answers had a reference in the prompt file.
+        judged: How many answers were compared with a reference in the prompt file.
         correct: How many of those agreed with it.
+        cut: How many answers with a reference ended at the limit of tokens or of the context.
     """
 
     description: str
@@ -83,6 +84,7 @@ class Figures:
     head: str | None = None
     judged: int = 0
     correct: int = 0
+    cut: int = 0
 
     @property
     def accuracy(self) -> float | None:
@@ -183,6 +185,7 @@ class _Tally:
             head=probe.get("head"),
             judged=sums["judged"],
             correct=sums["correct"],
+            cut=sums["cut"],
         )
 
 

@@ -31,7 +31,7 @@ class Report(Printable):
 
     @property
     def _is_judged(self) -> bool:
-        return any(each.judged for each in self.overall.values())
+        return any(each.judged or each.cut for each in self.overall.values())
 
     def _blocks(self) -> tuple[Table | str, ...]:
         config, overall = self.config, self.overall
@@ -69,6 +69,8 @@ class Report(Printable):
 
 def _speeds(figures: Figures, is_judged: bool) -> list[str]:
     accuracy = "" if figures.accuracy is None else f"{figures.accuracy:.1%} of {figures.judged}"
+    if figures.cut:
+        accuracy = f"{accuracy} ({figures.cut} cut off)".lstrip()
     return [
         f"{figures.tokens_per_second:.1f}",
         f"{figures.speedup:.2f}",
@@ -115,7 +117,7 @@ def write_csv(report: Report, path: str | os.PathLike[str]) -> None:
 
 
 def _cells(figures: Figures, is_judged: bool) -> dict[str, Any]:
-    left_out = ("speedups", "widths", "native", "head", "judged", "correct")
+    left_out = ("speedups", "widths", "native", "head", "judged", "correct", "cut")
     cells = {k: v for k, v in vars(figures).items() if k not in left_out}
     for key in ("tokens_per_second", "speedup"):
         interval = cells[key]
@@ -123,5 +125,5 @@ def _cells(figures: Figures, is_judged: bool) -> dict[str, Any]:
     cells |= {f"round_{part}": value for part, value in vars(cells.pop("split")).items()}
     cells["acceptance_by_depth"] = " ".join(f"{rate:.3f}" for rate in figures.acceptance_by_depth)
     if is_judged:
-        cells |= {key: getattr(figures, key) for key in ("judged", "correct", "accuracy")}
+        cells |= {key: getattr(figures, key) for key in ("judged", "correct", "accuracy", "cut")}
     return cells

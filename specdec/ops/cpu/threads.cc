@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 #include <thread>
 #include <vector>
 
@@ -83,6 +84,13 @@ int usable_cores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+// limits.py sets this under a quota. XLA reads it too, but may have started before that.
+int allowed_threads() {
+  const char* text = std::getenv("PJRT_NPROC");
+  const int asked = text ? std::atoi(text) : 0;
+  return asked > 0 ? std::min(asked, usable_cores()) : usable_cores();
+}
+
 // Claims shrink as the job nears its end, so that the threads finish together.
 Range claim_from(Board& board) {
   int64_t left = board.unclaimed.load(std::memory_order_relaxed);
@@ -147,7 +155,7 @@ void help(void* argument) {
 
 void run_job(Pool& pool, int64_t units, int64_t cost, Worker worker, const void* context) {
   if (units <= 0) return;
-  static const int cores = usable_cores();
+  static const int cores = allowed_threads();
   FlushDenormals flush;
   const int threads = std::min<int64_t>({pool.threads, cores, units, cost / kCostPerThread});
   Board* board = threads > 1 ? take_board() : nullptr;
