@@ -6,6 +6,8 @@ The names listed here are the public API. docs/compatibility.md says what else i
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from specdec import limits
+
 # Type checkers and the manual read these imports. At run time, `_HOMES` stands in for them.
 if TYPE_CHECKING:
     from specdec import display, drafters, early_exit, processors, testing, verifiers
@@ -42,8 +44,8 @@ if TYPE_CHECKING:
     from specdec.pytrees import pytree, static
     from specdec.results import Piece, Result, Score
     from specdec.runtime.engine import Engine
+    from specdec.runtime.rounds import Round, rounds
     from specdec.runtime.scoring import score
-    from specdec.runtime.stepping import Round, rounds
     from specdec.storage.compilation import cache_compilations
 
 __all__ = [  # noqa: RUF022
@@ -98,6 +100,8 @@ __all__ = [  # noqa: RUF022
     "testing",
 ]
 
+limits.limit_threads()
+
 # Each module is imported when one of its names is first used, so a command pays only for its own.
 _HOMES = {
     "api": "generate stream",
@@ -118,7 +122,7 @@ _HOMES = {
     "results": "Piece Result Score",
     "runtime.engine": "Engine",
     "runtime.scoring": "score",
-    "runtime.stepping": "Round rounds",
+    "runtime.rounds": "Round rounds",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any misspelt name.

@@ -13,29 +13,34 @@ from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.methods.setups import Setup
 from specdec.runtime import inputs
 from specdec.runtime.engine import Engine
+from specdec.runtime.request import DEFAULT_TOKENS, UNLIMITED
 
 _WITHOUT = ("chat", "coordinator", "processes", "process_id")
 
 
 def define(values: flags.FlagValues, without: Collection[str] = (), **defaults: Any) -> None:
-    options.define_setup(values, (*_WITHOUT, *without), max_new_tokens=1024, **defaults)
-    options.define(
-        values, "integer", "capacity", "Tokens of prompt and answer in a row. Default: 2,048."
-    )
-    options.define(
-        values, "number", "prefix_gb", "Memory for prefix reuse. 0 turns it off. Default: up to 2."
-    )
+    options.define_setup(values, (*_WITHOUT, *without), max_new_tokens=None, **defaults)
+    values["max_new_tokens"].help = "The limit for each answer. Default: the end of the context."
+    for kind, name, about in (
+        ("number", "memory_gb", "Memory for all caches. Default: up to half of what is free."),
+        ("integer", "capacity", "The most tokens of prompt and answer. Default: the context."),
+        ("number", "prefix_gb", "The most of that memory for prefix reuse. 0 turns it off."),
+    ):
+        options.define(values, kind, name, about)
 
 
 def setup_of(values: flags.FlagValues, fields: dict[str, Any]) -> Setup:
     """Checks the flags, before anything loads."""
+    if fields["max_new_tokens"] is None:
+        fields = fields | {"max_new_tokens": UNLIMITED}
     setup = Setup(**fields)
     for name in setup.changed().keys() - set(values):
         raise SpecdecError(f"{name} does not apply to this command. Remove it from the config.")
     if values["capacity"].value is not None:
         check_integer("capacity", values["capacity"].value, 2)
-    if values["prefix_gb"].value is not None:
-        check_number("prefix_gb", values["prefix_gb"].value, 0, 1e6)
+    for name, lowest in (("memory_gb", 1e-6), ("prefix_gb", 0)):
+        if values[name].value is not None:
+            check_number(name, values[name].value, lowest, 1e6)
     return setup
 
 
@@ -46,20 +51,26 @@ def load(
     # Built for one row, `auto` has the slots for an empty batch, and drafts less as that fills.
     alone = dataclasses.replace(setup, batch_size=1)
     settings = alone.options(target, setup.load_drafts(target=target))
-    options.note_settings(setup, settings)
+    shown = DEFAULT_TOKENS if setup.max_new_tokens == UNLIMITED else setup.max_new_tokens
+    options.note_settings(dataclasses.replace(setup, max_new_tokens=shown), settings)
     target, verifier = settings.pop("target", target), settings.pop("verifier")
     inputs.stop_strings(target, setup.stop)
     padded_eos_ids(target, setup.eos_ids or ())
     if not (exact := target.exact and verifier.exact):
         options.note("LOSSY: the answers are not the target's own output.")
-    prefix_gb = values["prefix_gb"].value
     engine = Engine(
         target,
         drafter=settings.pop("drafter"),
         verifier=verifier,
         batch_size=setup.batch_size,
         capacity=values["capacity"].value,
-        prefix_bytes=None if prefix_gb is None else int(prefix_gb * 2**30),
+        memory_bytes=_bytes(values["memory_gb"].value),
+        prefix_bytes=_bytes(values["prefix_gb"].value),
     )
+    options.note(engine.describe())
     del settings["batch_size"], settings["chat"]
     return engine, settings, exact
+
+
+def _bytes(gigabytes: float | None) -> int | None:
+    return None if gigabytes is None else int(gigabytes * 2**30)

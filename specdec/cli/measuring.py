@@ -16,12 +16,15 @@ from specdec.io.prompts import read_prompts
 from specdec.methods.setups import DRAFT_FIELDS, METHOD_FIELDS
 
 
-def define(values: flags.FlagValues, *, max_new_tokens: int, limit: int | None = None) -> None:
+def define(
+    values: flags.FlagValues, *, max_new_tokens: int | None, limit: int | None = None
+) -> None:
     without = (*METHOD_FIELDS, "coordinator", "processes", "process_id")
     options.define_setup(values, without, max_new_tokens=max_new_tokens, seed=0)
     values["seed"].help = "The same for every method."
     options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
     options.define(values, "text", "field", "The key or column that holds the prompts.")
+    options.define(values, "text", "encoding", options.ENCODING_HELP)
     options.define(values, "integer", "per_category", "Sample this many of each category.")
     options.define(values, "integer", "limit", "Sample this many in all.", limit)
 
@@ -31,7 +34,9 @@ def workload(values: flags.FlagValues, turns: int | None = 1) -> Workload:
         raise SpecdecError("Give --prompts=FILE, with prompts like those that you will use.")
     per_category, limit = values["per_category"], values["limit"]
     return Workload(
-        read_prompts(values["prompts"].value, field=values["field"].value),
+        read_prompts(
+            values["prompts"].value, field=values["field"].value, encoding=values["encoding"].value
+        ),
         per_category=per_category.value,
         limit=None if per_category.present and not limit.present else limit.value,
         turns=turns,

@@ -14,6 +14,8 @@ from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe_method
 from specdec.methods.setups import FIELDS, LISTS, TYPES, Setup
 
+ENCODING_HELP = "The file's encoding, such as cp1251. By default, detected."
+
 _DEFINERS: dict[str, Any] = {
     "text": flags.DEFINE_string,
     "texts": flags.DEFINE_multi_string,
@@ -57,7 +59,8 @@ def note_settings(setup: Setup, settings: Mapping[str, Any]) -> None:
     note(f"Settings: {json.dumps(setup.changed(), ensure_ascii=False)}")
     note(f"Method {setup.method}: {describe_method(settings)}")
     if setup.sampling:
-        note(f"From the checkpoint: {settings['sampling']}")
+        parts = settings["sampling"], *settings.get("processors", ())
+        note(f"From the checkpoint: {', '.join(map(str, parts))}")
 
 
 def reserve_stdout() -> None:

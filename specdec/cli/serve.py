@@ -23,7 +23,8 @@ def define(values: flags.FlagValues) -> None:
     values["temperature"].help = "0 is greedy. Default: 1, as in OpenAI's API."
     options.define(values, "text", "host", "The address to listen on.", "127.0.0.1")
     options.define(values, "integer", "port", "The port. 0 takes a free one.", 8000)
-    options.define(values, "text", "api_key", f"What clients must send. Default: ${_KEY_VARIABLE}.")
+    about = f"What clients must send. Repeat it for several. Default: ${_KEY_VARIABLE}, one a line."
+    options.define(values, "texts", "api_key", about)
     options.define(values, "text", "model_name", "What clients give as model. Default: the target.")
     options.define(values, "integer", "max_queue", "The most answers waiting or running.", 256)
     options.define(values, "number", "grace", "Seconds for open requests after SIGTERM.", 5.0)
@@ -38,7 +39,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     fields = options.setup_fields(values)
     if fields["temperature"] is None and fields["sampling"] is None:
         fields["temperature"] = 1.0
-    setup, api_key = engines.setup_of(values, fields), _api_key(values)
+    setup, api_keys = engines.setup_of(values, fields), _api_keys(values)
     given: dict[str, Any] = values.flag_values_dict()
     max_queue, grace = given["max_queue"], given["grace"]
     check_number("grace", grace, 0, 1e6)
@@ -50,24 +51,23 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             name, defaults = given["model_name"] or setup.target, Defaults(**settings)
             service = Service(engine, name, defaults, exact=exact, max_queue=max_queue)
             engine.warm_up()
-            running = server.Server(service, api_key, grace)
+            running = server.Server(service, api_keys, grace)
             # uvicorn raises the signal again after its shutdown. By default, that would kill.
             signal.signal(signal.SIGTERM, lambda *_: setattr(running, "should_exit", True))
-            if api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
                 options.note(f"Anyone who can reach this address can use it. Set {_KEY_VARIABLE}.")
             options.note(f"Serving {name} at {server.url_of(listener)}/v1")
             running.run([listener])
 
 
-def _api_key(values: flags.FlagValues) -> str | None:
-    key = values["api_key"].value
-    key = os.environ.get(_KEY_VARIABLE) if key is None else key
-    if key is None:
-        return None
-    key = key.strip()  # A key from a file ends with a newline, which no header can.
-    if not (key and key.isascii() and key.isprintable()):
+def _api_keys(values: flags.FlagValues) -> list[str]:
+    keys = values["api_key"].value
+    if keys is None and (listed := os.environ.get(_KEY_VARIABLE)) is not None:
+        keys = [line for line in listed.splitlines() if line.strip()] or [""]
+    keys = [key.strip() for key in keys or ()]  # A key from a file ends with a newline.
+    if not all(key and key.isascii() and key.isprintable() for key in keys):
         raise SpecdecError(
             f"The API key must be printable ASCII, and not empty. To serve without one, give "
             f"neither --api_key nor {_KEY_VARIABLE}."
         )
-    return key
+    return keys

@@ -202,7 +202,7 @@ class Decoder:
             taps=taps.window(taps.layers, zeros, prefilled.done, history.tokens.shape[1])
             if taps
             else (),
-            allocate=pager and pager.cache,
+            allocate=pager.cache if pager else None,
         )
         return dataclasses.replace(
             state,

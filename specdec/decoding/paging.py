@@ -120,8 +120,8 @@ def allocate(templates: Pools, shards: int, pages: int, *, is_lazy: bool) -> Poo
     leaves, structure = jax.tree.flatten(templates)
     shapes = [jax.ShapeDtypeStruct(_sized(x, shards, pages), x.dtype) for x in leaves]
     if is_lazy and shapes:
-        return structure.unflatten(native.call("specdec_reserve", shapes, []))
-    return structure.unflatten([jnp.zeros(x.shape, x.dtype) for x in shapes])
+        return jax.tree.unflatten(structure, native.call("specdec_reserve", shapes, []))
+    return jax.tree.unflatten(structure, [jnp.zeros(x.shape, x.dtype) for x in shapes])
 
 
 def copy_page(pools: Pools, source: Int[Array, " shards"], goal: Int[Array, " shards"]) -> Pools:

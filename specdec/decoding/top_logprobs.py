@@ -1,6 +1,7 @@
 """The target's likeliest tokens at each position of an answer, for the rows that ask for them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ def wanted(counts: Sequence[int], width: int) -> Bool[np.ndarray, "B K"] | None:
     return np.arange(width) < np.array(counts)[:, None] if width else None
 
 
-def listed(ids: np.ndarray, logprobs: np.ndarray, count: int) -> list[list[tuple[int, float]]]:
+def listed(ids: Any, logprobs: Any, count: int) -> list[list[tuple[int, float]]]:
     """For each position of `[T, K]` arrays, its first `count` pairs."""
     rows = zip(ids[:, :count].tolist(), logprobs[:, :count].tolist(), strict=True)
     return [list(zip(*row, strict=True)) for row in rows]

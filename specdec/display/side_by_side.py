@@ -10,7 +10,7 @@ from specdec.errors import SpecdecError
 from specdec.results import Result
 from specdec.runtime import inputs
 from specdec.runtime.inputs import Prompt
-from specdec.runtime.scheduling import Job, single_job
+from specdec.runtime.jobs import Job, single_job
 from specdec.text.markup import Span
 
 
@@ -58,10 +58,8 @@ class Race:
             for title, model, each in (("Plain", target, None), ("Speculative", rival, drafter))
         ]
         for side in self.sides:
+            side.job.warm_up()
             side.job.start()
-            # Twice, since a drafter whose state changes type in the first slice compiles again.
-            side.job.advance(0)
-            side.job.advance(0)
 
     def turns(self) -> Iterator[Side]:
         """Gives a round to the side that has had less time, and yields it. No clock runs then."""
@@ -73,12 +71,12 @@ class Race:
     def verdict(self) -> tuple[str, str]:
         """The speed-up, and the sentences that follow it."""
         plain, fast, result = self.plain, self.fast, self.fast.result
-        decoder = fast.job.decoder
+        decoder, sampling = fast.job.decoder, fast.job.sequences[0].request.sampling
         if plain.result.tokens == result.tokens:
             sameness = "The tokens are the same."
         elif not result.exact:
             sameness = "The tokens differ: this method is lossy."
-        elif not (decoder.verifier.shares_noise or decoder.sampling.is_greedy):
+        elif not (decoder.verifier.shares_noise or sampling.is_greedy):
             sameness = "The tokens differ: this verifier keeps the distribution, not the sample."
         else:
             sameness = f"The tokens differ. {explain_mismatch(decoder.target.skips_dead_tokens)}"

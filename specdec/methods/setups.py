@@ -22,7 +22,8 @@ from specdec.methods import exit_methods, plugins, registry
 from specdec.methods.head_methods import Loader
 from specdec.methods.parts import RULES, Parts
 from specdec.models.sharding import parse_mesh
-from specdec.runtime import inputs, scheduling
+from specdec.runtime import inputs, sizing
+from specdec.runtime.request import DEFAULT_TOKENS
 
 SETUP_VERSION = 1
 _SPEC = "or module:Class. Add :field=value to set a field."
@@ -48,6 +49,7 @@ class Setup:
 
     target: str = _option("The model whose output is wanted: a hub name or a folder.")
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
+    base: str | None = _option("If the target is an adapter: the model to merge it into.")
     dtype: str | None = _option("The target's precision: float32 or bfloat16.")
     quantize: str | None = _option("The target's weights: none, int16, int8 or int4.")
     kv_cache: str | None = _option("The target's keys and values on the CPU: float32 or float16.")
@@ -92,13 +94,14 @@ class Setup:
     lenience: float | None = _option("For the lossy verifier lenient: from 0 to 1.")
     threshold: float | None = _option("For the lossy verifier threshold: a probability.")
 
-    temperature: float = _option("0 is greedy.", 0.0)
-    top_k: int = _option("Keep this many tokens. 0 keeps all.", 0)
-    top_p: float = _option("Keep this much probability.", 1.0)
-    min_p: float = _option("Keep tokens with this share of the top probability.", 0.0)
-    repetition_penalty: float = _option("Above 1, discourages repeats.", 1.0)
+    # None leaves a setting to the checkpoint, if `sampling` asks for that.
+    temperature: float | None = _option("0 is greedy, and the default.")
+    top_k: int | None = _option("Keep this many tokens. 0 keeps all.")
+    top_p: float | None = _option("Keep this much probability. 1 keeps all.")
+    min_p: float | None = _option("Keep tokens with this share of the top probability.")
+    repetition_penalty: float | None = _option("Above 1, discourages repeats.")
     seed: int | None = _option("By default, a fresh one.")
-    max_new_tokens: int = _option("The limit for each answer.", scheduling.DEFAULT_TOKENS)
+    max_new_tokens: int = _option("The limit for each answer.", DEFAULT_TOKENS)
     stop: tuple[str, ...] = _option("A string that ends an answer. May repeat.", ())
     chat: bool = _option("Apply the model's chat template.", True)
     batch_size: int = _option("Prompts decoded together.", 1)
@@ -125,19 +128,39 @@ class Setup:
         check_integer("batch_size", self.batch_size, 1)
 
     def changed(self) -> dict[str, Any]:
-        """The fields that differ from their defaults."""
-        return {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
+        """The fields that differ from their defaults, or that overrule the checkpoint's."""
+        neutral = {} if self.sampling else vars(Sampling())
+        values = {k: getattr(self, k) for k, f in FIELDS.items() if getattr(self, k) != f.default}
+        return {k: value for k, value in values.items() if value != neutral.get(k)}
 
     def make_sampling(self, target: Model | None = None) -> Sampling:
         """The sampling flags, on top of the target's own settings if `sampling` asks for those."""
+        if target is not None and (self.sampling or not self._sampling_flags()):
+            return self._on_top_of(inputs.sampling_for(target, self.sampling))
+        return self._on_top_of(None)
+
+    def _sampling_options(self, target: Model) -> dict[str, Any]:
+        """`sampling`, and any `processors` that the target's own settings bring."""
+        if self.sampling is None:
+            return {"sampling": self.make_sampling(target)}
+        base, processors = inputs.processors_for(target, self.sampling)
+        return {"sampling": self._on_top_of(base)} | (
+            {"processors": processors} if processors else {}
+        )
+
+    def _sampling_flags(self) -> dict[str, Any]:
+        return {k: getattr(self, k) for k in vars(Sampling()) if getattr(self, k) is not None}
+
+    def _on_top_of(self, base: Sampling | None) -> Sampling:
         if self.sampling not in (None, "checkpoint"):
             raise SpecdecError(f"sampling can only be checkpoint, not {self.sampling!r:.60}.")
-        names = {field.name for field in dataclasses.fields(Sampling)}
-        given = {name: value for name, value in self.changed().items() if name in names}
-        base = None
-        if target is not None and (self.sampling or not given):
-            base = inputs.sampling_for(target, self.sampling)
-        return dataclasses.replace(base or Sampling(), **given)
+        given = self._sampling_flags()
+        sampling = dataclasses.replace(base or Sampling(), **given)
+        is_greedy = sampling.temperature == 0 and (base is not None or self.sampling is None)
+        for name in {"top_k", "top_p", "min_p"} & given.keys():
+            if is_greedy and given[name] != getattr(Sampling, name):
+                raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
+        return sampling
 
     def make_chat_options(self) -> dict[str, Any] | None:
         if self.chat_options is None:
@@ -170,7 +193,8 @@ class Setup:
         quantize = None if self.quantize == "none" else self.quantize
         if self.coordinator is not None and not jax.distributed.is_initialized():
             join_hosts(self.coordinator, self.processes, self.process_id)
-        place = {k: v for k, v in self.changed().items() if k in ("mesh", "offload", "kv_cache")}
+        optional = ("mesh", "offload", "kv_cache", "base")
+        place = {k: v for k, v in self.changed().items() if k in optional}
         return loader(
             self.target, dtype=self.dtype, quantize=quantize, revision=self.revision, **place
         )
@@ -202,12 +226,12 @@ class Setup:
     def options(self, target: Model, drafts: list[Model]) -> dict[str, Any]:
         """The keyword arguments of `generate`. A lossy method's include its own `target`."""
         # Some methods time the target as they are built, which allocates a cache.
-        scheduling.check_memory(target, self.batch_size, scheduling.DEFAULT_TOKENS)
+        sizing.check_rows(target, self.batch_size, DEFAULT_TOKENS)
         if self.translate:
             drafts = [drafters.translate(draft, target) for draft in drafts]
         same = ("max_new_tokens", "seed", "stop", "chat", "batch_size")
         shared = {name: getattr(self, name) for name in same} | self.text_options()
-        shared |= {"verifier": self.make_verifier(), "sampling": self.make_sampling(target)}
+        shared |= {"verifier": self.make_verifier()} | self._sampling_options(target)
         method, options = self._method, self._method_options()
         parts = Parts(target, drafts, self.batch_size, options, shared, self._settings())
         lossy = {"target": method.target(parts)} if method.target else {}
@@ -272,9 +296,6 @@ class Setup:
             check_number("confidence", self.confidence, 0, 1)
             if self.rule != "confidence":
                 raise SpecdecError("confidence applies only with rule=confidence.")
-        for name in {"top_k", "top_p", "min_p"} & self.changed().keys():
-            if self.temperature == 0 and self.sampling is None:
-                raise SpecdecError(f"{name} has no effect when greedy. Set a temperature above 0.")
 
     def _check_devices(self) -> None:
         if self.mesh is not None:

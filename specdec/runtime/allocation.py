@@ -26,7 +26,7 @@ class Allocation:
         shards: Collection[int],
         active: Iterable[Sequence],
     ) -> bool:
-        """Adds it to `entry` with room for `tokens`: where most is cached, or else fewest rows run."""
+        """Adds it to `entry` with room for `tokens`, where most is cached or fewest rows run."""
         counts = collections.Counter(other.shard for other in active)
         choices = [(*self._find(sequence, shard), shard) for shard in shards]
         for prefix, length, shard in sorted(choices, key=lambda x: (-x[1], counts[x[2]])):
@@ -78,7 +78,7 @@ class Allocation:
         return usable and usable - self._find(sequence, other.shard)[1]
 
     def marks(self, sequence: Sequence, waiting: Iterable[Sequence], is_open: bool) -> set[int]:
-        """Where a target that cannot be rewound is cached on the way: where other texts fork off."""
+        """Where to cache a target that cannot be rewound: where other texts fork off."""
         if self._memory.rewinds or not self.can_cache(sequence):
             return set()
         scope, text = sequence.request.scope, sequence.text[:-1]

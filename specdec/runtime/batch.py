@@ -59,7 +59,7 @@ class Batch:
         return not any(pool.is_deleted() for pool in jax.tree.leaves(self._pools))
 
     def begin(self, rows: Rows, given: Inputs, cache: Any, reuse: np.ndarray) -> Prefilled:
-        """Empty caches, or a prefix's `cache`. Each row of `reuse` is a length and a page's copy."""
+        """Empty caches, or a prefix's `cache`. `reuse` has the rows of `Prefill.reuse`."""
         if self.memory.pools and not self._pools:
             like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.memory.pools)
             size = _Size(self.memory.pages + 1, sizing.is_lazy(self.decoder))

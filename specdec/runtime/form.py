@@ -23,6 +23,9 @@ def kind_of(sampling: Sampling) -> Hashable:
     return structure, *map(np.shape, leaves)
 
 
+_USUAL_SAMPLING = kind_of(Sampling())
+
+
 @dataclasses.dataclass(frozen=True)
 class Form:
     """Batches of equal forms run the same programs."""
@@ -33,7 +36,7 @@ class Form:
     processors: Layout = dataclasses.field(default_factory=Layout)
     top_logprobs: int = 0
     eos_ids: int = EOS_SLOTS
-    sampling: Hashable = kind_of(Sampling())
+    sampling: Hashable = _USUAL_SAMPLING
 
     def widened(self, requests: Iterable[Request]) -> "Form":
         """A form for these requests' settings too, with the first one's kind of sampling."""

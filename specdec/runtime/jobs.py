@@ -31,6 +31,11 @@ class Job:
         return self._form.pack(dict(enumerate(self.sequences)), self._form.rows)
 
     @property
+    def form(self) -> Form:
+        """Jobs of one decoder with equal forms run the same programs."""
+        return self._sizes[0]
+
+    @property
     def nbytes(self) -> int:
         """The memory that its rows use if each runs to its limit."""
         form, memory = self._sizes

@@ -12,10 +12,12 @@ from specdec.decoding.decode import checked_sampling, padded_eos_ids
 from specdec.decoding.top_logprobs import check as check_top_logprobs
 from specdec.errors import SpecdecError, check_integer, check_switch
 from specdec.models.long_context import warn_past_original_context
-from specdec.processors.batching import Prepared, prepare_each
+from specdec.processors.batching import Prepared, prepare, prepare_each
 from specdec.runtime import inputs, sources
 
 DEFAULT_TOKENS = 256
+UNLIMITED = 2**30
+"""A limit with which an answer runs to the end of the context."""
 
 SamplingOption = Sampling | Literal["checkpoint"] | None
 
@@ -59,10 +61,10 @@ class Options:
 
     def requests(self, target: Model, prompts: Sequence[Any]) -> list[Request]:
         count = len(prompts)
-        samplings = [
-            checked_sampling(inputs.sampling_for(target, each))
-            for each in _one_each("sampling", self.sampling, count)
+        settings = [
+            inputs.processors_for(target, x) for x in _one_each("sampling", self.sampling, count)
         ]
+        samplings = [checked_sampling(sampling) for sampling, _ in settings]
         ends = padded_eos_ids(target, target.info.eos_ids if self.eos_ids is None else self.eos_ids)
         check_switch("skip_special_tokens", self.skip_special_tokens)
         budgets = _one_each("max_new_tokens", self.max_new_tokens, count)
@@ -86,9 +88,13 @@ class Options:
         ]
         warn_past_original_context(target, max(request.size for request in requests))
         # Last, since a constraint's table takes the longest.
-        prepared = prepare_each(target, self.processors, ends[ends >= 0].tolist(), count)
-        pairs = zip(requests, prepared, strict=True)
-        return [dataclasses.replace(request, processors=each) for request, each in pairs]
+        stopping = ends[ends >= 0].tolist()
+        for i, own in enumerate(prepare_each(target, self.processors, stopping, count)):
+            # The checkpoint's processors give way to the caller's of the same kind.
+            others = [x for x in settings[i][1] if type(x) not in map(type, own)]
+            processors = prepare(target, others, stopping) + own
+            requests[i] = dataclasses.replace(requests[i], processors=processors)
+        return requests
 
 
 REQUEST_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))

@@ -19,7 +19,7 @@ from specdec.runtime.sequence import Sequence
 from specdec.text import markup
 
 _TOKENS_BEFORE = 3
-_EAGER = loop.Decoder.start, loop.Decoder.round
+_EAGER: Any = loop.Decoder.start, loop.Decoder.round
 _COMPILED = tuple(map(jax.jit, _EAGER))
 
 

@@ -85,18 +85,33 @@ def is_lazy(decoder: Decoder) -> bool:
     return ops.native_available() and (mesh is None or mesh.shape[MODEL] == 1)
 
 
-def free_bytes(decoder: Decoder) -> int:
+def free_bytes(target: Model) -> int:
     """The memory that is left on all devices, without what the `model` axis holds twice."""
-    free, mesh = system.available_bytes() or 1 << 32, mesh_of(decoder)
+    free, mesh = system.available_bytes() or 1 << 32, mesh_of(target)
     if mesh is not None and jax.default_backend() != "cpu":  # CPU devices share one memory.
-        free *= mesh.size if getattr(decoder.target, "is_split", False) else mesh.shape[DATA]
-    return int(hosts.from_first_host(decoder, np.array([free], np.int64))[0])
+        free *= mesh.size if getattr(target, "is_split", False) else mesh.shape[DATA]
+    return int(hosts.from_first_host(target, np.array([free], np.int64))[0])
 
 
 def default_budget(decoder: Decoder) -> int:
     """Half of what is free, rounded down so that launches agree on the shapes of their programs."""
-    half = 1 << max(free_bytes(decoder) // 2, 1).bit_length() - 1
+    half = 1 << max(free_bytes(decoder.target) // 2, 1).bit_length() - 1
     return half if jax.default_backend() != "cpu" or is_lazy(decoder) else min(half, 1 << 31)
+
+
+def check_rows(target: Model, rows: int, tokens: int) -> None:
+    """Refuses a batch whose target's cache alone would not fit, before anything is timed on it."""
+    needed = rows * tree_bytes(jax.eval_shape(lambda x: x.init_cache(1, tokens, 1), target))
+    if needed > _SMALL_BYTES and needed > (free := free_bytes(target)):
+        raise _too_large(rows, tokens, needed, free, " or max_new_tokens.")
+
+
+def _too_large(rows: int, tokens: int, needed: int, most: int, advice: str) -> SpecdecError:
+    return SpecdecError(
+        f"The caches for {rows:,} rows, with texts of up to {tokens:,} tokens, need "
+        f"{needed / 1e9:,.2f} GB, and {most / 1e9:,.2f} GB is available. Lower batch_size{advice}"
+        + system.advice()
+    )
 
 
 def fit(
@@ -140,13 +155,9 @@ def fit(
     logits = 8 * form.rows * (decoder.drafter.slots + 1) * target.vocab_size
     fixed = rows * row_bytes + logits + memory.scopes * shared_bytes
     least = fixed + shards * (memory.pages_for(needed) + 1) * memory.page_bytes
-    if least > (most := budget or max(free_bytes(decoder), memory.budget)):
-        raise SpecdecError(
-            f"The caches for {form.rows:,} rows, and for a text of {needed:,} tokens, need "
-            f"{least / 1e9:,.2f} GB, and {most / 1e9:,.2f} GB is available. Lower batch_size"
-            + (", or raise memory_bytes or --memory_gb." if budget else " or max_new_tokens.")
-            + system.advice()
-        )
+    if least > (most := budget or max(free_bytes(target), memory.budget)):
+        advice = ", or raise memory_bytes or --memory_gb." if budget else " or max_new_tokens."
+        raise _too_large(form.rows, needed, least, most, advice)
     memory = dataclasses.replace(memory, budget=max(memory.budget, least))
     return form, _with_pool(
         memory, form, target, (memory.budget - least) // shards, shards, needed, is_open

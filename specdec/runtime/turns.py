@@ -65,7 +65,7 @@ class Prefill:
         joins: Callable[[], int],
         cache: Callable[[Sequence, int, Any], None],
     ) -> Iterator[None]:
-        """Pauses before each long call. Every program runs at least once, so any prompt compiles all.
+        """Pauses before each long call. Any prompt runs, and so compiles, every program.
 
         Args:
             batch: What runs the programs.

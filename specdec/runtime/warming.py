@@ -1,4 +1,4 @@
-"""Leads a scheduler through each of its programs, so that no real request waits for the compiler."""
+"""Leads a scheduler through each of its programs, so that no request waits for the compiler."""
 
 import dataclasses
 

@@ -6,7 +6,7 @@ import hmac
 import json
 import time
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
 import fastapi
@@ -30,15 +30,16 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b
 _T = TypeVar("_T")
 
 
-def make_app(service: Service, api_key: str | None = None) -> fastapi.FastAPI:
-    """With an `api_key`, every route but the health check asks for it."""
+def make_app(service: Service, api_keys: Sequence[str] = ()) -> fastapi.FastAPI:
+    """With `api_keys`, every route but the health check asks for one of them."""
     app, created = fastapi.FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
     model = {"id": service.name, "object": "model", "created": created, "owned_by": "specdec"}
 
     async def check_key(request: fastapi.Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if api_key is not None and not hmac.compare_digest(given, api_key.encode()):
+        request.state.key = [hmac.compare_digest(given, each.encode()) for each in api_keys]
+        if api_keys and not any(request.state.key):
             message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'."
             raise ApiError(401, message, code="invalid_api_key")
 
@@ -97,7 +98,7 @@ class _Reply(fastapi.Response):
         request, began = fastapi.Request(scope, receive, send), time.monotonic()
         try:
             parameters = self._reader.parse(await self._unless_interrupted(_body(request)))
-            generation = Generation(self._service, parameters)
+            generation = Generation(self._service, parameters, tuple(request.state.key))
             with self._service.admitted(parameters), contextlib.closing(generation):
                 answering = self._answer(request, send, parameters, generation)
                 # After the body, the only message that can arrive is that the client has left.

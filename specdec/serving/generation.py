@@ -3,14 +3,14 @@
 import asyncio
 import concurrent.futures
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.io.messages import checked_options
 from specdec.results import Piece, Result
 from specdec.runtime import inputs, scoring
-from specdec.runtime.engine import RequestHandle
+from specdec.runtime.handle import RequestHandle
 from specdec.serving.choices import Choice, Delta, Token, offsets_in
 from specdec.serving.errors import ApiError, shutting_down
 from specdec.serving.parameters import ChatParameters, Parameters
@@ -21,8 +21,9 @@ from specdec.text.detokenizer import Detokenizer
 class Generation:
     """The answers to one HTTP request: `n` for each prompt, in that order."""
 
-    def __init__(self, service: Service, parameters: Parameters) -> None:
-        self._service, self._parameters = service, parameters
+    def __init__(self, service: Service, parameters: Parameters, key: Hashable) -> None:
+        """`key` tells the clients' API keys apart."""
+        self._service, self._parameters, self._key = service, parameters, key
         self._requests: list[RequestHandle] = []
         self._is_cancelled = False
         self._echoes: list[Delta] = []
@@ -82,14 +83,12 @@ class Generation:
             "top_logprobs": parameters.top_count or 0,
             "stop": defaults.stop if parameters.stop is None else parameters.stop,
             "eos_ids": defaults.eos_ids,
+            "scope": (self._key, *parameters.labels),
             "skip_special_tokens": defaults.skip_special_tokens,
         }
         seed = defaults.seed if parameters.seed is None else parameters.seed % 2**64
+        limit = defaults.max_new_tokens if parameters.limit is None else parameters.limit
         for tokens in encoded:
-            limit = parameters.limit
-            if limit is None:  # A longer answer would not fit into a row of the batch.
-                room = engine.capacity - len(tokens)
-                limit = min(room, defaults.max_new_tokens) if room > 0 else defaults.max_new_tokens
             for own in inputs.seeds_for(seed, parameters.n):
                 request = engine.submit(tokens, max_new_tokens=limit, seed=own, **shared)
                 self._requests.append(request)

@@ -1,6 +1,7 @@
 """The bodies of the two completion routes. What is not implemented is refused, never ignored."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -18,8 +19,6 @@ MOST_TOP_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 16, 256
 _LOWEST_TOP_P = 1e-9
 
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-"""These describe the caller, and ask nothing of the answer."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -91,6 +90,10 @@ class Parameters(_Object):
     frequency_penalty: _Penalty = 0.0
     logit_bias: _Biases = Field(default_factory=dict)
     response_format: _ResponseFormat = _ResponseFormat(type="text")
+    prompt_cache_key: str = ""
+    cache_salt: str = ""
+    user: str = ""
+    safety_identifier: str = ""
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -101,7 +104,7 @@ class Parameters(_Object):
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
         try:
-            parameters = cls.model_validate({k: v for k, v in given.items() if k not in _LABELS})
+            parameters = cls.model_validate({k: v for k, v in given.items() if k != "metadata"})
         except pydantic.ValidationError as error:
             fault = error.errors(include_url=False, include_input=False)[0]
             name = ".".join(map(str, fault["loc"]))[:100]
@@ -113,6 +116,12 @@ class Parameters(_Object):
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
+
+    @property
+    def labels(self) -> tuple[bytes, ...]:
+        """Only requests with equal ones share cached text. Digests, since they are kept."""
+        given = self.prompt_cache_key, self.cache_salt, self.user, self.safety_identifier
+        return tuple(hashlib.sha256(ascii(label).encode()).digest() for label in given)
 
     @property
     def limit(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 
@@ -40,9 +41,9 @@ class Server(uvicorn.Server):
     Unfinished requests then have `grace` seconds, after which their clients get an error.
     """
 
-    def __init__(self, service: Service, api_key: str | None, grace: float) -> None:
+    def __init__(self, service: Service, api_keys: Sequence[str], grace: float) -> None:
         config = uvicorn.Config(
-            make_app(service, api_key),
+            make_app(service, api_keys),
             lifespan="off",
             ws="none",
             log_config=None,

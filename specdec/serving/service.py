@@ -12,6 +12,7 @@ from specdec.errors import SpecdecError
 from specdec.models.encoder import refuse_encoder
 from specdec.processors.token_bytes import token_bytes
 from specdec.runtime.engine import Engine
+from specdec.runtime.request import UNLIMITED
 from specdec.serving.errors import ApiError
 from specdec.serving.parameters import Parameters
 from specdec.text.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ class Defaults:
     """The options of `generate` for a request that does not set them."""
 
     sampling: Sampling = dataclasses.field(default_factory=lambda: Sampling(temperature=1))
-    max_new_tokens: int = 1024
+    max_new_tokens: int = UNLIMITED
     seed: int | None = None
     stop: tuple[str, ...] = ()
     eos_ids: tuple[int, ...] | None = None

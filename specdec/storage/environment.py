@@ -12,7 +12,7 @@ import jax
 import jaxlib
 import numpy as np
 
-from specdec import ops
+from specdec import limits, ops
 
 PACKAGE = Path(__file__).parents[1]
 CODE = "specdec code"
@@ -41,7 +41,7 @@ def compiling_environment() -> str:
             sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
             # Where the processor is not listed, another machine could share this home folder.
             (platform.machine(), instructions if any(instructions) else platform.node()),
-            len(usable_cores()),
+            limits.thread_count(),
         )
     )
 
@@ -55,13 +55,6 @@ def hash_code(folders: tuple[str, ...]) -> tuple[str, list[Path]]:
     for path in files:
         code.update(os.fsencode(path.relative_to(PACKAGE)) + b"\0" + path.read_bytes())
     return code.hexdigest(), files
-
-
-def usable_cores() -> set[int]:
-    """The kernels and XLA both run a thread on each."""
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
 
 
 def _host() -> dict[str, str]:

@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from specdec.api import generate
 from specdec.contracts import (
     ROOT,
     Context,
     Drafter,
+    DrafterWrapper,
     Model,
     Proposal,
     Review,
@@ -25,7 +27,6 @@ from specdec.errors import check_type
 from specdec.ops.reductions import at_token
 from specdec.pytrees import pytree
 from specdec.results import Result
-from specdec.runtime import scheduling
 from specdec.runtime.inputs import Prompt, as_list
 from specdec.testing.assertions import require, require_same_layout
 from specdec.testing.toys import TableModel
@@ -51,7 +52,8 @@ def check_drafter(
 
     Exact verification hides a broken drafter, so equal tokens are not enough. This also checks
     that proposals are well formed, that the state keeps its shapes, that a row does not depend on
-    its neighbours, and that acceptance holds up in the second half of the answers.
+    its neighbours or on a reused prefix, and that acceptance holds up in the second half of the
+    answers.
 
     Args:
         drafter: A drafter, or a function that makes one for the target.
@@ -68,14 +70,16 @@ def check_drafter(
     check_type("drafter", drafter, Drafter | Callable, "a Drafter, or a function that makes one")
     if prompts is None:
         prompts = [[i % min(6, target.vocab_size) for i in range(size)] for size in (14, 3, 8)]
-    listed = as_list(prompts)[0]
+    # The repeated prompt takes over a used row, and the first one's cached prefix.
+    given = as_list(prompts)[0]
+    listed = [*given, given[0]]
     checked = drafter if isinstance(drafter, Drafter) else drafter(target)
     seeds = list(range(len(listed)))
 
     def run(
         drafter: Drafter | None, sampling: Sampling, order: int = 1, rule: Verifier | None = None
     ) -> list[Result]:
-        batches = scheduling.plan(
+        results = generate(
             target,
             listed[::order],
             drafter=drafter,
@@ -84,25 +88,28 @@ def check_drafter(
             max_new_tokens=max_new_tokens,
             seed=seeds[::order],
             eos_ids=(),
-        )
-        results = [result for job in batches for result in job.run()][::order]
+            batch_size=2,
+        )[::order]
         for name, fault in _FAULTS.items():
             require(not any(r.stats.drafter.get(name) for r in results), f"It proposed {fault}.")
         return results
 
     audited = _Audited(checked)
+    audited.check(target)
+    learns = jax.eval_shape(checked.init_shared, target) is not None
     for sampling in (Sampling(temperature=0.8, top_p=0.95, repetition_penalty=1.1), Sampling()):
         results = run(audited, sampling)
         for own, plain in zip(results, run(None, sampling), strict=True):
             require(own.tokens == plain.tokens, f"The output is not plain's under {sampling}.")
         require(
-            [r.stats for r in run(audited, sampling, -1)] == [r.stats for r in results],
-            "A row's draft tokens depend on its place in the batch.",
+            learns or [r.stats for r in run(audited, sampling, -1)] == [r.stats for r in results],
+            "A row's draft tokens depend on its place in the batch, or on a reused prefix.",
         )
 
     # Only a rejection rule asks a drafter for its distributions.
     run(audited, Sampling(temperature=0.8), rule=Rejection())
 
+    results = results[: len(given)]
     stats = Stats.pooled([result.stats for result in results])
     require(stats.drafted > 0, "It never proposed anything.")
     rate = stats.acceptance_rate or 0.0
@@ -122,32 +129,35 @@ def check_drafter(
 
 
 @pytree
-class _Audited(Drafter):
+class _Audited(DrafterWrapper):
     """Passes everything through, and reports the faults that the loop would quietly mend."""
 
-    inner: Drafter
-
-    slots = property(lambda self: self.inner.slots)  # type: ignore[assignment]
-    depth = property(lambda self: self.inner.depth)  # type: ignore[assignment]
-    branches = property(lambda self: self.inner.branches)  # type: ignore[assignment]
-    taps = property(lambda self: self.inner.taps)  # type: ignore[assignment]
-
     def check(self, target: Model) -> None:
-        check_plugin("drafter", self.inner, Drafter, "specdec.drafters.Lookup()")
-        self.inner.check(target)
+        check_plugin("drafter", self.drafter, Drafter, "specdec.drafters.Lookup()")
+        self.drafter.check(target)
 
     def init(self, context: Context) -> State:
-        return self.inner.init(context), dict.fromkeys(_FAULTS, context.room < 0)
+        return self.drafter.init(context), dict.fromkeys(_FAULTS, context.room < 0)
+
+    def reuse_prefix(self, state: State, earlier: State, context: Context, length: Any) -> State:
+        reused = super().reuse_prefix(state, earlier, context, length)
+        require_same_layout("reuse_prefix", "state", state[0], reused[0])
+        return reused
+
+    def learn(self, shared: State, context: Context, review: Review) -> State:
+        learnt = self.drafter.learn(shared, context, review)
+        require_same_layout("learn", "shared state", shared, learnt)
+        return learnt
 
     def read_prompt(self, state: State, context: Context, stop: Any) -> State:
-        own = self.inner.read_prompt(state[0], context, stop)
+        own = self.drafter.read_prompt(state[0], context, stop)
         require_same_layout("read_prompt", "state", state[0], own)
         return own, state[1]
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
-        proposal, own = self.inner.propose(state[0], context)
+        proposal, own = self.drafter.propose(state[0], context)
         require_same_layout("propose", "state", state[0], own)
-        check_shapes(self.inner, proposal, context)
+        check_shapes(self.drafter, proposal, context)
         tokens, parents, live = proposal.tokens, proposal.parents, proposal.live
         found = {
             "count": (proposal.count < 0) | (proposal.count > self.slots),
@@ -163,7 +173,7 @@ class _Audited(Drafter):
         return proposal, (own, faults)
 
     def observe(self, state: State, context: Context, review: Review) -> State:
-        own = self.inner.observe(state[0], context, review)
+        own = self.drafter.observe(state[0], context, review)
         require_same_layout("observe", "state", state[0], own)
         return own, state[1]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specdec.api import generate
-from specdec.contracts import Context, Drafter, Model, Proposal, Review, State
+from specdec.contracts import Context, Drafter, DrafterWrapper, Model, Proposal, Review, State
 from specdec.contracts.trees import with_root
 from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
@@ -33,7 +33,7 @@ def check_taps(
     A wrong or misplaced state never changes the output: it only lowers acceptance. So this decodes
     greedily, and compares the taps from prefill and from verification with `training.Batch.taps` on
     the same text. It then gives the drafter the text of a late round as a prompt, and requires the
-    draft tokens of that round, which holds only if `observe` keeps what `init` would.
+    draft tokens of that round, which holds only if it reads the answer's states as a prompt's.
 
     Args:
         drafter: One that reads taps, and whose proposal depends on the text alone.
@@ -85,25 +85,8 @@ def check_taps(
 
 
 @pytree
-class _Watched(Drafter):
+class _Watched(DrafterWrapper):
     """Keeps the taps by position, and each proposal by the length of the history before it."""
-
-    inner: Drafter
-
-    @property
-    def slots(self) -> int:
-        return self.inner.slots
-
-    @property
-    def depth(self) -> int:
-        return self.inner.depth
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.inner.taps
-
-    def check(self, target: Model) -> None:
-        self.inner.check(target)
 
     def init(self, context: Context) -> State:
         shape = context.history.tokens.shape
@@ -112,10 +95,10 @@ class _Watched(Drafter):
             "asked": jnp.zeros(shape, bool),
             "proposed": jnp.zeros((*shape, self.slots), jnp.int32),
         }
-        return self.inner.init(context), seen
+        return self.drafter.init(context), seen
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
-        proposal, inner = self.inner.propose(state[0], context)
+        proposal, inner = self.drafter.propose(state[0], context)
         at, count = context.history.length, jnp.minimum(context.room, 1)
         news = {"asked": count > 0, "proposed": jnp.where(proposal.live, proposal.tokens, -1)}
         seen = {name: write_rows(state[1][name], at, x[:, None], count) for name, x in news.items()}
@@ -125,7 +108,7 @@ class _Watched(Drafter):
         start = review.distributions.history.length
         taps = pick(jnp.float32(jnp.stack(review.taps, 2)), with_root(review.path + 1, 0))
         taps = write_rows(state[1]["taps"], start - 1, taps, context.history.length - start)
-        return self.inner.observe(state[0], context, review), state[1] | {"taps": taps}
+        return self.drafter.observe(state[0], context, review), state[1] | {"taps": taps}
 
     def report(self, state: State) -> dict[str, jax.Array]:
         return state[1]

@@ -22,7 +22,7 @@ from specdec.api import generate
 from specdec.checkpoints.export import write_tensors
 from specdec.checkpoints.tensors import StoredTensor, read_header
 from specdec.contracts import Context, History, Model, Review, State
-from specdec.decoding.prefill import chunk_size, prefill
+from specdec.decoding.prefill import chunk_size, empty_taps, prefill
 from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
@@ -172,8 +172,10 @@ def _tap_texts(model: Model, texts: list[list[int]], taps: tuple[int, ...]) -> d
 def _prefilled(model: Model, history: History, taps: tuple[int, ...]) -> Float[Array, "B C K H"]:
     batch, capacity = history.tokens.shape
     cache = model.init_cache(batch, capacity, chunk_size(capacity))
-    _, states = prefill(model, cache, history, jnp.zeros(batch, jnp.int32), history.length, taps)
-    return jnp.stack(states, 2).astype(jnp.bfloat16)  # Some states overflow float16.
+    empty, zeros = empty_taps(model, cache, history, taps), jnp.zeros(batch, jnp.int32)
+    _, kept = prefill(model, cache, history, zeros, history.length, empty)
+    assert kept is not None
+    return jnp.stack(kept.states, 3)[:, 0].astype(jnp.bfloat16)  # Some states overflow float16.
 
 
 @pytree

@@ -2,18 +2,22 @@
 
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import specdec
+from specdec.cli.grouping import arrived_groups
 from specdec.cli.main import main
 from specdec.methods import METHODS
 from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe
 from specdec.methods.setups import Setup
-from tests.checkpoints import write_checkpoint, write_tokenizer
+from specdec.text.conversation import next_turn
+from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +54,36 @@ def test_a_batch_answers_in_order_up_to_a_bad_prompt(command, folder, tmp_path):
     expected = specdec.generate(specdec.load(folder), texts, **options)
     assert status == 2 and "line 4" in err
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [r.tokens for r in expected]
+
+
+def test_every_turn_is_answered_in_the_files_order(command, folder, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes('{"turns": ["é", "two"]}\n{"turns": ["three"]}'.encode("cp1252"))
+    flags = [f"--prompts={path}", "--encoding=cp1252", "--method=plain", "--max_new_tokens=9"]
+    lines = [json.loads(line) for line in command(*flags, "--json")[1].splitlines()]
+    model = specdec.load(folder)
+    second = next_turn(model.info, "é", lines[0]["text"], "two", chat=True)
+    expected = specdec.generate(model, ["é", second, "three"], max_new_tokens=9, batch_size=1)
+    assert [line["tokens"] for line in lines] == [result.tokens for result in expected]
+    assert [line.get("turn") for line in lines] == [1, 2, None]
+    assert len(command(*flags, "--json", "--turns=1")[1].splitlines()) == 2
+
+
+def test_a_batch_does_not_wait_for_a_writer_who_waits_for_it():
+    answered = threading.Event()
+
+    def lines():
+        yield 1
+        assert answered.wait(10)
+        yield 2
+        raise specdec.SpecdecError("bad")
+
+    groups = arrived_groups(lines(), 8)
+    assert next(groups) == [1]
+    answered.set()
+    assert next(groups) == [2]
+    with pytest.raises(specdec.SpecdecError, match="bad"):
+        next(groups)
 
 
 def test_a_draft_prints_plain_decodings_text_and_says_what_ran(command, folder, monkeypatch):
@@ -179,3 +213,26 @@ def test_a_bad_config_is_explained(command, tmp_path, content, message):
     (tmp_path / "bad.json").write_text(content)
     status, _, err = command(f"--config={tmp_path / 'bad.json'}", "--prompt=a")
     assert status == 2 and message in err
+
+
+def test_flags_overrule_the_checkpoint_at_any_value_and_its_penalties_apply(
+    command, folder, tmp_path
+):
+    own = dict(temperature=0.7, top_k=3, top_p=0.5, min_p=0.1, repetition_penalty=2)
+    folder = shutil.copytree(folder, tmp_path / "model")
+    edit_json(folder / "generation_config.json", **own)
+    model = specdec.load(folder)
+    for name, neutral in vars(specdec.Sampling()).items():
+        setup = Setup(str(folder), sampling="checkpoint", **{name: neutral})
+        assert setup.make_sampling(model) == specdec.Sampling(**own | {name: neutral})
+        assert json.loads(setup.to_json())[name] == neutral
+    with pytest.raises(specdec.SpecdecError, match="top_k has no effect when greedy"):
+        Setup(str(folder), sampling="checkpoint", temperature=0, top_k=2).make_sampling(model)
+
+    edit_json(folder / "generation_config.json", presence_penalty=-50)
+    flags = ["--prompt=hello", "--method=plain", "--max_new_tokens=9", "--json"]
+    out = command(*flags, f"--target={folder}", "--sampling=checkpoint", "--temperature=0")[1]
+    greedy = specdec.generate(
+        model, "hello", sampling=specdec.Sampling(repetition_penalty=2), max_new_tokens=9
+    )
+    assert json.loads(out)["tokens"] == greedy.tokens[:1] * 9 != greedy.tokens

@@ -22,20 +22,23 @@ from specdec.analysis.bench.upgrades import upgraded_header
 from specdec.analysis.bench.workload import Question, Workload, check_prompts
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding.compiling import clearings
-from specdec.decoding.decode import make_decoder
+from specdec.decoding.decode import checked_sampling, make_decoder, padded_eos_ids
 from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
+from specdec.drafters.adaptive.costs import Costs
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
-from specdec.io.messages import Chat
+from specdec.methods.plugins import code_digest
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
 from specdec.results import Result
-from specdec.runtime import inputs, scheduling
+from specdec.runtime import inputs, jobs
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
 from specdec.storage.environment import environment
-from specdec.storage.identity import Flexible, call_pattern, field_values
+from specdec.storage.identity import Flexible, arrays_digest, call_pattern, field_values
+from specdec.text.conversation import next_turn
+from specdec.text.tokenizer import Tokenizer
 
 _PROBES = 7
 
@@ -51,12 +54,14 @@ class Contestant:
         target: Another form of the target, such as its int8 weights.
         identity: JSON values that tell whether stored results are this method's. By default,
             the description of its parts.
+        weights: The pytree whose arrays tell that too. By default, the drafter.
     """
 
     drafter: Drafter
     verifier: Verifier | None = None
     target: Model | None = None
     identity: Any = None
+    weights: Any = None
 
 
 def benchmark(
@@ -65,7 +70,7 @@ def benchmark(
     prompts: Any,
     *,
     sampling: Sampling | None = None,
-    max_new_tokens: int = 128,
+    max_new_tokens: int | None = None,
     seed: int = 0,
     stop: str | Sequence[str] | None = None,
     chat: bool = True,
@@ -82,6 +87,8 @@ def benchmark(
         target: The model whose output is wanted.
         methods: Drafters by name. "plain" is added.
         prompts: A `Workload`, or what one takes.
+        max_new_tokens: By default 128, or 1,024 if there are reference answers. An answer that
+            the default limit cuts off is not judged.
         out: A folder for the tables, the plots and `results.jsonl`. The same call continues that
             file where it ended.
         progress: Is called before each step.
@@ -91,7 +98,8 @@ def benchmark(
     check_type("out", out, str | os.PathLike | None, "a path")
     check_type("progress", progress, Callable, "a function")
     check_switch("skip_special_tokens", skip_special_tokens)
-    check_integer("max_new_tokens", max_new_tokens, 1)
+    if max_new_tokens is not None:
+        check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
     check_integer("seed", seed, 0, 2**64 - 1)
     if not isinstance(methods, Mapping) or not all(isinstance(name, str) for name in methods):
@@ -102,15 +110,15 @@ def benchmark(
         name: method if isinstance(method, Contestant) else Contestant(method)
         for name, method in {PLAIN: Plain(), **methods}.items()
     }
-    sampling = inputs.sampling_for(target, sampling)
+    sampling = checked_sampling(inputs.sampling_for(target, sampling))
     decoders = {
-        name: make_decoder(each.target or target, each.drafter, each.verifier, sampling)
+        name: make_decoder(each.target or target, each.drafter, each.verifier)
         for name, each in contestants.items()
     }
     workload = prompts if isinstance(prompts, Workload) else Workload(prompts)
     check_prompts(target, workload, chat, chat_options)
     options = {
-        "max_new_tokens": max_new_tokens,
+        "max_new_tokens": max_new_tokens or default_limit(workload),
         "stop": inputs.stop_strings(target, stop),
         "chat": chat,
         "batch_size": batch_size,
@@ -119,14 +127,14 @@ def benchmark(
     options |= {"chat_options": dict(chat_options)} if chat_options else {}
     options |= {} if skip_special_tokens else {"skip_special_tokens": False}
     if eos_ids is not None:
-        checked = make_decoder(target, eos_ids=eos_ids).eos_ids.tolist()
+        checked = padded_eos_ids(target, eos_ids).tolist()
         options["eos_ids"] = [token for token in checked if token >= 0]
     config = options | {
         "target": target.info.name,
         "target bytes": timing.weight_bytes(target),
         "methods": {name: _identity(contestants[name], decoders[name]) for name in decoders},
         "prompts": f"{len(workload)} with digest {workload.digest}",
-        "sampling": field_values(decoders[PLAIN].sampling),
+        "sampling": field_values(sampling),
         "seed": seed,
         **environment(),
     }
@@ -134,7 +142,10 @@ def benchmark(
         folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
         path = Path(folder, "results.jsonl")
         journal = stack.enter_context(Journal(path, config, upgraded_header))
-        _Run(decoders, options, journal, progress).finish(workload, seed)
+        weights = "" if out is None else weights_of(target, contestants)
+        options |= {"sampling": sampling}
+        run = _Run(decoders, options, journal, progress, weights, max_new_tokens is not None)
+        run.finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:
         from specdec.analysis.bench.plots import write_plots  # Matplotlib is slow to import.
@@ -146,6 +157,28 @@ def benchmark(
                 write_csv(report, partial)
             write_plots(report, out)
     return report
+
+
+def default_limit(workload: Workload) -> int:
+    """A worked solution needs room to reach its result."""
+    return 1024 if any(question.answers for question in workload) else 128
+
+
+def weights_of(target: Model, contestants: Mapping[str, Contestant]) -> str:
+    """Tells apart runs whose parts have the same names and sizes, as after retraining in place."""
+    whole = (Model, Heads, Costs)
+    trees = [
+        (each.target, each.drafter if each.weights is None else each.weights)
+        for each in contestants.values()
+    ]
+    parts = {id(x): x for x in jax.tree.leaves((target, trees), lambda x: isinstance(x, whole))}
+    # Costs are timings, which differ from one process to the next.
+    digests = [arrays_digest(x) for x in parts.values() if not isinstance(x, Costs)]
+    classes = (type(part) for x in contestants.values() for part in (x.drafter, x.verifier))
+    digests += filter(None, map(code_digest, classes))
+    tokenizer = target.info.tokenizer
+    text = tokenizer.digest if isinstance(tokenizer, Tokenizer) else None
+    return accuracy.digest([digests, [f"{text} {target.info.eos_ids}"]])
 
 
 def _identity(contestant: Contestant, decoder: Decoder) -> Any:
@@ -163,7 +196,10 @@ class _Run:
     options: dict[str, Any]
     journal: Journal
     progress: Progress
-    warm: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    weights: str
+    judges_cut: bool
+    """Whether the user chose the limit, so that an answer counts as it stands there."""
+    warm: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
 
     def finish(self, workload: Workload, seed: int) -> None:
         size = self.options["batch_size"]
@@ -171,6 +207,11 @@ class _Run:
         probes, judged_by = 0, {}
         for entry in self.journal:
             probes += "probe" in entry
+            if entry.get("weights", self.weights) != self.weights:
+                raise SpecdecError(
+                    f"{self.journal.path} was measured with other weights, tokenizer files or "
+                    "plug-in code under the same names. Choose another place for the output."
+                )
             if "batch" in entry:
                 done[entry["batch"]] = True
                 judged_by[entry["batch"]] = entry.get("references")
@@ -217,7 +258,8 @@ class _Run:
                 "description": describe(each.drafter),
                 "head": _head_kind(each.drafter),
                 "exact": each.target is baseline and baseline.exact and each.verifier.exact,
-                "same_noise": each.verifier.shares_noise or bool(each.sampling.is_greedy),
+                "same_noise": each.verifier.shares_noise
+                or bool(self.options["sampling"].is_greedy),
                 "weight_bytes": timing.weight_bytes(each.target, each.drafter),
                 "pass_seconds": seconds[id(each.target)],
                 "draft_seconds": seconds[id(drafts[name])][0] if name in drafts else None,
@@ -242,7 +284,7 @@ class _Run:
             asked, prompts = prompts, {}
             for (row, prompt), answer in zip(asked.items(), answers, strict=True):
                 for follow_up in questions[row].follow_ups[len(turns) :][:1]:
-                    longer = _continued(target, prompt, answer, follow_up, chat)
+                    longer = next_turn(target.info, prompt, answer.text, follow_up, chat)
                     try:
                         label = f"A turn of {questions[row].id}"
                         inputs.encode(target, longer, chat, label, self.options.get("chat_options"))
@@ -256,6 +298,7 @@ class _Run:
             "ids": [question.id for question in questions],
             "category": categories.pop() if len(categories) == 1 else "mixed",
             "turns": turns,
+            "weights": self.weights,
             **_references(questions),
         }
 
@@ -267,15 +310,16 @@ class _Run:
         planned = {}
         for name in names[first:] + names[:first]:
             each = self.decoders[name]
-            parts = {key: getattr(each, key) for key in ("drafter", "verifier", "sampling")}
+            parts = {key: getattr(each, key) for key in ("drafter", "verifier")}
             planned[name] = next(
-                scheduling.plan(each.target, prompts, seed=seeds, **parts, **self.options)
+                jobs.plan(each.target, prompts, seed=seeds, **parts, **self.options)
             )
-        shape, compiling = planned[PLAIN].request.prompts.tokens.shape, dict.fromkeys(names, 0.0)
-        if (key := (*shape, clearings())) not in self.warm:
-            self.warm.add(key)
-            compiling = {name: timing.warm_up(job) for name, job in planned.items()}
-        sizes = {name: timing.state_bytes(job) for name, job in planned.items()}
+        compiling = dict.fromkeys(names, 0.0)
+        for name, job in planned.items():
+            if (key := (name, job.form, clearings())) not in self.warm:
+                self.warm.add(key)
+                compiling[name] = timing.warm_up(job)
+        sizes = {name: job.nbytes for name, job in planned.items()}
         timing.check_room(sum(sizes.values()))
         laps = timing.race(planned, single_rounds=bool(self.options["stop"]))
         plain = laps[PLAIN].results
@@ -283,7 +327,7 @@ class _Run:
             name: _measured(laps[name], plain)
             | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
             | {"logprob": self._logprob(name, laps[name].results)}
-            | accuracy.judged([result.text for result in laps[name].results], references)
+            | accuracy.judged(laps[name].results, references, self.judges_cut)
             for name in names
         }, plain
 
@@ -305,17 +349,6 @@ def _references(questions: list[Question]) -> dict[str, str]:
 def _head_kind(drafter: Drafter) -> str | None:
     parts = jax.tree.leaves(drafter, lambda part: isinstance(part, Heads))
     return next((part.kind for part in parts if isinstance(part, Heads)), None)
-
-
-def _continued(target: Model, prompt: Any, answer: Result, follow_up: str, chat: bool) -> Any:
-    tokenizer = target.info.tokenizer
-    if isinstance(prompt, str):
-        if not (chat and tokenizer and tokenizer.has_chat_template):
-            return f"{prompt}{answer.text}\n\n{follow_up}"
-        prompt = [{"role": "user", "content": prompt}]
-    exchange = (("assistant", answer.text), ("user", follow_up))
-    messages = [*prompt, *({"role": role, "content": text} for role, text in exchange)]
-    return Chat(messages, prompt.options) if isinstance(prompt, Chat) else messages
 
 
 def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:

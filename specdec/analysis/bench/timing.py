@@ -5,16 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from specdec import clock
 from specdec.contracts import Model
-from specdec.decoding import loop
 from specdec.drafters.adaptive import pass_times
 from specdec.errors import SpecdecError
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
-from specdec.runtime.scheduling import Job
+from specdec.runtime.jobs import Job
 from specdec.storage import memory
 
 _SLICE_SECONDS = 0.3
@@ -40,15 +38,8 @@ class Lap:
 
 
 def warm_up(job: Job) -> float:
-    """Compiles the job's programs by running them with nothing to do. Returns the seconds."""
-    prompts = dataclasses.replace(job.request.prompts, length=0 * job.request.prompts.length + 1)
-    idle = Job(job.decoder, dataclasses.replace(job.request, prompts=prompts))
-    watch = clock.Stopwatch()
-    idle.start()
-    # Twice, since a drafter whose state changes type in the first slice compiles again.
-    idle.advance(0)
-    idle.advance(0)
-    return watch.seconds
+    """Compiles the job's programs. Returns the seconds."""
+    return clock.timed(job.warm_up)[1]
 
 
 def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, Lap]:
@@ -68,8 +59,7 @@ def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, L
         lap.decode_seconds += clock.timed(job.advance, rounds)[1]
         lap.first_round_seconds = lap.first_round_seconds or lap.decode_seconds
         played[name] += rounds
-        budgets = np.asarray(job.request.budgets)
-        share[name] = sum(map(job.length, range(len(budgets)))) / budgets.sum()
+        share[name] = sum(x.length for x in job.sequences) / sum(x.budget for x in job.sequences)
         if job.finished:
             lap.results = job.results()
             del share[name]
@@ -89,12 +79,6 @@ def weight_bytes(*parts: Any) -> int:
     """The size of the arrays in `parts`. A shared one counts once."""
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(parts) if hasattr(leaf, "dtype")}
     return tree_bytes(list(arrays.values()))
-
-
-def state_bytes(job: Job) -> int:
-    """The size of all that the job's loop carries, which is mostly KV caches."""
-    state = loop.start.eval_shape(job.decoder, job.request)
-    return tree_bytes(state)
 
 
 def check_room(needed: int) -> None:

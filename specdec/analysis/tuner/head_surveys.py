@@ -20,7 +20,7 @@ from specdec.decoding.statistics import Stats
 from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.loading import drafter_for
 from specdec.models.heads import Heads
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 _PILOT_LENGTH = 7
 """For a head that has no block to set its length."""
@@ -68,8 +68,8 @@ def survey_head(target: Model, head: Heads, workload: Workload, **conditions: An
 
     batches, cache_bytes = [], 0
     for options in run.batches():
-        job = next(scheduling.plan(drafter=pilot, **options))
-        cache_bytes = max(cache_bytes, timing.state_bytes(job))
+        job = next(jobs.plan(drafter=pilot, **options))
+        cache_bytes = max(cache_bytes, job.nbytes)
         batches.append([result.stats for result in job.run()])
 
     step, ends = drafting_costs(target, [shortest, pilot], run.batch_size, 5, run.sampling)

@@ -42,7 +42,7 @@ class PilotRun:
         self.sampling = inputs.sampling_for(self.target, self.sampling)
 
     def batches(self) -> Iterator[dict[str, Any]]:
-        """The arguments of `scheduling.plan` for each batch, but for the drafter."""
+        """The arguments of `jobs.plan` for each batch, but for the drafter."""
         shared = {k: value for k, value in vars(self).items() if k not in ("workload", "progress")}
         count = -(-len(self.workload) // self.batch_size)
         for index, questions in enumerate(self.workload.batches(self.batch_size)):

@@ -15,7 +15,7 @@ from specdec.analysis.tuner.simulation import Prices, Simulator
 from specdec.contracts import Model, Sampling
 from specdec.decoding.decode import make_decoder
 from specdec.drafters import DraftModel, Lookup
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 _PILOT_LENGTH = 3
 _PLAIN_SHARE = 4
@@ -43,7 +43,7 @@ def survey(
     run = PilotRun(target, workload, **conditions)
     sampling, max_new_tokens = run.sampling, run.max_new_tokens
     for draft in drafts.values():
-        make_decoder(target, DraftModel(draft), None, sampling)
+        make_decoder(target, DraftModel(draft))
     smallest = min(drafts, key=lambda key: timing.weight_bytes(drafts[key]), default=None)
     pilot = DraftModel(drafts[smallest], length=_PILOT_LENGTH) if drafts else Lookup()
     runs: dict[str, dict[str, Any]] = {
@@ -53,10 +53,10 @@ def survey(
 
     batches, laps, cache_bytes = [], [], 0
     for options in run.batches():
-        planned = {name: next(scheduling.plan(**options | own)) for name, own in runs.items()}
+        planned = {name: next(jobs.plan(**options | own)) for name, own in runs.items()}
         for job in planned.values():
             timing.warm_up(job)
-        cache_bytes = max(cache_bytes, timing.state_bytes(planned["pilot"]))
+        cache_bytes = max(cache_bytes, planned["pilot"].nbytes)
         laps.append(timing.race(planned, single_rounds=bool(run.stop)))
         batches.append(
             [

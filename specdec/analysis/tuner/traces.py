@@ -10,7 +10,6 @@ from jax import lax
 from jaxtyping import Array
 
 from specdec.contracts import Context, History, Model, Noise, Sampling
-from specdec.decoding.loop import Request
 from specdec.drafters import DraftTree, Lookup
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.vocabulary import fitted
@@ -49,25 +48,27 @@ def record(
     """Feeds the answer to each draft, under the noise that it was sampled with."""
     text, first = sources.continued(answer.prompt_tokens, answer.tokens), len(answer.prompt_tokens)
     capacity = inputs.bucket(target, max(len(text), sources.text_length(text)))
-    request = inputs.make_request([text], [answer.seed], 0, 1, capacity)
+    history = inputs.stacked([text], capacity)
+    noise = Noise.from_seeds(jnp.array([divmod(answer.seed, 2**32)], jnp.uint32))
     drafted = {}
     for key, draft in drafts.items():
         stop = min(len(text), draft.max_context + 1)
-        found = jax.device_get(_follow(fitted(draft, target), sampling, request, first, stop))
+        found = jax.device_get(
+            _follow(fitted(draft, target), sampling, history, noise, first, stop)
+        )
         drafted[key] = Choices(*(values[: max(stop - first, 0)].tolist() for values in found))
     copies: list[list[int]] = []
     for start in range(first, len(text), _BLOCK):
-        tokens, counts = jax.device_get(_copies(request.prompts, start))
+        tokens, counts = jax.device_get(_copies(history, start))
         copies += [row[:count].tolist() for row, count in zip(tokens, counts, strict=True)]
     return Trace(answer.tokens, budget, drafted, copies[: len(answer.tokens)])
 
 
 @jax.jit
 def _follow(
-    model: Model, sampling: Sampling, request: Request, first: int, stop: int
+    model: Model, sampling: Sampling, history: History, noise: Noise, first: int, stop: int
 ) -> tuple[Array, ...]:
     """The best tokens and their acceptance probabilities, from position `first` to `stop`."""
-    history, noise = request.prompts, Noise.from_seeds(request.seeds)
     choices = min(DraftTree.branching, model.vocab_size)
 
     def best(inputs: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -22,6 +22,7 @@ from specdec.contracts import (
     Review,
     Sampling,
     State,
+    Taps,
 )
 from specdec.decoding.hosts import from_first_host
 from specdec.decoding.rounds import admit
@@ -76,8 +77,10 @@ def _start(
     shapes = jax.eval_shape(lambda: target.extend(cache, nodes, drafter.taps)[0].taps)
     taps = tuple(jax.random.normal(key, (batch, capacity, x.shape[-1]), x.dtype) for x in shapes)
     noise = Noise.from_seeds(jnp.arange(batch))
-    context = Context(history, length, length, sampling, noise, target, cache, taps)
-    return dataclasses.replace(context, target=None), drafter.init(context)  # type: ignore[arg-type]
+    hidden = Taps(tuple(tap[:, None] for tap in taps), drafter.taps)
+    context = Context(history, length, length, sampling, noise, target, cache, taps, hidden=hidden)
+    state = drafter.read_prompt(drafter.init(context), context, jnp.int32(_PROMPT))
+    return dataclasses.replace(context, target=None), state  # type: ignore[arg-type]
 
 
 @jax.jit
