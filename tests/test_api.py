@@ -12,7 +12,7 @@ import tokenizers
 import specdec
 from specdec import Sampling, SpecdecError, drafters
 from specdec.contracts import ModelInfo
-from specdec.runtime import slices
+from specdec.runtime.batch import Batch
 from specdec.testing import TableModel
 from specdec.text.tokenizer import Tokenizer
 from tests.checkpoints import write_tokenizer
@@ -177,7 +177,7 @@ def test_prompts_come_in_every_form():
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(prompt, options, message, monkeypatch):
-    monkeypatch.delattr(slices, "starting")
+    monkeypatch.delattr(Batch, "begin")
     for call in (specdec.generate, specdec.stream)[: 1 if prompt == ["Hi", []] else 2]:
         with pytest.raises(SpecdecError, match=message):
             call(MODEL, prompt, **options)

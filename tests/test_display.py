@@ -20,7 +20,7 @@ from specdec.analysis.tuner.simulation import Prediction
 from specdec.contracts import ModelInfo
 from specdec.decoding.statistics import Stats
 from specdec.display import side_by_side
-from specdec.runtime.stepping import Round
+from specdec.runtime.rounds import Round
 from specdec.text import markup
 from specdec.text.tokenizer import Tokenizer
 

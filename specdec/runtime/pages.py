@@ -112,7 +112,8 @@ class Pages:
     def _take(self) -> int:
         while not self._free:
             if self._untouched > self._memory.pages:
-                self._drop(self.prefixes[0])
+                # One whose pages are all held would free nothing.
+                self._drop(next(x for x in self.prefixes if not self._held.keys() >= {*x.pages}))
             else:
                 self._free.append(self._untouched)
                 self._untouched += 1

@@ -9,7 +9,7 @@ from specdec import drafters, verifiers
 from specdec.analysis import Contestant, Report, benchmark, exits
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.verdicts import verdict
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 PROMPTS = ["abc", "lkj", "ffa"]
 
@@ -69,11 +69,9 @@ def test_a_second_turn_follows_the_first_answer(models, tmp_path):
 
 
 def test_racers_stay_level(models, monkeypatch):
-    order, advance = [], scheduling.Job.advance
-    monkeypatch.setattr(
-        scheduling.Job, "advance", lambda job, n: (order.append(job), advance(job, n))
-    )
-    pair = {name: next(scheduling.plan(models["big"], ["abc"], max_new_tokens=3)) for name in "ab"}
+    order, advance = [], jobs.Job.advance
+    monkeypatch.setattr(jobs.Job, "advance", lambda job, n: (order.append(job), advance(job, n)))
+    pair = {name: next(jobs.plan(models["big"], ["abc"], max_new_tokens=3)) for name in "ab"}
     timing.race(pair, single_rounds=True)
     assert order == [pair["a"], pair["b"]] * 3
 
@@ -130,7 +128,7 @@ def test_the_verdict_names_the_cause(report, phrases):
 def test_nothing_compiles_after_the_warm_up(models):
     costs = drafters.Costs([1.0] * 32, 0.05)
     drafter = drafters.auto(models["big"], models["small"], costs=costs)
-    job = next(scheduling.plan(models["big"], ["abc"], drafter=drafter, max_new_tokens=40))
+    job = next(jobs.plan(models["big"], ["abc"], drafter=drafter, max_new_tokens=40))
     timing.warm_up(job)
     with jax.no_tracing(True):
         assert timing.race({"auto": job}, single_rounds=True)["auto"].tokens == 40

@@ -11,7 +11,8 @@ import specdec
 from specdec import Sampling, SpecdecError, drafters
 from specdec.decoding import compiling, loop, parallel
 from specdec.models import TransformerConfig, random_transformer
-from specdec.runtime import scheduling
+from specdec.processors import LogitBias, MinTokens, Penalties
+from specdec.runtime import batch, jobs
 from tests.drafters.table import DRAFTERS
 from tests.scripts import run
 
@@ -21,8 +22,8 @@ CONFIG = TransformerConfig(vocab_size=32, max_context=64)
 
 
 def lowered(model, drafter, budget=8):
-    job = next(scheduling.plan(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget))
-    return loop.run.lower(job.decoder, job.request)
+    job = next(jobs.plan(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget))
+    return loop.run.lower(job.decoder, job.inputs)
 
 
 def test_prefill_and_loop_are_one_program_without_the_host(target, draft):
@@ -54,35 +55,78 @@ def test_the_check_for_copies_finds_one():
 
 
 @pytest.mark.parametrize("name", ["draft", "auto"])
-def test_the_loop_copies_no_cache_and_no_weights(name):
+def test_no_program_copies_a_pool_or_weights(name, monkeypatch):
     # The smallest of these weights, and each cache, outweighs every activation.
     sizes = dict(width=1024, heads=8, kv_heads=8, head_dim=128, mlp_width=1024, layers=1)
     config = TransformerConfig(vocab_size=1024, **sizes)
     model, small = random_transformer(config), random_transformer(config, 1)
-    hlo = lowered(model, DRAFTERS[name](model, small), budget=1000).compile().as_text()
-    assert moved_inside_loops(hlo, 1024 * 1024) == []
+    drafter, programs, step = DRAFTERS[name](model, small), {}, parallel.step
+
+    def spy(program, *arguments):
+        programs[program] = step.lower(program, *arguments)
+        return step(program, *arguments)
+
+    monkeypatch.setattr(parallel, "step", spy)
+    specdec.generate(model, [[1] * 40] * 2, drafter=drafter, max_new_tokens=2, batch_size=1)
+    assert {batch._begin, batch._read, batch._advance} <= programs.keys()
+    for program, each in programs.items():
+        # Only the first one makes the pools.
+        hlo = each.compile().as_text().replace("ENTRY", "ENTRY" * (program is batch._allocate))
+        assert moved_inside_loops(hlo, 1024 * 1024) == []
+    if name == "draft":
+        whole = lowered(model, drafter, budget=1000).compile().as_text()
+        assert moved_inside_loops(whole, 1024 * 1024) == []
 
 
-def test_new_values_compile_nothing(target, draft, monkeypatch):
+@pytest.fixture
+def lowerings(monkeypatch):
+    """Counts the programs that are lowered from now on."""
     monkeypatch.setattr(compiling, "make_room", lambda: None)
+    events = []
+
+    def listen(event, *_, **__):
+        events.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_new_values_compile_nothing(target, draft, lowerings):
     run(target, [1, 2], drafter=drafters.DraftModel(draft))
-    programs, parts = loop.advance._cache_size(), parallel._step._cache_size()
     other, smaller = random_transformer(CONFIG, 5), random_transformer(CONFIG, 6, quantize="int4")
+    lowerings.clear()
     sampling = Sampling(temperature=1, top_k=np.int64(3), top_p=0.5, repetition_penalty=2)
     options = dict(sampling=sampling, seed=2**50, max_new_tokens=33, eos_ids=[1, 2])
-    results = run(other, [[7] * 30] * 6, drafter=drafters.DraftModel(smaller, 4), **options)
-    assert len(results) == 6
-    assert (loop.advance._cache_size(), parallel._step._cache_size()) == (programs, parts)
+    prompts = [[token] * 30 for token in range(6)]
+    assert len(run(other, prompts, drafter=drafters.DraftModel(smaller, 4), **options)) == 6
+    assert not lowerings
     run(target, [1, 2], drafter=drafters.Lookup(length=2))
-    assert loop.advance._cache_size() == programs + 1
+    assert lowerings
 
 
-def test_all_slices_of_a_stream_share_one_program(monkeypatch):
-    monkeypatch.setattr(compiling, "make_room", lambda: None)
-    programs, drafter = loop.advance._cache_size(), drafters.Merge([drafters.Lookup(1)])
+def test_all_slices_of_a_stream_share_one_program(lowerings):
+    drafter = drafters.Merge([drafters.Lookup(1)])
     pieces = specdec.stream(specdec.testing.TableModel.repetitive(), [0], drafter=drafter)
-    assert len(list(pieces)) == 256
-    assert loop.advance._cache_size() == programs + 1
+    next(pieces)
+    lowerings.clear()
+    assert len(list(pieces)) == 255 and not lowerings
+
+
+def test_a_warm_engine_compiles_nothing_whatever_comes(lowerings):
+    config = TransformerConfig(vocab_size=32, max_context=8192, layers=1)
+    target = random_transformer(config)
+    with specdec.Engine(target, drafter=drafters.DraftModel(target, 2), batch_size=3) as engine:
+        engine.warm_up()
+        lowerings.clear()
+        asked = [
+            ([1] * 3000, dict(max_new_tokens=40, processors=[Penalties(1, 1)])),
+            ([1], dict(max_new_tokens=10**6, eos_ids=range(8), sampling=Sampling(2), seed=0)),
+            ([1] * 3100, dict(top_logprobs=20, processors=[MinTokens(3), LogitBias({1: 2})])),
+            ([2] * 40, dict(max_new_tokens=0)),
+        ]
+        results = [x.result() for x in [engine.submit(prompt, **own) for prompt, own in asked]]
+    assert results[2].stats.reused_tokens == 2999 and not lowerings
 
 
 def test_decode_runs_inside_the_callers_jit(target):

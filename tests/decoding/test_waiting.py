@@ -17,7 +17,7 @@ from specdec import ModelInfo, Sampling, SpecdecError, drafters
 from specdec.decoding import compiling, notices
 from specdec.methods.setups import Setup
 from specdec.models import TransformerConfig, random_transformer
-from specdec.runtime import slices
+from specdec.runtime import turns
 from specdec.testing import TableModel
 
 MODEL = TableModel.repetitive()
@@ -25,7 +25,8 @@ MODEL = TableModel.repetitive()
 
 @pytest.mark.slow
 def test_slices_give_what_the_whole_program_gives(monkeypatch):
-    monkeypatch.setattr(slices, "_sizes", lambda unit, _: itertools.cycle([unit, 3 * unit]))
+    sizes = itertools.cycle([1, 3])
+    monkeypatch.setattr(turns.Pace, "note", lambda x, *_: setattr(x, "size", x.unit * next(sizes)))
     config = TransformerConfig(vocab_size=32, max_context=256, layers=1)
     target, lengths = random_transformer(config), [200, 3, 77]
     drafter = drafters.Merge([drafters.DraftModel(target, 3)])
@@ -41,11 +42,12 @@ def test_slices_give_what_the_whole_program_gives(monkeypatch):
 
 
 def test_slices_grow_while_they_are_short_and_shrink_when_long(monkeypatch):
-    clock = itertools.accumulate([0, 0.001, 0, 0.1, 0, 30, 0])
-    monkeypatch.setattr(slices.time, "perf_counter", lambda: next(clock))
-    sizes = list(itertools.islice(slices._sizes(8, None), 4))
-    monkeypatch.undo()
-    assert sizes[:2] == [8, 128] and 360 < sizes[2] <= 384 and sizes[3] == 8
+    monkeypatch.setattr(turns.time, "perf_counter", lambda: 0)
+    pace, sizes = turns.Pace(8, 0.25), []
+    for work, seconds in ((8, 0.001), (128, 0.125), (5, 0.1), (256, 30)):
+        pace.note(work, -seconds)
+        sizes.append(pace.size)
+    assert sizes == [128, 256, 256, 8]
 
 
 @pytest.mark.slow
@@ -54,20 +56,18 @@ def test_ctrl_c_ends_a_decode_of_hours_and_frees_the_device(prompt):
     program = f"""
 import signal, specdec
 from specdec.models import TransformerConfig, random_transformer
-from specdec.runtime import slices
+from specdec.runtime.turns import Pace
 signal.signal(signal.SIGINT, signal.default_int_handler)
 model = random_transformer(TransformerConfig(vocab_size=32, max_context=2**19, layers=1))
-sizes = slices._sizes
+note, calls = Pace.note, []
 def telling(*arguments):
-    for count, size in enumerate(sizes(*arguments)):
-        if count == 3:
-            print("running", flush=True)
-        yield size
-slices._sizes = telling
+    calls.append(note(*arguments))
+    if len(calls) == 4:
+        print("running", flush=True)
+Pace.note = telling
 try:
     specdec.generate(model, [1] * {prompt}, max_new_tokens=2**19)
 except KeyboardInterrupt:
-    slices._sizes = sizes
     print(specdec.generate(model, [1], max_new_tokens=2**19, eos_ids=range(8)).finish_reason)
 """
     child = subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True)

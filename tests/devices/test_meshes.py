@@ -16,7 +16,7 @@ from specdec.models import TransformerConfig, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
 from specdec.models.sharding import mesh_of
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 from tests.checkpoints import SETTINGS, write_checkpoint, write_tokenizer
 from tests.drafters.table import DRAFTERS
 from tests.models.passes import TOKENS, full_pass
@@ -180,26 +180,33 @@ def test_each_device_holds_its_share(name, most):
     assert 1 <= 8 * device_bytes(shaped(mesh="model=8")) / shaped(native=False).nbytes < most
 
 
-def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split():
+def test_a_round_has_two_all_reduces_a_layer_and_only_the_target_is_split(monkeypatch):
     # The draft has the target's shapes, so that XLA could confuse their shardings.
     config = TransformerConfig(vocab_size=48, kv_heads=4, layers=2)
     target = random_transformer(config, mesh=MESHES[2])
     draft = random_transformer(config, mesh=MESHES[2], replicate=True, native=False)
-    job = next(
-        scheduling.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600)
-    )
-    state = parallel.start(job.decoder, job.request)
-    keys = [cache.layers[0].keys for cache in (state.cache, state.drafter.draft_cache.cache)]
-    assert [x.sharding.shard_shape(x.shape)[:2] for x in keys] == [(3, 1), (3, 4)]
+    job = next(jobs.plan(target, PROMPTS, drafter=drafters.DraftModel(draft), max_new_tokens=600))
+    job.start()
+    calls, step = [], parallel.step
 
-    compiled = parallel.advance.lower(job.decoder, state, 1).compile()
+    def spy(*arguments):
+        calls.append((step.lower(*arguments), device_bytes(arguments[3])))
+        pools, *rest = step(*arguments)
+        keys = [pool[0].keys for pool in pools.values()]
+        assert [x.sharding.shard_shape(x.shape)[:2] for x in keys] == [(1, 1), (1, 4)]
+        return pools, *rest
+
+    monkeypatch.setattr(parallel, "step", spy)
+    job.advance(1)
+    ((lowered, pool_bytes),) = calls
+    compiled = lowered.compile()
     one_round = programs.instructions(compiled.as_text())
     # Besides the layers, one for the embedding and one for the logits.
     found = programs.collectives(one_round)
     assert found.pop("scalar all-reduce") < 16
     assert found == {"all-reduce": 2 * config.layers + 1, "all-gather": 1}
     assert not programs.faults(one_round, [], [(config.width, config.vocab_size)])
-    assert compiled.memory_analysis().alias_size_in_bytes >= device_bytes(state.cache.layers)
+    assert compiled.memory_analysis().alias_size_in_bytes >= pool_bytes
 
 
 @pytest.mark.parametrize(

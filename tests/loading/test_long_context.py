@@ -10,7 +10,7 @@ import specdec
 from specdec import Sampling, drafters
 from specdec.checkpoints.families import read_blueprint
 from specdec.models.heads import MedusaHeads, Signature
-from specdec.runtime.scheduling import plan
+from specdec.runtime.jobs import plan
 from specdec.storage.identity import as_json, differences
 from specdec.training.runs import identify
 from tests.checkpoints import edit_json, reference_logits, write_checkpoint

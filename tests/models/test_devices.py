@@ -12,7 +12,7 @@ from specdec.decoding.prefill import chunk_size
 from specdec.drafters.adaptive.pass_times import PassTimer
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.devices import assuming, device_facts
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1, max_context=2048)
 
@@ -56,9 +56,9 @@ def test_chunks_and_trees_grow_on_an_accelerator():
 
 def test_passes_are_timed_on_the_cache_that_generate_makes():
     target = random_transformer(CONFIG, native=False)
-    job = next(scheduling.plan(target, [[1, 2, 3]]))
-    prefiller = job.decoder.prefiller(job.request.prompts.tokens.shape[1])
-    real = prefiller.allocate(job.request.prompts).cache
+    job = next(jobs.plan(target, [[1, 2, 3]]))
+    prefiller = job.decoder.prefiller(job.inputs.prompts.tokens.shape[1])
+    real = prefiller.allocate(job.inputs.prompts).cache
     assert PassTimer(target, 1, 16)._cache.layers[0].keys.shape == real.layers[0].keys.shape
 
 

@@ -11,7 +11,7 @@ from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
 from specdec.decoding import compiling, loop
 from specdec.ops import platforms
 from specdec.processors import Choice, LogitBias, MinTokens, Penalties, Regex
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 from tests.drafters.table import DRAFTERS, NEED_A_TRANSFORMER
 from tests.processors.cases import EACH, PROMPTS, assert_obeyed, assert_plain_decodings, processed
 from tests.processors.tiny import EOS, TABLE, Hopping, with_text
@@ -31,9 +31,9 @@ def test_tokens_are_plain_decodings(name, target):
 @pytest.mark.slow
 def test_accelerators_get_no_further_loop():
     def loops(**options):
-        job = next(scheduling.plan(TABLE, PROMPTS, drafter=drafters.Lookup(3), **options))
+        job = next(jobs.plan(TABLE, PROMPTS, drafter=drafters.Lookup(3), **options))
         with platforms.tuned(forms="gpu"):
-            text = loop.run.lower(job.decoder, job.whole_request()).as_text()
+            text = loop.run.lower(job.decoder, job.inputs).as_text()
         return text.count("stablehlo.while")
 
     assert loops(processors=EACH, top_logprobs=3) == loops()
@@ -88,11 +88,11 @@ def test_a_constraint_wins_over_bans_and_ends_a_text_that_is_complete():
 
 def test_without_processors_the_program_has_none_of_their_parts():
     def program(**options):
-        job = next(scheduling.plan(TABLE, PROMPTS, **options))
-        return loop.run.lower(job.decoder, job.whole_request()).as_text()
+        job = next(jobs.plan(TABLE, PROMPTS, **options))
+        return loop.run.lower(job.decoder, job.inputs).as_text()
 
-    job = next(scheduling.plan(TABLE, PROMPTS))
-    bare = loop.run.lower(job.decoder, job.request).as_text()
+    job = next(jobs.plan(TABLE, PROMPTS))
+    bare = loop.run.lower(job.decoder, job.inputs).as_text()
     assert program() == program(processors=[], top_logprobs=0) == bare
     assert program(processors=[MinTokens(1)]) != bare
 

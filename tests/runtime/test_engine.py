@@ -1,17 +1,22 @@
 """The engine as its callers see it, on a table that compiles at once."""
 
 import concurrent.futures
+import pickle
 import threading
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import specdec
 from specdec import Engine, Proposal, Sampling, SpecdecError
-from specdec.runtime import answers, batching, scheduling
+from specdec.decoding.statistics import Report
+from specdec.runtime import inline
+from specdec.runtime.batch import Batch
+from specdec.runtime.scheduler import Scheduler
+from specdec.runtime.sequence import Sequence
 from specdec.testing import TableModel
+from tests.runtime.schedules import Bigrams
 
 POISON = 31
 TABLE = np.random.default_rng(0).normal(0, 2, (5, 32, 32)).astype(np.float32)
@@ -31,13 +36,13 @@ def alone(index):
 @pytest.fixture
 def held(monkeypatch):
     """Holds every engine before each slice, until it is set."""
-    event, step = threading.Event(), batching.Scheduler.step
+    event, step = threading.Event(), Scheduler.step
 
     def waiting(self, rounds=None):
         assert threading.current_thread() is threading.main_thread() or event.wait(60)
         return step(self, rounds)
 
-    monkeypatch.setattr(batching.Scheduler, "step", waiting)
+    monkeypatch.setattr(Scheduler, "step", waiting)
     yield event
     event.set()
 
@@ -53,9 +58,7 @@ def test_requests_from_many_threads_get_what_they_get_alone():
         assert [piece.logprob for piece in pieces] == expected.logprobs
 
 
-@pytest.mark.parametrize("toy_bytes", [0, 2**30], ids=["by row", "whole batches"])
-def test_generate_takes_settings_for_each_prompt(toy_bytes, monkeypatch):
-    monkeypatch.setattr(batching, "_TOY_BYTES", toy_bytes)
+def test_generate_takes_settings_for_each_prompt():
     each = {name: [options(i)[name] for i in range(7)] for name in options(0)}
     results = specdec.generate(MODEL, [[i] for i in range(7)], batch_size=2, **each)
     assert results == [alone(i) for i in range(7)]
@@ -63,11 +66,11 @@ def test_generate_takes_settings_for_each_prompt(toy_bytes, monkeypatch):
         specdec.generate(MODEL, [[1]] * 3, max_new_tokens=[1, 2])
 
 
-def test_a_free_row_is_refilled_at_once(monkeypatch):
-    monkeypatch.setattr(batching, "_TOY_BYTES", 0)
-    limits = dict(max_new_tokens=[30, 10, 10, 10], batch_size=2)
-    answers, schedulers = batching.schedule(MODEL, [[1]] * 4, **limits)
-    ends = [answers[0].length for answer in batching.run(schedulers) if answer.has_ended]
+def test_a_free_row_is_refilled_at_once():
+    sequences, scheduler = inline.schedule(
+        MODEL, [[1]] * 4, max_new_tokens=[30, 10, 10, 10], batch_size=2
+    )
+    ends = [sequences[0].length for sequence in inline.run(scheduler) if sequence.has_ended]
     assert ends == [10, 20, 30, 30]
 
 
@@ -80,15 +83,22 @@ def test_a_nan_fails_one_request_and_not_the_next_in_its_row():
         assert [first.result(), later.result()] == [alone(4), alone(3)]
 
 
+def test_a_nan_does_not_cost_generate_its_other_answers():
+    each = {name: [options(i)[name] for i in (4, 0, 3)] for name in options(0)}
+    with pytest.raises(SpecdecError, match=r"Prompt 1: .* NaN.* the 2 answers") as caught:
+        specdec.generate(MODEL, [[4], [POISON], [3]], batch_size=2, **each)
+    assert caught.value.results == [alone(4), None, alone(3)]
+
+
 def test_a_failure_in_prefill_spares_the_running_rows(monkeypatch):
-    starting = scheduling.slices.starting
+    read = Batch.read
 
-    def failing(decoder, request, *rest):
-        if request.prompts.tokens[0, 0] == 9:
+    def failing(batch, rows, *rest):
+        if rows[0].request.prompt == [9]:
             raise MemoryError("no room")
-        return starting(decoder, request, *rest)
+        return read(batch, rows, *rest)
 
-    monkeypatch.setattr(scheduling.slices, "starting", failing)
+    monkeypatch.setattr(Batch, "read", failing)
     with Engine(MODEL, batch_size=2) as engine:
         first, bad, later = (engine.submit([i], **options(i)) for i in (4, 9, 3))
         with pytest.raises(MemoryError):
@@ -97,14 +107,14 @@ def test_a_failure_in_prefill_spares_the_running_rows(monkeypatch):
 
 
 def test_a_failure_to_spell_one_answer_spares_the_others(held, monkeypatch):
-    spell = answers.Answer.new_pieces
+    spell = Sequence.new_pieces
 
     def failing(self):
-        if self.query.prompt == [4]:
+        if self.request.prompt == [4]:
             raise LookupError("no such token")
         return spell(self)
 
-    monkeypatch.setattr(answers.Answer, "new_pieces", failing)
+    monkeypatch.setattr(Sequence, "new_pieces", failing)
     with Engine(MODEL, batch_size=2) as engine:
         broken, *others = (engine.submit([i], **options(i)) for i in (4, 3, 2))
         held.set()
@@ -113,17 +123,20 @@ def test_a_failure_to_spell_one_answer_spares_the_others(held, monkeypatch):
         assert [each.result(60) for each in others] == [alone(3), alone(2)]
 
 
-def test_a_failure_in_the_batch_leaves_nobody_waiting(monkeypatch):
-    monkeypatch.setattr(scheduling.slices, "SECONDS", 60)
+def test_a_failure_in_the_batch_leaves_nobody_waiting(held, monkeypatch):
+    advance = Batch.advance
 
-    def failing(job, kept, row):
-        if row == 1 and job.answers[row].query.prompt == [5]:
+    def failing(batch, rows, *rest):
+        if [x.request.prompt for x in rows.values()] == [[4], [2]]:
             raise MemoryError("no room")
+        return advance(batch, rows, *rest)
 
-    monkeypatch.setattr(scheduling.Job, "keep_text", failing)
+    monkeypatch.setattr(Batch, "advance", failing)
     with Engine(MODEL, batch_size=2) as engine:
-        with engine._lock:
-            *together, later = [engine.submit([i], **options(i)) for i in (0, 5, 3)]
+        *together, later = [engine.submit([i], max_new_tokens=10**5) for i in (4, 2)] + [
+            engine.submit([3], **options(3))
+        ]
+        held.set()
         for request in together:
             with pytest.raises(MemoryError):
                 request.result(timeout=60)
@@ -192,44 +205,74 @@ def test_bad_requests_are_refused_at_once():
     assert engine.waiting == 0
 
 
-def test_a_long_prompt_does_not_size_the_others():
-    _, schedulers = batching.schedule(MODEL, [[1], [1] * 5000, [2], [3]], max_new_tokens=9)
-    assert [(x.form.rows, x.form.capacity) for x in schedulers] == [(3, 256), (1, 5120)]
+def test_capacity_is_an_upper_limit():
+    with Engine(MODEL, batch_size=2, capacity=100) as engine:
+        result = engine.submit([2] * 90, max_new_tokens=50).result()
+        assert (len(result.tokens), result.finish_reason) == (10, "context")
+        with pytest.raises(SpecdecError, match="100 tokens, but this engine has room for 100"):
+            engine.submit([2] * 100)
+
+
+def test_a_budget_that_is_too_small_is_refused(target):
+    with pytest.raises(SpecdecError, match="raise memory_bytes"):
+        Engine(target, memory_bytes=10_000)
 
 
 @pytest.mark.slow
-def test_a_request_beyond_the_capacity_runs_beside_the_batch():
-    with Engine(MODEL, batch_size=2, capacity=256) as engine:
-        long, short = engine.submit([2] * 300, **options(2)), engine.submit([3], **options(3))
-        assert long.result() == specdec.generate(MODEL, [2] * 300, **options(2))
-        assert short.result() == alone(3)
+def test_rows_go_on_when_a_request_widens_the_batch():
+    """A dense cache has to grow, and so has the room for top logprobs."""
+    asked = [
+        ([2] * 2040, dict(sampling=Sampling(1), max_new_tokens=300, seed=0)),
+        ([3], dict(max_new_tokens=30, top_logprobs=25, seed=0, eos_ids=[POISON] * 9)),
+    ]
+    with Engine(MODEL, batch_size=2) as engine:
+        results = [x.result() for x in [engine.submit(prompt, **own) for prompt, own in asked]]
+    assert results == [specdec.generate(MODEL, prompt, **own) for prompt, own in asked]
+
+
+def test_the_drafter_learns_within_a_scope_and_never_across():
+    cycle = TableModel(jnp.asarray(9 * np.roll(np.eye(32, dtype=np.float32), 1, 1))[None])
+    with Engine(cycle, drafter=Bigrams(), batch_size=2) as engine:
+
+        def answers(*scopes):
+            requests = [engine.submit([0], max_new_tokens=20, scope=scope) for scope in scopes]
+            return [request.result().stats for request in requests]
+
+        cold, (warm, other) = answers("a")[0], answers("a", "b")
+        assert cold.accepted == other.accepted == 0 and warm.accepted == 10
+        # The rows that wait for their scope's turn see nothing of the others' rounds.
+        assert [x.drafter["rounds"] for x in (warm, other)] == [warm.rounds, other.rounds]
+        with pytest.raises(SpecdecError, match="scope must be hashable"):
+            engine.submit([0], scope=["a"])
+    first, second = specdec.generate(
+        cycle, [[0]] * 2, drafter=Bigrams(), max_new_tokens=20, batch_size=1
+    )
+    assert (first.stats.accepted, second.stats.accepted) == (0, 10)
 
 
 @specdec.pytree
-class Scalars(specdec.Drafter):
-    """As the release allowed: it reads the settings as scalars, and its state may have no rows."""
-
-    has_rows: bool = specdec.static()
+class Faulty(specdec.Drafter):
+    keeps_cache: bool = specdec.static(default=False)
     slots = 1
 
     def init(self, context):
-        return jnp.zeros(context.room.shape if self.has_rows else (), jnp.float32)
+        return context.cache if self.keeps_cache else {"heat": jnp.zeros(())}
 
     def propose(self, state, context):
-        heat = lax.cond(context.sampling.temperature > 0, lambda: 1.0, lambda: 0.0)
-        return Proposal.chain(context.history.last(1)), 0 * state + heat
-
-    def report(self, state):
-        return {"heat": state} if self.has_rows else {}
+        return Proposal.chain(context.history.last(1)), state
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("has_rows", [True, False])
-def test_a_released_drafter_keeps_working(has_rows):
-    with Engine(MODEL, drafter=Scalars(has_rows), batch_size=2) as engine:
-        indices = [0, 4, 8, 1, 5, 2]
-        results = [x.result() for x in [engine.submit([i], **options(i)) for i in indices]]
-        assert engine._main._by_row == has_rows
-    assert [result.tokens for result in results] == [alone(i).tokens for i in indices]
-    if has_rows:
-        assert [result.stats.drafter["heat"] for result in results] == [0, 0, 0, 1, 1, 1]
+def test_a_state_without_rows_is_refused_by_its_name_unless_it_runs_alone(target):
+    with pytest.raises(SpecdecError, match=r"Faulty.* `drafter\['heat'\]` has the shape \(\)"):
+        Engine(MODEL, drafter=Faulty())
+    assert specdec.generate(MODEL, [3], drafter=Faulty(), **options(3)).tokens == alone(3).tokens
+    with pytest.raises(SpecdecError, match="not the target's cache"):
+        Engine(target, drafter=Faulty(keeps_cache=True))
+
+
+def test_a_result_holds_kilobytes_whatever_the_drafter_reports():
+    table = np.zeros((50_000, 8), np.int32) - 1
+    table[7] = range(8)
+    report = pickle.dumps(Report({"table": table, "count": np.int32(3)}))
+    assert len(report) < 20_000 and pickle.loads(report)["count"] == 3
+    np.testing.assert_array_equal(pickle.loads(report)["table"], table)

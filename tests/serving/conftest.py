@@ -10,7 +10,7 @@ import pytest
 import specdec
 from experiments.common.tiny_model import byte_model
 from specdec.checkpoints.export import export
-from specdec.runtime.batching import Scheduler
+from specdec.runtime.scheduler import Scheduler
 from specdec.serving.server import Server, listen, url_of
 from specdec.serving.service import Defaults, Service
 

@@ -7,7 +7,7 @@ import pytest
 
 import specdec
 from specdec.cli.main import main
-from specdec.runtime.engine import RequestHandle
+from specdec.runtime.handle import RequestHandle
 
 pytestmark = pytest.mark.slow
 SYSTEM = {"role": "system", "content": "Be brief."}

@@ -15,7 +15,7 @@ import pytest
 import specdec
 from specdec.cli.main import main
 from specdec.processors import LogitBias, MinTokens, Penalties
-from specdec.runtime.scheduling import Job
+from specdec.runtime.batch import Batch
 from specdec.serving import app
 from specdec.serving.server import listen
 
@@ -329,7 +329,7 @@ def test_a_failure_in_the_engine_is_the_servers_and_spares_later_requests(client
         raise RuntimeError("A private detail.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Job, "step", fail)
+        patch.setattr(Batch, "advance", fail)
         with pytest.raises(openai.InternalServerError, match="failed with RuntimeError") as caught:
             complete(client)
         with pytest.raises(openai.APIError, match="failed with RuntimeError"):
