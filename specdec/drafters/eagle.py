@@ -20,7 +20,7 @@ from specdec.ops.rows import pick, write_rows
 from specdec.pytrees import pytree
 
 _Hidden = Float[Array, "B T H"]
-_Carry = tuple[Cache, Int[Array, "B S"], Int[Array, "B W"], _Hidden, Int[Array, "B W D"] | None]
+_Carry = tuple[Cache, Int[Array, "B S"], Int[Array, "B W"], _Hidden, Int[Array, "B W D"]]
 
 
 @pytree
