@@ -123,6 +123,7 @@ def _native_attention(
         kv_parts=np.int32(kv_parts),
         is_ring=kv.is_ring,
         is_causal=layout.is_causal,
+        shares_window=layout.shares_window,
         has_sinks=sinks is not None,
         reach=np.int32(0 if position_bias is None else position_bias.shape[-1] // 2),
         **settings,

@@ -230,5 +230,6 @@ def _visible(
         seen = (slot < 0)[:, None] | _follow(pick(lineage, last), lies_at)
         depth = jnp.where(slot < 0, slot, (lies_at * (lineage.sum(-1) - 1)[..., None]).sum(1))
     if window is not None:
-        seen &= (layout.positions - layout.length[:, None])[:, :, None] - depth[:, None] < window
+        own = (layout.positions - layout.length[:, None]) * (not layout.shares_window)
+        seen &= own[:, :, None] - depth[:, None] < window
     return seen & (steps < layout.count[:, None])[:, :, None]

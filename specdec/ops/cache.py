@@ -43,6 +43,7 @@ class Layout:
       is_causal: If False, the slots must be a chain, and a token sees the call's later live tokens
         too. A window then only limits how far back it sees.
       is_chain: A promise that each slot's parent is the slot before it.
+      shares_window: If True, every token's window starts where that of a token at `length` does.
     """
 
     length: Int[Array, " B"]
@@ -52,6 +53,7 @@ class Layout:
     positions: Int[Array, "B T"]
     is_causal: bool = dataclasses.field(default=True, metadata={"static": True})
     is_chain: bool = dataclasses.field(default=False, metadata={"static": True})
+    shares_window: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

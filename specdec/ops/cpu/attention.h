@@ -163,7 +163,8 @@ class AttentionPass {
       slot = parents[slot] < slot ? parents[slot] : -1;
     }
     const int64_t position = slots_ ? max(head_.length, end - 1 - (last - own)) : own;
-    views_[t] = {op_.window ? max<int64_t>(0, position + 1 - op_.window) : 0, end, path, position};
+    const int64_t from = op_.shares_window ? head_.length : position;
+    views_[t] = {op_.window ? max<int64_t>(0, from + 1 - op_.window) : 0, end, path, position};
   }
 
   float* score_at(int64_t row, int64_t index) const {

@@ -139,8 +139,8 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer ke
                          ffi::RemainingRets written, int32_t isa, float scale, int32_t window,
                          float soft_cap, int32_t rotated, int32_t query_norm, float query_eps,
                          int32_t key_norm, float key_eps, int32_t value_norm, float value_eps,
-                         int32_t kv_parts, bool is_ring, bool is_causal, bool has_sinks,
-                         int32_t reach) {
+                         int32_t kv_parts, bool is_ring, bool is_causal, bool shares_window,
+                         bool has_sinks, int32_t reach) {
   if (!is_cache(keys) || keys.element_type() != values.element_type()) return misfit("attention");
   Optionals optionals(rest);
   Attention op;
@@ -153,6 +153,7 @@ ffi::Error run_attention(ffi::ThreadPool threads, Floats5 qkv, ffi::AnyBuffer ke
   op.capacity = keys.dimensions()[2];
   op.is_ring = is_ring;
   op.is_causal = is_causal;
+  op.shares_window = shares_window;
   op.slots = parents.dimensions()[1];
   op.qkv = qkv.typed_data();
   op.keys = keys.untyped_data();
@@ -289,6 +290,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_attention, run_attention,
                                   .Attr<int32_t>("kv_parts")
                                   .Attr<bool>("is_ring")
                                   .Attr<bool>("is_causal")
+                                  .Attr<bool>("shares_window")
                                   .Attr<bool>("has_sinks")
                                   .Attr<int32_t>("reach"));
 

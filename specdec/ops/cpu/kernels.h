@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 8;
+constexpr int kInterfaceVersion = 9;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt16, kInt8, kInt4, kMxfp4 };
@@ -85,6 +85,7 @@ struct Attention {
   // With no slots, tokens only read the committed entries, and token `t` is at position `t`.
   const int32_t *length, *start, *count, *parents;
   bool is_causal;  // If not, the slots are a chain, and all tokens see up to the last live one.
+  bool shares_window;  // Every token's window starts where that of position `length` does.
   Norm query_norm, key_norm, value_norm;
   const float* sinks;  // May be null.
   const float* position_bias;  // May be null. For each query head, offsets from -reach to reach.
