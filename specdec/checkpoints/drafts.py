@@ -14,6 +14,7 @@ from specdec import ops
 from specdec.checkpoints.blueprint import Tensors, check_tensors
 from specdec.checkpoints.heads import NotAModelError, mtp, read_head
 from specdec.checkpoints.heads.blueprint import HeadBlueprint
+from specdec.checkpoints.heads.configs import with_stored_sizes
 from specdec.checkpoints.hub import CONFIG, find_checkpoint
 from specdec.checkpoints.loading import load, read_weights
 from specdec.checkpoints.tensors import SINGLE, PickleOnlyError, list_tensors
@@ -60,8 +61,8 @@ def load_draft(
             raise SpecdecError(f"{name_or_folder} is not a published head. Leave `taps` out.")
         return draft
 
-    def describe(folder: Path) -> HeadBlueprint:
-        config = read_json(folder / CONFIG)
+    def describe(folder: Path, tensors: Tensors | None = None) -> HeadBlueprint:
+        config = with_stored_sizes(read_json(folder / CONFIG), tensors or {})
         try:
             blueprint = read_head(config, depth_of(target))
         except SpecdecError as error:
@@ -70,7 +71,7 @@ def load_draft(
 
     try:
         folder = find_checkpoint(name, revision, vet=describe)
-        blueprint, tensors = describe(folder), list_tensors(folder)
+        blueprint = describe(folder, tensors := list_tensors(folder))
     except PickleOnlyError:
         raise SpecdecError(
             f"{name} has its weights only as pickle files, which can run code and are never "
@@ -101,7 +102,7 @@ def build_head(
     except SpecdecError as error:
         raise SpecdecError(f"Cannot load {name}. {error}") from None
     params = jax.tree.unflatten(structure, read_weights(recipes, tensors, placement))
-    head = blueprint.build(params, placement.precision, ModelInfo(name))
+    head = blueprint.fitted(blueprint.build(params, placement.precision, ModelInfo(name)), target)
     ids = None if head.token_ids is None else jnp.asarray(head.token_ids)
     head = dataclasses.replace(head, token_ids=ids, is_split=placement.shards > 1)
     return with_quantized_output(head, target, placement.precision.quantize)
@@ -148,6 +149,8 @@ def _fit(
         for tap in taps:
             check_integer("A tap", tap, 0)
         blueprint = blueprint.with_head(taps=tuple(map(int, taps)))
+    elif blueprint.doubts_taps:
+        raise SpecdecError(blueprint.doubts_taps)
     if not strict:
         blueprint = blueprint.with_head(trained_for=Signature())
     head = blueprint.head

@@ -20,8 +20,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(("family", "native"), [("gemma4", None), ("gemma4_unified", False)])
 def test_an_assistants_logits_are_the_references(family, native, tmp_path):
-    # With one cluster, the reference scores every token.
-    clusters = dict(use_ordered_embeddings=True, num_centroids=1, centroid_intermediate_top_k=1)
+    clusters = dict(use_ordered_embeddings=True, num_centroids=101, centroid_intermediate_top_k=9)
     reference = Assistant(tmp_path, family, **clusters)
     reference.model.masked_embedding.token_ordering.copy_(torch.randperm(101))
     reference.model.save_pretrained(reference.folder)

@@ -13,6 +13,7 @@ import pytest
 
 import specdec
 from specdec import SpecdecError, drafters, verifiers
+from specdec.checkpoints.heads import read_head
 from specdec.contracts import Nodes
 from specdec.contracts.noise import gumbel_at
 from specdec.decoding.statistics import Stats
@@ -73,7 +74,10 @@ def assert_matches(head, name, native=None):
         )
         for name in HEADS
     ]
-    + [pytest.param(name, False, marks=slow) for name in ("zlab-sliding", "zlab-dflash2")],
+    + [
+        pytest.param(name, False, marks=slow)
+        for name in ("zlab-sliding", "zlab-dflash2", "speculators-rnn")
+    ],
 )
 def test_logits_match_the_reference_packages(name, native):
     assert_matches(load(name, native).heads, name, native)
@@ -102,7 +106,9 @@ def relabelled(folder, architecture, nested=False, **changes):
 def test_the_other_layouts_give_the_same_head(tmp_path, layout):
     head, same = load(relabelled(tmp_path / "head", **layout)).heads, load("speculators-vanilla")
     assert head.target.layers == 5
-    head = dataclasses.replace(head, target=same.heads.target)
+    assert dataclasses.replace(head.config, stack=same.heads.config.stack) == same.heads.config
+    assert [head.config.layer(i).mixer.window for i in (0, 1)] == [32, None]
+    head = dataclasses.replace(head, target=same.heads.target, config=same.heads.config)
     assert jax.tree.all(jax.tree.map(np.array_equal, head, same.heads))
 
 
@@ -190,6 +196,9 @@ def test_the_confidence_head_cuts_a_chain_before_its_first_unsure_token():
         (dict(projector_type="domino"), "projector_type.*domino"),
         (dict(rope_is_neox_style=False), "rope_is_neox_style"),
         (dict(dflash_config={"attention_value_scale": 0.5}), "attention_value_scale"),
+        (dict(is_neox_style=False), "is_neox_style"),
+        (dict(dflash_config={"shift_label": False}), "dflash_config.shift_label"),
+        (dict(new_trick=0), "new_trick"),
         (dict(num_attention_heads=1), "gated queries"),
         (dict(markov_head_type="gru"), "markov_head_type"),
         (dict(markov_rank=0), "no place for .*markov"),
@@ -227,3 +236,35 @@ def test_other_attention_is_recognised_by_its_tensors(tmp_path, tensor, complain
 def test_settings_that_the_head_cannot_serve_are_refused(options, complaint):
     with pytest.raises(SpecdecError, match=complaint):
         load("zlab-dflash", **options)
+
+
+def test_z_labs_heads_get_gemmas_embedding_as_transformers_scales_it():
+    plain = target_on()
+    gemma = dataclasses.replace(plain, config=dataclasses.replace(plain.config, embedding_scale=4))
+    nodes = Nodes.chain(jnp.array([TEXT]), jnp.array([0]), jnp.array([len(TEXT)]))
+    for name, factor in {"zlab-dflash": 4, "speculators-dflash": 1}.items():
+        head = drafters.load(FIXTURES / name, gemma, quantize=None).heads
+        np.testing.assert_allclose(head.embed(gemma, nodes), factor * plain.embed(nodes))
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "layers"),
+    [
+        ("zlab-dflash", dict(causal=True), [(None, True)] * 2),
+        ("zlab-sliding", dict(causal=False), [(6, False), (None, False)]),
+        ("zlab-dflash", dict(use_swa=True, swa_window_size=9), [(9, False)] * 2),
+        ("zlab-sliding", dict(use_swa=True, swa_window_size=9), [(9, True), (None, False)]),
+    ],
+)
+def test_windows_and_masks_follow_vllms_keys(name, own, layers):
+    config = json.loads((FIXTURES / name / "config.json").read_text())
+    config["dflash_config"] |= own
+    mixers = [layer.mixer for layer in read_head(config, 5).head.config.stack]
+    assert [(mixer.window, mixer.is_causal) for mixer in mixers] == layers
+
+
+def test_tensors_overrule_a_configs_sizes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "zlab-dflash", tmp_path / "head")
+    copied = dict(num_hidden_layers=36, layer_types=["full_attention"] * 36, intermediate_size=99)
+    edit_json(folder / "config.json", drop=["head_dim"], attention_bias=False, **copied)
+    assert jax.tree.all(jax.tree.map(np.array_equal, load(folder), load("zlab-dflash")))

@@ -230,6 +230,37 @@ def test_specforges_key_is_read_in_either_numbering(ids, taps):
     assert read_head(config, 36).head.taps == taps
 
 
+def as_specforges(folder, **entries):
+    config = json.loads((FILES / "trained" / "config.json").read_text())["transformer_layer_config"]
+    (folder / "config.json").write_text(json.dumps(config | FLAT["specforge"][1] | entries))
+    return folder
+
+
+def test_specforges_norm_output_switches_only_the_norm_before_the_logits(copy):
+    features, target = np.float32([[np.arange(16)]]), tiny.target()
+    on, off = (
+        drafters.load(as_specforges(copy, norm_output=x), target).heads for x in (True, False)
+    )
+    for head, read in ((on, on.normalize("final_norm", features)), (off, features)):
+        np.testing.assert_array_equal(head.own_features(features), features)
+        np.testing.assert_allclose(head.logits(target, features), head.project(target, read))
+
+
+def test_taps_in_a_doubtful_numbering_must_be_given(copy):
+    own = {"eagle_aux_hidden_state_layer_ids": [0, 1, 3], "use_last_layernorm": True}
+    as_specforges(copy, eagle_config=own)
+    with pytest.raises(SpecdecError, match=r"taps=\(0, 1, 3\) or taps=\(1, 2, 4\)"):
+        drafters.load(copy, tiny.target())
+    assert drafters.load(copy, tiny.target(), taps=(0, 1, 3)).heads.taps == (0, 1, 3)
+
+
+def test_a_depth_that_was_copied_from_the_target_does_no_harm(copy):
+    heads = as_specforges(copy, num_hidden_layers=40), FILES / "trained"
+    assert jax.tree.all(
+        jax.tree.map(np.array_equal, *(drafters.load(x, tiny.target()) for x in heads))
+    )
+
+
 def test_logit_scale_multiplies_the_logits(copy):
     edit_json(copy / "config.json", logit_scale=0.5)
     features = np.ones((1, 1, 16), np.float32)
@@ -247,6 +278,8 @@ def test_logit_scale_multiplies_the_logits(copy):
         ({"quantization_config": {"bits": 4}}, "quantized by another tool"),
         ({"eagle_aux_hidden_state_layer_ids": "2,3"}, "a list of layer numbers"),
         ({"eagle_aux_hidden_state_layer_ids": [2, 3]}, "'fc.weight' has shape"),
+        ({"parallel_drafting": False}, "'parallel_drafting' is False"),
+        ({"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm must be true"),
         ({"fc_norm": True}, "lacks 'fc_norm.0.weight'"),
     ],
 )

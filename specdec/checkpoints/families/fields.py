@@ -1,7 +1,7 @@
 """Reads config.json field by field, and refuses what was left unread but matters."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from specdec.errors import SpecdecError, check_integer, check_number
@@ -86,10 +86,19 @@ class Fields:
         """Raises for a field that nobody read, if it is set and could change the logits."""
         for name, value in self.unread().items():
             if all_matter or (_ARITHMETIC.search(name) and not _BOOKKEEPING.search(name)):
-                raise SpecdecError(
-                    f"{self._prefix + name!r:.80} is {value!r:.80}, which specdec does not "
-                    "implement for this architecture. If it has no effect, delete it from a copy."
-                )
+                raise self._unknown(name, value)
+
+    def refuse_all_but(self, inert: Callable[[str], object]) -> None:
+        """Raises for any field that nobody read, even at false or 0, unless it is `inert`."""
+        for name, value in self._values.items():
+            if value is not None and name not in self._read and not inert(name):
+                raise self._unknown(name, value)
+
+    def _unknown(self, name: str, value: Any) -> SpecdecError:
+        return SpecdecError(
+            f"{self._prefix + name!r:.80} is {value!r:.80}, which specdec does not implement for "
+            "this architecture. If it has no effect, delete it from a copy."
+        )
 
     def unsupported(self, name: str, wanted: str) -> SpecdecError:
         value = self._values.get(name)

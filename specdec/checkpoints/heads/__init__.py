@@ -61,4 +61,5 @@ def read_head(config: dict[str, Any], target_layers: int | None) -> HeadBlueprin
     fields = Fields(config)
     if fields.get("quantization_config"):
         raise quantized_elsewhere("it has a quantization_config")
+    fields.ignore("speculators_model_type")
     return found.read(fields, target_layers).with_head(trained_for=read_signature(fields))

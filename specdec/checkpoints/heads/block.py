@@ -16,12 +16,14 @@ from specdec.checkpoints.heads.blueprint import (
     read_taps,
     read_target_name,
 )
+from specdec.checkpoints.heads.configs import refuse_unknown
 from specdec.checkpoints.heads.speculators import BUFFERS, common_entries, default_taps
+from specdec.contracts.model import Model, ModelWrapper
 from specdec.errors import SpecdecError
-from specdec.models import Rope, TransformerConfig
+from specdec.models import Rope, Transformer, TransformerConfig
 from specdec.models.heads.block import BlockHead
 from specdec.models.heads.block_layers import Convolution, block_stack
-from specdec.models.heads.draft_head import TargetSpec
+from specdec.models.heads.draft_head import DraftHead, TargetSpec
 from specdec.models.heads.transitions import MARKOV_TYPES, Transition
 
 LONGEST_BLOCK = 64
@@ -61,8 +63,11 @@ _TRANSITIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class _Blueprint(HeadBlueprint):
+    calls_target: bool = False
+    """Whether its makers run it through transformers' own modules, as z-lab does."""
+
     @classmethod
-    def of(cls, head: BlockHead) -> "_Blueprint":
+    def of(cls, head: BlockHead, calls_target: bool = False) -> "_Blueprint":
         kind = head.transition.kind if head.transition else "vanilla"
         naming = dataclasses.replace(
             LLAMA,
@@ -70,7 +75,7 @@ class _Blueprint(HeadBlueprint):
             bare=("attention_kernel", "mlp_kernel", *(_CODEBOOKS if kind == "selector" else ())),
             buffers=BUFFERS,
         )
-        return cls(head, naming)
+        return cls(head, naming, calls_target)
 
     def adapt(self, tensors: Tensors) -> tuple[HeadBlueprint, Tensors]:
         # transformers' `save_pretrained` adds a suffix that the published codebooks lack.
@@ -88,7 +93,24 @@ class _Blueprint(HeadBlueprint):
                 f"Its layers have {kinds[0]}, which specdec does not implement for DFlash and "
                 "DSpark. Use a head with plain Qwen3 layers."
             )
+        if "confidence_head.proj.weight" not in found:  # It only helps to size a draft.
+            adapted = adapted.with_head(confidence_inputs=0)
         return adapted, found
+
+    def fitted(self, head: Any, target: Model) -> DraftHead:
+        """transformers' embedding has Gemma's scale, and its last state has passed the norm."""
+        while isinstance(target, ModelWrapper):
+            target = target.model
+        if not (self.calls_target and isinstance(target, Transformer)):
+            return head
+        if not head.has_embedding:
+            scale = head.config.embedding_scale * target.config.embedding_scale
+            head = dataclasses.replace(
+                head, config=dataclasses.replace(head.config, embedding_scale=scale)
+            )
+        norm = target.weights(target.params).norm("final_norm")
+        norms = tuple(norm if tap == target.config.layers else None for tap in head.taps)
+        return dataclasses.replace(head, tap_norms=norms) if any(norms) else head
 
 
 def _variant(config: dict[str, Any]) -> str | None:
@@ -99,17 +121,19 @@ def _variant(config: dict[str, Any]) -> str | None:
 def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
     names = ("speculators_model_type", "architectures")
     variant = _variant({name: fields.get(name) for name in names})
-    own = fields.section("dflash_config")
+    own, slides = fields.section("dflash_config"), False
 
     def of(name: str) -> Fields:
         """Settings may lie in `dflash_config` or at the top."""
+        fields.ignore(name)
         return fields if own.get(name) is None else own
 
     if of("projector_type").get("projector_type") is not None:
         variant = of("projector_type").choice("projector_type", {"dspark": "dspark"})
     of("attention_mode").choice("attention_mode", {"gqa": None, "mha": None}, "gqa")
-    if not of("rope_is_neox_style").flag("rope_is_neox_style", True):
-        raise of("rope_is_neox_style").unsupported("rope_is_neox_style", "true")
+    for name in ("rope_is_neox_style", "is_neox_style"):
+        if not of(name).flag(name, True):
+            raise of(name).unsupported(name, "true")
 
     def size(name: str, default: int | None = None, **limits: int) -> int:
         return of(name).size(name, default, **limits)
@@ -120,7 +144,7 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
     def factor(name: str) -> float | None:
         return of(name).number(name) if of(name).get(name) else None
 
-    if fields.get("speculators_model_type"):
+    if is_nested := bool(fields.get("speculators_model_type")):
         layer, depth = fields.section("transformer_layer_config"), None
         taps = read_taps(fields, "aux_hidden_state_layer_ids")
         if not taps and target_layers:
@@ -133,12 +157,17 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
         if not taps and (known := depth or target_layers):
             taps = spread_taps(fields.size("num_hidden_layers"), known)
         block = size("block_size", 16, high=LONGEST_BLOCK)
-        is_causal = flag("causal_head", False) or flag("is_causal", False)
-        causal = (is_causal, is_causal or flag("is_causal", True))
+        # Unless a key decides for all layers, the sliding ones are causal.
+        full, sliding = (flag("is_causal", flag("causal", usual)) for usual in (False, True))
+        causal = (True, True) if flag("causal_head", False) else (full, sliding)
+        if flag("use_swa", False) and "sliding_attention" not in (fields.get("layer_types") or ()):
+            causal, slides = (causal[0], causal[0]), True
     if not taps:
         raise SpecdecError("It does not list the target's layers that the head reads. Add them.")
 
-    config = _read_layers(layer, block)
+    config = _read_layers(layer, own, block, slides)
+    if size("target_hidden_size", config.width) != config.width:
+        raise of("target_hidden_size").unsupported("target_hidden_size", "equal to hidden_size")
     convolution = transition = None
     if variant == "dflash2":
         convolution = Convolution(size("conv_kernel_size", high=block), size("conv_group_size"))
@@ -159,7 +188,7 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
         config,
         embedding_scale=factor("input_embedding_scale") or 1.0,
         logit_cap=factor("final_logit_softcapping"),
-        stack=block_stack(config, *causal, convolution),
+        stack=block_stack(config, *causal, convolution, shares_window=is_nested),
     )
     head = BlockHead(
         {},
@@ -175,9 +204,14 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
     )
     if head.length < 1:
         raise of("block_size").unsupported("block_size", "at least 2")
-    # The top level is often a copy of the target's config, with settings that the head ignores.
-    own.refuse_unread()
-    return _Blueprint.of(head)
+    for section in (fields, own):
+        section.ignore("markov_head_type", "confidence_head_with_markov", "num_target_layers")
+    for name in ("attention_sink_bias", "add_swa_attention_sink_bias"):
+        if flag(name, False):
+            raise of(name).unsupported(name, "false")
+    layer.ignore("partial_rotary_factor", "attn_output_gate")  # Copied from a Qwen3.5 target.
+    refuse_unknown(own, layer, fields)
+    return _Blueprint.of(head, calls_target=not is_nested and variant != "dspark")
 
 
 def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
@@ -187,17 +221,21 @@ def spread_taps(count: int, target_layers: int) -> tuple[int, ...]:
     return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
 
 
-def _read_layers(fields: Fields, block: int) -> TransformerConfig:
-    """Qwen3 layers, whatever the target's family."""
-    window = None
-    if fields.get("sliding_window") and fields.flag("use_sliding_window", True):
+def _read_layers(fields: Fields, own: Fields, block: int, slides: bool) -> TransformerConfig:
+    """Qwen3 layers, whatever the target's family. With `slides`, every one has a window."""
+    window, is_on = None, fields.flag("use_sliding_window", True) or slides
+    if own.get("swa_window_size"):
+        window = own.size("swa_window_size", low=block)
+    elif slides or (is_on and fields.get("sliding_window")):
         window = fields.size("sliding_window", low=block)
+    fields.ignore("sliding_window")
+    windows = read_windows(fields, window, lambda layer: False)
     bias = fields.flag("attention_bias", False)
     head_dim = 128 if fields.get("model_type") == "qwen3" else None
     return TransformerConfig(
         **read_sizes(fields, 32_768, head_dim=head_dim),
         rope=_read_rope(fields),
-        windows=read_windows(fields, window, lambda layer: False),
+        windows=(window,) * len(windows) if slides else windows,
         activation=fields.choice("hidden_act", ACTIVATIONS, "silu"),
         norm_eps=fields.number("rms_norm_eps", 1e-6),
         head_norms=True,

@@ -14,7 +14,7 @@ from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.naming import Naming, TransformerBlueprint
 from specdec.checkpoints.hub import CONFIG
 from specdec.checkpoints.tensors import SINGLE, StoredTensor
-from specdec.contracts import ModelInfo
+from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError
 from specdec.models.heads import DraftHead, Signature
 from specdec.models.precision import Precision
@@ -30,6 +30,8 @@ class HeadBlueprint:
 
     head: DraftHead
     naming: Naming
+    doubts_taps: str | None = dataclasses.field(default=None, kw_only=True)
+    """Why the config does not settle the taps, if so. The user must then give them."""
 
     @property
     def vocab_size(self) -> int:
@@ -55,6 +57,10 @@ class HeadBlueprint:
     def build(self, params: Any, precision: Precision, info: ModelInfo) -> Any:
         settings: Any = {"native": precision.native, "dtype": precision.activations}
         return dataclasses.replace(self.head, params=params, **settings)
+
+    def fitted(self, head: Any, target: Model) -> DraftHead:
+        """The built head, with what it takes over from its target."""
+        return head
 
     def with_head(self, **fields: Any) -> "HeadBlueprint":
         """This blueprint, with some fields of its head replaced."""
@@ -117,17 +123,23 @@ def read_signature(fields: Fields) -> Signature:
     return Signature(str(entry.get("name", "another model")), tuple(sample))
 
 
+def read_integers(tensor: StoredTensor | None, size: int) -> np.ndarray | None:
+    """None unless the tensor holds so many."""
+    if tensor is None or tensor.shape != (size,) or tensor.dtype not in _INTEGERS:
+        return None
+    return dataclasses.replace(tensor, dtype=_INTEGERS[tensor.dtype]).read()
+
+
 def _token_ids(d2t: StoredTensor | None, size: int | None, vocab_size: int) -> Any:
     """The target's id for each row of the output matrix, or None if the rows are in its order."""
     if size is None or (d2t is None and size == vocab_size):
         return None
-    if d2t is None or d2t.shape != (size,) or d2t.dtype not in _INTEGERS:
+    if (offsets := read_integers(d2t, size)) is None:
         raise SpecdecError(
             f"Its output matrix has {size:,} rows for {vocab_size:,} tokens, so it needs a tensor "
             f"'d2t' of {size:,} integers. Use a complete copy of the head."
         )
-    # d2t holds offsets, not ids.
-    ids = np.arange(size) + dataclasses.replace(d2t, dtype=_INTEGERS[d2t.dtype]).read()
+    ids = np.arange(size) + offsets
     if ids.min() < 0 or ids.max() >= vocab_size or len(np.unique(ids)) < size:
         raise SpecdecError(
             f"Its tensor 'd2t' does not name {size:,} different tokens below {vocab_size:,}. Use a "

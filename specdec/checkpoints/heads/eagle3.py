@@ -16,6 +16,7 @@ from specdec.checkpoints.heads.blueprint import (
     read_taps,
     read_target_name,
 )
+from specdec.checkpoints.heads.configs import refuse_unknown
 from specdec.checkpoints.heads.speculators import BUFFERS, common_entries, default_taps
 from specdec.errors import SpecdecError
 from specdec.models import TransformerConfig
@@ -24,8 +25,17 @@ from specdec.models.heads.draft_head import TargetSpec
 from specdec.models.heads.eagle3 import with_paired_input
 
 _DEEPSPEC = "Qwen3Eagle3Model"
-_CLASSES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", _DEEPSPEC)
+_SPECFORGE = "LlamaForCausalLMEagle3"
+_CLASSES = (_SPECFORGE, "Eagle3LlamaForCausalLM", _DEEPSPEC)
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+# NVIDIA's Model Optimizer adds these to SpecForge's layout. Each is given at EAGLE-3's value.
+_OF_NVIDIA = {
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +58,9 @@ class _Blueprint(HeadBlueprint):
             mlp_bias="layers.0.mlp.up_proj.bias" in found,
         )
         paired = with_paired_input(config, head.config.layer(0).mixer.norm_before_residual)
-        return blueprint.with_head(config=paired), found
+        norms = {"tap_norms": "fc_norm.0.weight", "joint_norm": "input_norm.weight"}
+        stored = {field: True for field, name in norms.items() if name in found}
+        return blueprint.with_head(config=paired, **stored), found
 
 
 def save(head: Eagle3Head, steps: int, target_classes: list[str], folder: Path) -> None:
@@ -82,14 +94,22 @@ def _recognises(config: dict[str, Any]) -> bool:
 def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
     is_nested = bool(fields.get("speculators_model_type"))
     options = fields.section("eagle_config")
-    if not options.flag("use_aux_hidden_state", True):
-        raise options.unsupported("use_aux_hidden_state", "true")
-    config = _read_layers(fields.section("transformer_layer_config") if is_nested else fields)
-    # Where speculators' own key is absent, the head dates from when it was always true.
-    residual = options.flag("norm_before_residual", fields.flag("norm_before_residual", is_nested))
+    for name, usual in (_OF_NVIDIA | {"use_aux_hidden_state": True}).items():
+        if options.get(name, usual) != usual:
+            raise options.unsupported(name, str(usual).lower())
+    is_nvidias = any(options.get(name) is not None for name in _OF_NVIDIA)
+    is_specforges = architecture({"architectures": fields.get("architectures")}) == _SPECFORGE
+    layer = fields.section("transformer_layer_config") if is_nested else fields
+    config = _read_layers(layer)
+    residual = options.flag("norm_before_residual", fields.flag("norm_before_residual", False))
     taps = _read_taps(fields, options, target_layers)
     depth = fields.size("num_target_layers") if fields.get("num_target_layers") else None
     width = fields.size("target_hidden_size", config.width)
+    # SpecForge's key switches the norm before the output matrix, and not that of the features.
+    if is_specforges and not (is_nested or is_nvidias):
+        norms = {"norm_logits": fields.flag("norm_output", True)}
+    else:
+        norms = {"norm_output": fields.flag("norm_output", False)}
     head = Eagle3Head(
         {},
         with_paired_input(config, residual),
@@ -98,10 +118,20 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
         output_size=fields.size("draft_vocab_size", config.vocab_size),
         tap_norms=fields.flag("fc_norm", False),
         joint_norm=options.flag("norm_before_fc", fields.flag("norm_before_fc", False)),
-        norm_output=fields.flag("norm_output", False),
         logit_scale=fields.number("logit_scale", 1),
+        **norms,
     )
-    return _Blueprint(head, _naming(len(taps)))
+    ids, doubt = read_taps(options, _LAYER_IDS), None
+    options.ignore("parallel_draft_heads_num_layers")  # There are none with one step.
+    refuse_unknown(options, layer, fields)
+    # NVIDIA's heads have either numbering. EAGLE's first tap is 2, so a first id of 1 tells too.
+    if is_nvidias and ids and taps != ids and ids[0] != 1 and not fields.get(_LAYER_IDS):
+        doubt = (
+            f"This head's eagle_config names the layers {list(ids)}, and its maker counts them in "
+            f"two ways. Pass taps={ids} or taps={taps}, or put that list at the top of a copy's "
+            f"config.json as {_LAYER_IDS}. The right one gives the higher acceptance length."
+        )
+    return _Blueprint(head, _naming(len(taps)), doubts_taps=doubt)
 
 
 def _read_layers(fields: Fields) -> TransformerConfig:
@@ -120,6 +150,7 @@ def _read_layers(fields: Fields) -> TransformerConfig:
 
 def _read_taps(fields: Fields, options: Fields, target_layers: int | None) -> tuple[int, ...]:
     """speculators counts the layers before a state. The others name the layer that gives it."""
+    fields.ignore("target_layer_ids")
     if taps := read_taps(fields, _LAYER_IDS) or read_taps(fields, "target_layer_ids", 1):
         return taps
     if ids := read_taps(options, _LAYER_IDS):

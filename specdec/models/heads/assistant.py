@@ -1,9 +1,11 @@
 """Gemma 4's assistants: narrow layers that attend to the target's KV cache, and have none."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from specdec import ops
 from specdec.contracts import Model, Nodes
@@ -11,10 +13,10 @@ from specdec.errors import SpecdecError
 from specdec.models.attention import Attention
 from specdec.models.heads.draft_head import DraftHead
 from specdec.models.layers import Hidden
-from specdec.models.parameters import ResidualStream
+from specdec.models.parameters import Parameter, ResidualStream, module
 from specdec.models.sharding import MODEL, mesh_of
 from specdec.models.transformer import KVCache, Transformer
-from specdec.pytrees import pytree
+from specdec.pytrees import pytree, static
 
 
 @pytree
@@ -23,9 +25,19 @@ class AssistantHead(DraftHead):
 
     The root's feature is the target's last state after its final norm. Every draft token stands at
     the root's position, and sees only the committed text.
+
+    Attributes:
+        clusters: Into how many the vocabulary is divided, or 0.
+        kept_clusters: Only the tokens of so many, whose centroids score best, can be drafted.
+        cluster_of: Each token's cluster.
     """
 
     kind = "assistant"
+
+    _: dataclasses.KW_ONLY
+    clusters: int = static(default=0)
+    kept_clusters: int = static(default=0)
+    cluster_of: Int[Array, " V"] | None = dataclasses.field(default=None, repr=False)
 
     def declare(self) -> Any:
         ours, theirs = self.config.width, self.target.width
@@ -33,6 +45,11 @@ class AssistantHead(DraftHead):
         return super().declare() | {
             "fuse": fuse.reader(ours, None),
             "widen": widen.reader(theirs, None),
+            **(
+                {"centroids": module(Parameter("gate", (self.clusters, ours)))}
+                if self.clusters
+                else {}
+            ),
         }
 
     def target_features(self, target: Any, last: Hidden) -> Hidden:
@@ -51,7 +68,14 @@ class AssistantHead(DraftHead):
             shared = cache.layers[_source(layer.mixer, target)]
             hidden, _ = layer(self.stack.weights(arrays, nodes.count), hidden, shared, plan)
         normed = self.normalize("final_norm", hidden)
-        return self.project(target, normed, nodes.count), weights.dense("widen", normed)
+        logits = self.project(target, normed, nodes.count)
+        if self.cluster_of is not None:
+            scores = weights.dense("centroids", normed, out_dtype=jnp.float32)
+            least = lax.top_k(scores, self.kept_clusters)[0].min(-1, keepdims=True)
+            is_kept = (scores >= least)[..., self.cluster_of]
+            floor = jnp.where(is_kept, logits, jnp.inf).min(-1, keepdims=True) - 1
+            logits = jnp.where(is_kept, logits, floor)
+        return logits, weights.dense("widen", normed)
 
     def check(self, target: Model) -> None:
         if not isinstance(target, Transformer):

@@ -20,6 +20,7 @@ class AutoregressiveHead(DraftHead):
 
     Attributes:
         norm_output: Whether its own features have passed the final norm.
+        norm_logits: Whether features that have not do so before the output matrix.
         logit_scale: Multiplies the logits.
     """
 
@@ -27,6 +28,7 @@ class AutoregressiveHead(DraftHead):
     """The leading tokens that get no entry in its KV cache. No state precedes the first."""
 
     norm_output: bool = static(default=False, kw_only=True)
+    norm_logits: bool = static(default=True, kw_only=True)
     logit_scale: float = static(default=1.0, kw_only=True)
 
     @abc.abstractmethod
@@ -48,5 +50,6 @@ class AutoregressiveHead(DraftHead):
         self, target: Model, features: Hidden, count: Int[Array, " B"] | None = None
     ) -> Float[Array, "B T V"]:
         """The logits of the next token, from the head's own features."""
-        normed = features if self.norm_output else self.normalize("final_norm", features)
+        is_ready = self.norm_output or not self.norm_logits
+        normed = features if is_ready else self.normalize("final_norm", features)
         return self.project(target, normed, count) * self.logit_scale

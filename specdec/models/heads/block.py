@@ -1,6 +1,7 @@
 """The head of DFlash, DFlash 2 and DSpark, which predicts a whole block in one forward pass."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class BlockHead(DraftHead):
         transition: What the previous draft token adds to a slot's logits.
         confidence_inputs: The width of what the confidence head reads: a slot's hidden state, and
             perhaps the previous token's row of the transition. 0 if there is none.
+        tap_norms: Empty, or for each tap the target's norm that it passes first, if any.
     """
 
     kind = "block"
@@ -45,6 +47,7 @@ class BlockHead(DraftHead):
     transition: Transition | None = static(default=None)
     confidence_inputs: int = static(default=0)
     logit_scale: float = static(default=1.0)
+    tap_norms: tuple[ops.Norm | None, ...] = dataclasses.field(default=(), repr=False)
 
     @property
     def length(self) -> int:
@@ -71,6 +74,8 @@ class BlockHead(DraftHead):
 
     def context(self, taps: Sequence[Hidden], count: Int[Array, " B"] | None = None) -> Hidden:
         """What every layer makes its keys and values from."""
+        pairs = itertools.zip_longest(taps, self.tap_norms)
+        taps = [tap if norm is None else ops.normalize(tap, norm) for tap, norm in pairs]
         fused = self.weights(count).dense("fuse", jnp.concatenate(taps, -1))
         return self.normalize("context_norm", fused)
 

@@ -64,6 +64,8 @@ class BlockAttention(Attention):
 
     is_causal: bool = False
     convolution: Convolution | None = None
+    shares_window: bool = False
+    """Whether all of a block's tokens see the context that its first one sees."""
 
     def declare(self, stream: ResidualStream) -> Arrays:
         own = self.convolution.declare(stream, "attention") if self.convolution else {}
@@ -71,7 +73,9 @@ class BlockAttention(Attention):
 
     def plan(self, layout: ops.Layout | ops.Mask, tip: Any) -> Any:
         if isinstance(layout, ops.Layout):
-            layout = dataclasses.replace(layout, is_causal=self.is_causal)
+            layout = dataclasses.replace(
+                layout, is_causal=self.is_causal, shares_window=self.shares_window
+            )
         elif self.is_causal:
             is_past = layout.positions[:, :, None] >= layout.positions[:, None, :]
             layout = ops.Mask(layout.positions, layout.mask & is_past)
@@ -131,13 +135,20 @@ def block_stack(
     is_full_causal: bool = False,
     is_sliding_causal: bool = True,
     convolution: Convolution | None = None,
+    *,
+    shares_window: bool = False,
 ) -> tuple[Layer, ...]:
-    """A block head's layers, with the sizes and settings of those of `config`."""
+    """A block head's layers, with the sizes and settings of those of `config`.
+
+    With `shares_window`, a window counts the tokens before the block, as in speculators.
+    """
 
     def layer(index: int) -> Layer:
         plain = config.layer(index)
         is_causal = is_sliding_causal if config.window(index) else is_full_causal
         mixer = BlockAttention(**vars(plain.mixer), is_causal=is_causal, convolution=convolution)
+        if shares_window and mixer.window:
+            mixer = dataclasses.replace(mixer, window=mixer.window + 1, shares_window=True)
         if convolution is None:
             return Layer(mixer, plain.feed_forward)
         return Layer(mixer, ConvolvedMlp(**vars(plain.feed_forward), convolution=convolution))

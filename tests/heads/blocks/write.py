@@ -47,7 +47,11 @@ SCALES = dict(input_embedding_scale=1.5, output_multiplier=0.7, final_logit_soft
 
 ZLAB = {
     "zlab-dflash": (zlab.DFlashDraftModel, dict(attention_bias=True), {}),
-    "zlab-sliding": (zlab.DFlashDraftModel, SLIDING | dict(sliding_window=6), {}),
+    "zlab-sliding": (
+        zlab.DFlashDraftModel,
+        SLIDING | dict(sliding_window=6),
+        dict(target_layer_ids=[0, 4]),  # The last layer, whose state transformers gives normalised.
+    ),
     "zlab-dflash2": (
         zlab.DFlash2DraftModel,
         SLIDING | dict(sliding_window=6, is_causal=False),
@@ -69,6 +73,7 @@ SPECULATORS = {
         dict(markov_rank=4, markov_head_type="rnn", sliding_window_non_causal=True),
     ),
 }
+SHORT_WINDOWS = ("speculators-gated", "speculators-rnn")
 
 
 def randomize(model):
@@ -117,7 +122,7 @@ def zlab_block(head, target, tokens, anchor):
 
 def write_zlab(name):
     kind, settings, own = ZLAB[name]
-    own = own | dict(block_size=BLOCK, mask_token_id=MASK, target_layer_ids=[t - 1 for t in TAPS])
+    own = dict(block_size=BLOCK, mask_token_id=MASK, target_layer_ids=[t - 1 for t in TAPS]) | own
     config = transformers.Qwen3Config(
         **SIZES, **settings, num_hidden_layers=2, num_target_layers=5, dflash_config=own
     )
@@ -157,8 +162,9 @@ def write_zlab(name):
 
 def write_speculators(name):
     algorithm, settings = SPECULATORS[name]
-    # The package counts a window from the anchor, and vLLM from each token. This one hides nothing.
-    layer = transformers.Qwen3Config(**SIZES, **SLIDING, sliding_window=32, num_hidden_layers=2)
+    layer = transformers.Qwen3Config(
+        **SIZES, **SLIDING, sliding_window=6 if name in SHORT_WINDOWS else 32, num_hidden_layers=2
+    )
     settings = dict(draft_vocab_size=VOCAB) | settings
     kept = torch.randperm(VOCAB) < settings["draft_vocab_size"]
     head = speculators.SpeculatorModel.registry[algorithm].from_training_args(
