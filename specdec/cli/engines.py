@@ -49,6 +49,8 @@ def load(
     options.note_settings(setup, settings)
     target, verifier = settings.pop("target", target), settings.pop("verifier")
     inputs.stop_strings(target, setup.stop)
+    if setup.chat_options:  # Refused now, and not in every request.
+        setup.encode(target, "Hi")
     padded_eos_ids(target, setup.eos_ids or ())
     if not (exact := target.exact and verifier.exact):
         options.note("LOSSY: the answers are not the target's own output.")

@@ -144,7 +144,7 @@ class Setup:
             return {"sampling": self.make_sampling(target)}
         base, processors = inputs.processors_for(target, self.sampling)
         return {"sampling": self._on_top_of(base)} | (
-            {"processors": processors} if processors else {}
+            {"processors": tuple(processors)} if processors else {}
         )
 
     def _sampling_flags(self) -> dict[str, Any]:

@@ -76,9 +76,10 @@ class Generation:
     def _submit(self) -> None:
         engine, defaults = self._service.engine, self._service.defaults
         parameters, encoded = self._parameters, self._encode()
+        own = parameters.processors()
         shared = {
             "sampling": parameters.sampling(defaults.sampling),
-            "processors": parameters.processors(),
+            "processors": [x for x in defaults.processors if type(x) not in map(type, own)] + own,
             "top_logprobs": parameters.top_count or 0,
             "stop": defaults.stop if parameters.stop is None else parameters.stop,
             "eos_ids": defaults.eos_ids,

@@ -30,6 +30,7 @@ class Defaults:
     eos_ids: tuple[int, ...] | None = None
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     skip_special_tokens: bool = True
+    processors: tuple[Any, ...] = ()
 
 
 class Service:

@@ -65,7 +65,9 @@ def test_accuracy_stands_beside_speed(models, tmp_path):
     path = tmp_path / "judged" / "results.jsonl"
 
     def released(entry):
-        return {k: v for k, v in entry.items() if k not in ("references", "judged", "correct")}
+        return {
+            k: v for k, v in entry.items() if k not in ("references", "judged", "correct", "cut")
+        }
 
     lines = (json.loads(line, object_hook=released) for line in path.read_text().splitlines())
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))

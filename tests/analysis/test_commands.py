@@ -1,4 +1,5 @@
 import csv
+import dataclasses
 import functools
 import json
 import os
@@ -99,3 +100,17 @@ def test_every_candidate_is_spelled_as_bench_reads_it():
     space = tuning.Space(("a", "b"), ("int4",), (2, 3), (5,), (0.5,))
     setups = {Setup("big", method=tuning.spell(candidate)) for candidate in space}
     assert len(setups) == len(list(space))
+
+
+@pytest.mark.filterwarnings("ignore:.*already in")
+def test_weights_that_changed_in_place_are_measured_again(folder, models, monkeypatch, capsys):
+    flags = "--draft=small", "--methods=draft"
+    assert command("bench", *flags) == command("bench", *flags) == 0
+    (old,) = (folder / "results").iterdir()
+    retrained = dataclasses.replace(models["small"], table=models["big"].table)
+    monkeypatch.setitem(models, "small", retrained)
+    assert command("bench", *flags) == 0
+    (new,) = set((folder / "results").iterdir()) - {old}
+    assert "100% 100%" in (new / "report.txt").read_text()
+    assert command("bench", *flags, f"--out={old}") == 2
+    assert "measured with other weights" in capsys.readouterr().err

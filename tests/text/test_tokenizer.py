@@ -10,7 +10,7 @@ from tests.checkpoints import edit_json, write_tokenizer
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
     {% if message.role == 'tool' %}{{ raise_exception('No tools') }}{% endif %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.role == 'system' %}{{ message.content }}{% continue %}{% endif %}
     {% generation %}[{{ message.role }}] {{ message.content | tojson }}{% endgeneration %}
 {{ eos_token }}
 {% endfor %}
@@ -69,7 +69,8 @@ def test_tokens_declared_beside_the_tokenizer_are_added(tmp_path):
 
 def test_special_tokens_may_come_from_their_own_file(tmp_path):
     edit_json(tmp_path / "special_tokens_map.json", bos_token={"content": "</s>"})
-    assert tokenizer(tmp_path, chat_template="{{ bos_token }}").encode_chat(CHAT) == [2]
+    ours = tokenizer(tmp_path, chat_template="{{ bos_token }}{{ messages[0].content }}")
+    assert ours.encode_chat(CHAT[:1])[0] == 2
 
 
 def test_stored_truncation_and_padding_are_switched_off(tmp_path):

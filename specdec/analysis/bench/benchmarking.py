@@ -205,8 +205,8 @@ class _Run:
             probes += "probe" in entry
             if entry.get("weights", self.weights) != self.weights:
                 raise SpecdecError(
-                    f"{self.journal.path} was measured with other weights, tokenizer files or plug-in "
-                    "code under the same names. Choose another place for the output."
+                    f"{self.journal.path} was measured with other weights, tokenizer files or "
+                    "plug-in code under the same names. Choose another place for the output."
                 )
             if "batch" in entry:
                 done[entry["batch"]] = True
