@@ -19,7 +19,7 @@ class Scaled(FeedForward):
 
     def __call__(self, weights: Weights, hidden: Hidden, residual: Hidden) -> Hidden:
         scale = weights.arrays["layer_scale"]["weight"]
-        return (self.first(weights, hidden, residual) * scale).astype(residual.dtype)
+        return ops.rounded(self.first(weights, hidden, residual) * scale).astype(residual.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,7 +44,7 @@ class LayerInputs:
         weights = dataclasses.replace(weights, arrays=arrays)
         projected = weights.dense("projection", embedded, out_dtype=jnp.float32)
         projected = ops.normalize(projected.reshape(shape) * embedded.shape[-1] ** -0.5, norm)
-        return ((projected + own.reshape(shape)) * 0.5**0.5).astype(weights.dtype)
+        return ((projected + ops.rounded(own).reshape(shape)) * 0.5**0.5).astype(weights.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -210,7 +210,7 @@ class Mamba(Transformer):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Array) -> Hidden:
-    hidden = ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale
+    hidden = ops.rounded(ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale)
     if config.has_position_table:
         # Clipped, since a draft may run past the last position.
         hidden += jnp.take(arrays["positions"]["weight"], positions, axis=0, mode="clip")
@@ -221,4 +221,4 @@ def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Arr
 def _logits(config: TransformerConfig, weights: Weights, hidden: Hidden) -> Array:
     norm, cap = weights.norm("final_norm"), config.logit_cap
     logits = weights.dense(config.output_table, hidden, norm=norm, out_dtype=jnp.float32)
-    return whole(logits if cap is None else cap * jnp.tanh(logits / cap))
+    return whole(logits if cap is None else ops.rounded(cap * jnp.tanh(logits / cap)))

@@ -9,7 +9,7 @@ from specdec.ops.cache import KV, Layout, Mask, keep_path
 from specdec.ops.experts import ClampedSwiglu, ExpertWeights, experts
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
-from specdec.ops.norm import Norm, normalize, ordered_sum
+from specdec.ops.norm import Norm, normalize, ordered_sum, rounded
 from specdec.ops.packing import abstract_weight, make_stack, make_weight, weight_bytes
 from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed
 
@@ -40,5 +40,6 @@ __all__ = [
     "native_available",
     "normalize",
     "ordered_sum",
+    "rounded",
     "weight_bytes",
 ]

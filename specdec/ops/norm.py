@@ -26,10 +26,25 @@ def normalize(x: Float[Array, "... K"], norm: Norm) -> Float[Array, "... K"]:
     y = x.astype(jnp.float32)
     if norm.center:
         y = y - _mean(y)
-    y = y * lax.rsqrt(_mean(y * y) + norm.eps) * norm.scale.astype(jnp.float32)
+    y = y * lax.rsqrt(rounded(_mean(rounded(y * y))) + norm.eps)
+    y = rounded(rounded(y) * norm.scale.astype(jnp.float32))
     if norm.bias is not None:
         y = y + norm.bias.astype(jnp.float32)
     return y.astype(x.dtype)
+
+
+@jax.custom_jvp
+def rounded(product: Array) -> Array:
+    """The same values, which the CPU must round before it adds anything to them.
+
+    It fuses a product into a sum where both land in one loop, and that depends on the shapes.
+    """
+    return lax.platform_dependent(
+        product, cpu=lambda x: jnp.where(jnp.isnan(x), jnp.nan, x), default=lambda x: x
+    )
+
+
+rounded.defjvps(lambda tangent, *_: tangent)
 
 
 def kernel_operands(norm: Norm | None) -> list[Array]:
