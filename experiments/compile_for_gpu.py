@@ -21,6 +21,8 @@ from absl import app, flags, logging
 from common import gpu_programs, programs
 from device_checks.models import block_head
 from jax.experimental import topologies
+from specdec.runtime.processing import Provision
+from specdec.runtime.requests import BatchFormat
 
 import specdec
 from specdec import drafters, verifiers
@@ -32,8 +34,6 @@ from specdec.models.shapes import SHAPES
 from specdec.ops.platforms import tuned
 from specdec.pytrees import tree_bytes
 from specdec.runtime import requests
-from specdec.runtime.processing import Provision
-from specdec.runtime.requests import BatchFormat
 
 CARDS = Path(__file__).resolve().parents[1] / "configs" / "gpus"
 TARGETS = {"h100": "llama-3-8b", "t4": "llama-3-1b"}

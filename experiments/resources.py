@@ -21,9 +21,9 @@ from specdec.analysis import Workload
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.tables import render, table
 from specdec.checkpoints.hub import find_checkpoint
+from specdec.limits import usable_cores
 from specdec.methods.setups import Setup
 from specdec.runtime import scheduling
-from specdec.limits import usable_cores
 from specdec.text.tokenizer import Tokenizer
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")

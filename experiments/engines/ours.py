@@ -4,14 +4,15 @@ import dataclasses
 import functools
 from typing import Any
 
+from specdec.runtime.answers import Answer
+from specdec.runtime.prefixes import Plan, Prefixes
+from specdec.runtime.requests import BatchFormat
+
 import specdec
 from engines import base
 from specdec.analysis.bench.timing import warm_up
 from specdec.methods.setups import Setup
 from specdec.runtime import scheduling
-from specdec.runtime.answers import Answer
-from specdec.runtime.prefixes import Plan, Prefixes
-from specdec.runtime.requests import BatchFormat
 
 _PREFIX_BYTES = 1 << 30
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Model, Nodes
+from specdec.contracts.model import for_texts
 from specdec.early_exit.heads import ExitHeads, check_heads, through_lens
 from specdec.early_exit.parts import SUBLAYERS, check_transformer
 from specdec.early_exit.views import checked_skips, kept_sublayers, run_sublayers
@@ -70,6 +71,7 @@ class Probe:
         self._answers = tokens[self._marks[0], self._marks[1] + 1]
         self._nodes = Nodes.chain(jnp.asarray(tokens), jnp.zeros_like(lengths), jnp.array(lengths))
         empty, whole = model.init_cache(len(tokens), 0, tokens.shape[1]), [SUBLAYERS] * self.depth
+        empty = for_texts(model, empty, jnp.array(lengths))
         # The cache stays, for layers that share the keys and values of one before a skip.
         self._states, self._cache = run_sublayers(
             model, model.embed(self._nodes), empty, self._nodes, whole

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts.distributions import Distributions
 from specdec.contracts.history import History
-from specdec.contracts.model import Cache, Model
+from specdec.contracts.model import Cache, Model, for_texts
 from specdec.contracts.noise import Noise
 from specdec.contracts.processor import Processors
 from specdec.contracts.sampling import Sampling
@@ -69,7 +69,8 @@ class Context:
         """
         batch, capacity = self.history.tokens.shape
         sizes = batch, min(capacity, model.max_context), slots
-        return self.allocate(model, *sizes) if self.allocate else model.init_cache(*sizes)
+        cache = self.allocate(model, *sizes) if self.allocate else model.init_cache(*sizes)
+        return for_texts(model, cache, self.history.length)
 
     @property
     def rows(self) -> Int[Array, ""] | int:

@@ -303,6 +303,28 @@ class Model(abc.ABC):
         """
         return cache
 
+    def regime(self, prompt_length: Any, text_length: Any) -> Any:
+        """For rope scaling by which a token's key depends on the length of the text. Optional.
+
+        Args:
+            prompt_length: An integer, or `[B]` of them.
+            text_length: The length that is about to be prefilled, with any part of the answer.
+
+        Returns:
+            Integers, which are equal for texts whose common tokens have equal keys. They are passed
+            to `with_regime` before prefill. By default None: there is only one regime.
+        """
+        return None
+
+    def with_regime(self, cache: Cache, regime: Int[Array, " B"]) -> Cache:
+        """Notes in an empty cache what `regime` has returned, unless that was None."""
+        return cache
+
+    @property
+    def rereads_at(self) -> int | None:
+        """The length at which a growing text changes its regime, and is prefilled again."""
+        return None
+
     def rewind_cache(self, cache: Cache, length: Int[Array, " B"]) -> Cache | None:
         """Takes committed tokens back, so that another prompt can reuse a prefix. Optional.
 
@@ -389,6 +411,12 @@ class Model(abc.ABC):
             setattr(cls, name, dataclasses.field())
 
 
+def for_texts(model: Model, cache: Cache, length: Array, written: Array | int = 0) -> Cache:
+    """An empty cache in the regime of these texts, whose last `written` tokens are an answer."""
+    regime = model.regime(length - written, length)
+    return cache if regime is None else model.with_regime(cache, regime)
+
+
 @pytree
 class ModelWrapper(Model):
     """A model that changes how another one scores tokens, and leaves everything else to it."""
@@ -413,6 +441,16 @@ class ModelWrapper(Model):
 
     def condition(self, cache: Cache, source: Source) -> Cache:
         return self.model.condition(cache, source)
+
+    @property
+    def rereads_at(self) -> int | None:
+        return self.model.rereads_at
+
+    def regime(self, prompt_length: Any, text_length: Any) -> Any:
+        return self.model.regime(prompt_length, text_length)
+
+    def with_regime(self, cache: Cache, regime: Array) -> Cache:
+        return self.model.with_regime(cache, regime)
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> Cache:
         return self.model.init_cache(batch, capacity, slots)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from specdec.contracts import Drafter, History, Model, Sampling, Source, Verifier
 from specdec.decoding import compiling
 from specdec.decoding.loop import Decoded, Decoder, Inputs, by_row
-from specdec.decoding.parallel import run_anywhere
+from specdec.decoding.parallel import run_anywhere, shard_index
 from specdec.decoding.rounds import Plain
 from specdec.decoding.verifiers.match import Match
 from specdec.errors import SpecdecError, check_integer
@@ -126,7 +126,8 @@ def decode(
         tokens: `[B, P]` prompts, padded on the right with anything.
         lengths: `[B]` real lengths. By default, `P`.
         max_new_tokens: One budget, or one a row.
-        seeds: `[B]` seeds below 2**32, as in `generate`. By default 0, 1, 2, ...
+        seeds: `[B]` seeds below 2**32, as in `generate`. By default 0, 1, 2 and so on,
+            counted on through the shards of a caller's `pmap` or `shard_map`.
         drafter: None decodes without speculation.
         verifier: By default, `verifiers.Match()`.
         sampling: By default, greedy.
@@ -169,7 +170,11 @@ def decode(
     if isinstance(seeds, int | list | tuple | np.ndarray) and np.size(_integers("seeds", seeds)):
         for extreme in (np.min(seeds), np.max(seeds)):
             check_integer("A seed of decode", extreme, 0, 2**32 - 1)
-    seeds = per_row("seeds", np.arange(batch) if seeds is None else seeds, jnp.uint32)
+    seeds = per_row(
+        "seeds",
+        np.arange(batch) + batch * shard_index(prompts) if seeds is None else seeds,
+        jnp.uint32,
+    )
     prepared = batching.prepare_each(target, processors, list(eos_ids), batch)
     stages = batching.Layout.of(prepared).rows(prepared)
     inputs = Inputs(

@@ -37,7 +37,7 @@ from specdec.decoding.stopping import Finish, cut
 from specdec.decoding.top_logprobs import TopLogprobs
 from specdec.ops.platforms import columns
 from specdec.ops.reductions import at_token, log_normalizer
-from specdec.ops.rows import pick, write_rows
+from specdec.ops.rows import pick, select_rows, write_rows
 from specdec.pytrees import pytree, replace_unchecked
 
 _TOKENS_A_STEP = 8
@@ -57,6 +57,8 @@ class Inputs:
     """Marks as many columns as each row wants of the target's likeliest tokens."""
     written: Int[Array, " B"] | None = None
     """How many of each prompt's last tokens are the start of its answer, after a preemption."""
+    rounds: Int[Array, " B"] | None = None
+    """How many rounds those took. Each round's noise goes by its number."""
 
 
 @pytree
@@ -122,6 +124,8 @@ class LoopState:
     drafter: State
     finish: Int[Array, " B"]
     rounds: Int[Array, " B"]
+    context: Int[Array, " B"]
+    """The longest text that each row's cache can take."""
     shared: State = None
     log: Log | None = None
 
@@ -167,9 +171,24 @@ class Decoder:
         """Prefills the prompts and initializes the drafter, with a dense cache for each row."""
         prompts, capacity = inputs.prompts, inputs.prompts.tokens.shape[1]
         prefiller = self.prefiller(capacity)
-        prefilled = prefiller.read(prefiller.allocate(prompts), prompts, inputs.budgets, capacity)
+        prefilled = prefiller.allocate(prompts, 0 if inputs.written is None else inputs.written)
+        prefilled = prefiller.read(prefilled, prompts, inputs.budgets, capacity)
         state = self.begin(inputs, prefilled, self.init_shared())
         return self.read_prompt(state, capacity).logging(capacity)
+
+    def rereads(self, inputs: Inputs) -> bool:
+        """Whether these texts can reach the length at which the target must prefill them again."""
+        most = min(self.target.max_context, inputs.prompts.tokens.shape[1])
+        return (self.target.rereads_at or most) < most
+
+    def reread(self, inputs: Inputs, state: LoopState) -> LoopState:
+        """Lets the rows go on that have stopped at that length. The others lose their caches."""
+        again = (state.finish == Finish.CONTEXT) & (state.context == self.target.rereads_at)
+        written, budgets = state.history.length - state.prompt_length, inputs.budgets * again
+        fields: Any = {"prompts": state.history, "written": written, "rounds": state.rounds}
+        resumed = self.start(dataclasses.replace(inputs, budgets=budgets, **fields))
+        finish = jnp.where(again, resumed.finish, state.finish)
+        return dataclasses.replace(resumed, finish=finish, log=state.log, shared=state.shared)
 
     def init_shared(self) -> State:
         return jax.tree.map(_firmly_typed, self.drafter.init_shared(self.target))
@@ -180,6 +199,8 @@ class Decoder:
         """The state after the target's prefill, with a drafter that has yet to read the prompts."""
         history, taps = inputs.prompts, prefilled.taps
         zeros = jnp.zeros(len(history.length), jnp.int32)
+        most = min(self.target.max_context, history.tokens.shape[1])
+        rereads_at = min(self.target.rereads_at or most, most)
         state = LoopState(
             history=history,
             prompt_length=history.length - (0 if inputs.written is None else inputs.written),
@@ -193,7 +214,8 @@ class Decoder:
             taps=taps,
             drafter=None,
             finish=zeros,
-            rounds=zeros,
+            rounds=zeros if inputs.rounds is None else inputs.rounds,
+            context=jnp.where(history.length < rereads_at, rereads_at, most).astype(jnp.int32),
             shared=shared,
         )
         state = self.finish_full_rows(state)
@@ -315,8 +337,8 @@ class Decoder:
 
     def _room(self, state: LoopState) -> tuple[Array, Array]:
         """How many tokens are left in each row's budget, and in its context."""
-        length, capacity = state.history.length, state.history.tokens.shape[1]
-        in_context = (min(self.target.max_context, capacity) - length) * (length > 0)
+        length = state.history.length
+        in_context = (state.context - length) * (length > 0)
         return state.budgets - (length - state.prompt_length), in_context
 
     def finish_full_rows(self, state: LoopState) -> LoopState:
@@ -393,5 +415,10 @@ def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D
 @jax.jit
 def run(decoder: Decoder, inputs: Inputs) -> Decoded:
     """The whole decode as one program."""
-    state = decoder.advance(decoder.start(inputs), inputs.prompts.tokens.shape[1])
-    return state.logged(decoder.report(state))
+    capacity = inputs.prompts.tokens.shape[1]
+    state = decoder.advance(decoder.start(inputs), capacity)
+    reports = decoder.report(state)
+    if decoder.rereads(inputs):
+        stopped, state = state, decoder.advance(decoder.reread(inputs, state), capacity)
+        reports = select_rows(state.rounds > stopped.rounds, decoder.report(state), reports)
+    return state.logged(reports)

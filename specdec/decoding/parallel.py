@@ -43,6 +43,16 @@ def run_anywhere(decoder: Decoder, inputs: Inputs) -> Decoded:
     return (_run_unchecked if varying_axes((decoder, inputs)) else loop.run)(decoder, inputs)
 
 
+def shard_index(rows: jax.Array) -> jax.Array | int:
+    """Inside a caller's `pmap` or `shard_map`: which part of the whole batch these rows are."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    if axes and varying_axes(lax.axis_index(axes)):
+        axes = tuple(name for name in axes if name in varying_axes(rows))
+    else:  # Without `check_vma`, only its name tells that an axis holds the same rows.
+        axes = tuple(name for name in axes if name != MODEL)
+    return lax.axis_index(axes) if axes else 0
+
+
 def spread(decoder: Decoder, mesh: Mesh) -> Decoder:
     """Copies the arrays that are not on the mesh yet, such as a draft's, to all of its devices."""
 

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from specdec.contracts import Cache, History, Model, Nodes, Source, Taps
+from specdec.contracts.model import for_texts
 from specdec.decoding.paging import Pager
 from specdec.errors import SpecdecError
 from specdec.models.devices import device_facts
@@ -77,9 +78,12 @@ class Prefiller:
     """The tentative slots of the cache."""
     taps: tuple[int, ...] = static()
 
-    def allocate(self, prompts: History, pager: Pager | None = None) -> Prefilled:
+    def allocate(
+        self, prompts: History, written: Array | int = 0, pager: Pager | None = None
+    ) -> Prefilled:
         sizes = *prompts.tokens.shape, self.slots
         cache = pager.cache(self.target, *sizes) if pager else self.target.init_cache(*sizes)
+        cache = for_texts(self.target, cache, prompts.length, written)
         cache = conditioned(self.target, cache, prompts.source)
         taps = empty_taps(self.target, cache, prompts, self.taps)
         return Prefilled(cache, pager.paged(taps) if pager else taps, 0 * prompts.length)

@@ -123,6 +123,9 @@ class EarlyExit(Derived):
         draft = self.draft and self.draft.init_cache(batch, capacity, slots)
         return dataclasses.replace(cache, draft=draft)
 
+    def with_regime(self, cache: ExitCache, regime: Array) -> ExitCache:
+        return dataclasses.replace(cache, kv=self.model.with_regime(cache.kv, regime))
+
     def around(self, kv: KVCache, capacity: int, slots: int) -> ExitCache:
         """A cache that continues the whole model's."""
         queue = None

@@ -91,7 +91,9 @@ class Queue:
             positions = length[:, None] + pick(depths, entries - length[:, None])
         hidden, tokens = (pick(x, entries % x.shape[1]) for x in (self.states, self.tokens))
         window = Nodes(tokens, positions, parents, done - length, count, nodes.is_chain)
-        states, after = model.run_layers(hidden, KVCache(kv.layers, length), window, layers)
+        states, after = model.run_layers(
+            hidden, dataclasses.replace(kv, length=length), window, layers
+        )
 
         queue = Queue(
             write_ring(self.states, done, states[-1], count),
@@ -101,7 +103,11 @@ class Queue:
         )
         # The caller's own tokens come after those that waited.
         ours = (first - done)[:, None] + steps
-        return [pick(x, ours) for x in states[-2:]], KVCache(after.layers, kv.length), queue
+        return (
+            [pick(x, ours) for x in states[-2:]],
+            dataclasses.replace(after, length=kv.length),
+            queue,
+        )
 
     def commit(self, length: Array, count: Array, path: Array | None) -> "Queue":
         """Follows a commit of the KV cache, whose committed length was `length`."""

@@ -77,7 +77,8 @@ class Attention(Mixer):
         return ops.KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), is_ring=kept < capacity)
 
     def plan(self, layout: ops.Layout | ops.Mask, tip: Any) -> Any:
-        return layout, self.rope and self.rope.angles(layout.positions, self.head_dim)
+        regime = getattr(layout, "regime", None)
+        return layout, self.rope and self.rope.angles(layout.positions, self.head_dim, regime)
 
     def __call__(
         self, weights: Weights, hidden: Hidden, cache: Any, plan: Any

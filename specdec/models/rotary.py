@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -74,14 +75,21 @@ class Rope:
         kept = self.stretch.kept(plain, self.theta)
         return plain * (kept + (1 - kept) / self.stretch.factor)
 
-    def angles(self, positions: Int[Array, "B T"], head_dim: int) -> Angles:
-        """Always float32: bfloat16 cannot even tell position 256 from 257."""
-        radians = self.radians(positions[..., None].astype(jnp.float32), head_dim)
+    def angles(
+        self, positions: Int[Array, "B T"], head_dim: int, regime: Int[Array, " B"] | None = None
+    ) -> Angles:
+        """Always float32: bfloat16 cannot even tell position 256 from 257.
+
+        Without a `regime`, each row is a whole text, as in training.
+        """
+        whole = positions.max(-1) + 1 if regime is None else regime
+        lengths = jnp.maximum(positions + 1, whole[..., None])[..., None]
+        radians = positions[..., None].astype(jnp.float32) * self.pace(lengths, head_dim)
         return jnp.cos(radians) * self.amplitude, jnp.sin(radians) * self.amplitude
 
-    def radians(self, positions: Float[Array, "B T 1"], head_dim: int) -> Float[Array, "B T half"]:
-        """A function of the position alone, since a cached key is never rotated again."""
-        return positions * self.frequencies(head_dim).astype(np.float32)
+    def pace(self, lengths: Int[Array, "B T 1"], head_dim: int) -> Any:
+        """The float32 frequencies for tokens that are read as part of texts of these lengths."""
+        return self.frequencies(head_dim).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

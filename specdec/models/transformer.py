@@ -14,6 +14,7 @@ from specdec.contracts import ROOT, HeadStart, Model, ModelInfo, Nodes, Scores
 from specdec.errors import check_integer
 from specdec.models.config import TransformerConfig
 from specdec.models.layers import Hidden, Layer, Weights
+from specdec.models.long_context import DynamicRope, LongRope
 from specdec.models.recurrence import Path, Recurrence
 from specdec.models.sharding import fetch, mesh_of, whole
 from specdec.pytrees import pytree, static, tree_bytes
@@ -28,6 +29,8 @@ class KVCache:
     length: Int[Array, " B"]
     tip: Int[Array, " B"] | None = None
     """With recurrent layers: the slot that all of them scored last, or else `ROOT`."""
+    regime: Int[Array, " B"] | None = None
+    """With rope scaling that depends on the text's length. See `Model.regime`."""
 
 
 @pytree
@@ -86,7 +89,18 @@ class Transformer(Model):
             # XLA merges equal zeros, and would split a draft's cache along with its target's.
             layers = jax.tree.map(lambda x: whole(x, mesh), layers)
         tip = jnp.full(batch, ROOT, jnp.int32) if self.config.is_recurrent else None
-        return KVCache(layers, jnp.zeros(batch, jnp.int32), tip)
+        zeros = jnp.zeros(batch, jnp.int32)
+        return KVCache(layers, zeros, tip, self.regime(zeros, zeros))
+
+    @property
+    def rereads_at(self) -> int | None:
+        return self._long_rope and self._long_rope.rereads_at
+
+    def regime(self, prompt_length: Any, text_length: Any) -> Any:
+        return self._long_rope and self._long_rope.regime(prompt_length, text_length)
+
+    def with_regime(self, cache: KVCache, regime: Int[Array, " B"]) -> KVCache:
+        return dataclasses.replace(cache, regime=regime)
 
     def extend(
         self, cache: KVCache, nodes: Nodes, taps: tuple[int, ...] = ()
@@ -124,7 +138,7 @@ class Transformer(Model):
             layers.update(zip(own, kept, strict=True))
         if tip is not None:
             tip = jnp.where(count > 0, ROOT, tip)
-        return KVCache(tuple(layers.values()), cache.length + count, tip)
+        return KVCache(tuple(layers.values()), cache.length + count, tip, cache.regime)
 
     def rewind_cache(self, cache: KVCache, length: Int[Array, " B"]) -> KVCache | None:
         # A ring has overwritten its old entries, and a recurrent state has absorbed them.
@@ -164,7 +178,7 @@ class Transformer(Model):
         followed by the state after each of the layers.
         """
         place = cache.length, nodes.start, nodes.count, nodes.parents, nodes.positions
-        layout = ops.Layout(*place, is_chain=nodes.is_chain)
+        layout = ops.Layout(*place, is_chain=nodes.is_chain, regime=cache.regime)
         plan = functools.cache(lambda mixer: mixer and mixer.plan(layout, cache.tip))
         states, caches, tip = [hidden], list(cache.layers), cache.tip
         inputs = self.layer_inputs(nodes)
@@ -181,7 +195,7 @@ class Transformer(Model):
             is_whole = kind is None and len(states) > self.config.layers
             last = nodes.start + nodes.count - 1 if is_whole else ROOT
             tip = jnp.where(nodes.count > 0, last, tip)
-        return states, KVCache(tuple(caches), cache.length, tip)
+        return states, KVCache(tuple(caches), cache.length, tip, cache.regime)
 
     def logits(
         self, hidden: Hidden, count: Int[Array, " B"] | None = None, *, raw: bool = False
@@ -200,6 +214,11 @@ class Transformer(Model):
         return Weights(arrays, count, eps, self.native, self.dtype, is_split=self.is_split)
 
     @property
+    def _long_rope(self) -> Any:
+        ropes = (getattr(self.config, name, None) for name in ("rope", "window_rope"))
+        return next((rope for rope in ropes if isinstance(rope, DynamicRope | LongRope)), None)
+
+    @property
     def _outer(self) -> dict[str, Any]:
         return {name: arrays for name, arrays in self.params.items() if name != "layers"}
 
@@ -209,7 +228,7 @@ class Transformer(Model):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Array) -> Hidden:
-    hidden = ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale
+    hidden = ops.rounded(ops.embed(arrays["embedding"]["weight"], tokens) * config.embedding_scale)
     if config.has_position_table:
         # Clipped, since a draft may run past the last position.
         hidden += jnp.take(arrays["positions"]["weight"], positions, axis=0, mode="clip")
@@ -220,4 +239,4 @@ def _embed(config: TransformerConfig, arrays: Any, tokens: Array, positions: Arr
 def _logits(config: TransformerConfig, weights: Weights, hidden: Hidden) -> Array:
     norm, cap = weights.norm("final_norm"), config.logit_cap
     logits = weights.dense(config.output_table, hidden, norm=norm, out_dtype=jnp.float32)
-    return whole(logits if cap is None else cap * jnp.tanh(logits / cap))
+    return whole(logits if cap is None else ops.rounded(cap * jnp.tanh(logits / cap)))

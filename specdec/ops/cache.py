@@ -66,6 +66,8 @@ class Layout:
       is_causal: If False, the slots must be a chain, and a token sees the call's later live tokens
         too. A window then only limits how far back it sees.
       is_chain: A promise that each slot's parent is the slot before it.
+      regime: For the caller's rotary embedding, if that depends on the length of the text.
+      shares_window: If True, every token's window starts where that of a token at `length` does.
     """
 
     length: Int[Array, " B"]
@@ -75,6 +77,8 @@ class Layout:
     positions: Int[Array, "B T"]
     is_causal: bool = dataclasses.field(default=True, metadata={"static": True})
     is_chain: bool = dataclasses.field(default=False, metadata={"static": True})
+    regime: Int[Array, " B"] | None = None
+    shares_window: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass

@@ -67,11 +67,11 @@ class Allocation:
 
     def cache(self, sequence: Sequence, length: int, snapshot: Any) -> None:
         pool = self.pools[sequence.shard]
-        pool.add(sequence.request.scope, sequence.text[:length], sequence.pages, snapshot)
+        pool.add(sequence.key, sequence.text[:length], sequence.pages, snapshot)
 
     def gain(self, sequence: Sequence, other: Sequence) -> int:
         """How many more of its tokens it could reuse if the other's text were cached."""
-        is_allowed = sequence.may_reuse and sequence.request.scope == other.request.scope
+        is_allowed = sequence.may_reuse and sequence.key == other.key
         if not (is_allowed and self.can_cache(other)):
             return 0
         usable = self.pools[other.shard].usable(other.text[:-1], sequence.text[:-1])
@@ -81,9 +81,9 @@ class Allocation:
         """Where to cache a target that cannot be rewound: where other texts fork off."""
         if self._memory.rewinds or not self.can_cache(sequence):
             return set()
-        scope, text = sequence.request.scope, sequence.text[:-1]
-        others: list[Any] = [x.text for x in waiting if x.request.scope == scope]
-        others += [x.tokens for x in self.pools[sequence.shard].prefixes if x.scope == scope]
+        key, text = sequence.key, sequence.text[:-1]
+        others: list[Any] = [x.text for x in waiting if x.key == key]
+        others += [x.tokens for x in self.pools[sequence.shard].prefixes if x.key == key]
         forks = [length for other in others if (length := shared_length(text, other)) < len(text)]
         # A chat template may end a prompt with a few tokens that the next turn lacks.
         ending = (len(text) - FEWEST_TOKENS) * is_open
@@ -93,4 +93,4 @@ class Allocation:
     def _find(self, sequence: Sequence, shard: int) -> tuple[Prefix | None, int]:
         if not sequence.may_reuse:
             return None, 0
-        return self.pools[shard].find(sequence.request.scope, sequence.text)
+        return self.pools[shard].find(sequence.key, sequence.text)

@@ -64,7 +64,7 @@ class Batch:
             like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.memory.pools)
             size = _Size(self.memory.pages + 1, sizing.is_lazy(self.decoder))
             self._run(_allocate, (self.decoder.target, like, size), None, reuse)
-        given_all = self._table(rows), given.prompts, cache, reuse
+        given_all = self._table(rows), given.prompts, given.written, cache, reuse
         return self._run(_begin, self._prefiller, None, given_all)[0]
 
     def read(self, rows: Rows, given: Inputs, prefilled: Prefilled, stop: int) -> Prefilled:
@@ -166,11 +166,11 @@ def _allocate(common: Any, pools: paging.Pools, state: None, shards: jax.Array) 
 
 
 def _begin(prefiller: Prefiller, pools: paging.Pools, state: None, given: Any) -> _Step:
-    (table, prompts, cache, reuse), target = given, prefiller.target
+    (table, prompts, written, cache, reuse), target = given, prefiller.target
     length, source, goal = reuse.T
     if cache is not None:
         pools = paging.copy_page(pools, source, goal)
-    prefilled = prefiller.allocate(prompts, paging.Pager(pools, table))
+    prefilled = prefiller.allocate(prompts, written, paging.Pager(pools, table))
     if cache is not None:
         cache = paging.join(pools, table, cache)
         rewound = target.rewind_cache(cache, length)

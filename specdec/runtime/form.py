@@ -66,6 +66,7 @@ class Form:
             "top_logprobs": top_logprobs.wanted(
                 [x.top_logprobs for x in requests], self.top_logprobs
             ),
+            "rounds": _column(*(sequence.rounds for sequence in filled)),
             "written": _column(*(len(sequence.tokens) for sequence in filled)),
         }
         return Inputs(inputs.stacked([x.text for x in filled], self.capacity), **arrays)

@@ -20,7 +20,8 @@ FEWEST_TOKENS = 8
 class Prefix:
     """A text that the target has prefilled or written."""
 
-    scope: Hashable
+    key: Hashable
+    """Who may reuse it. See `Sequence.key`."""
     tokens: np.ndarray
     pages: list[int]
     snapshot: tuple[Any, Any]
@@ -69,10 +70,10 @@ class Pages:
     def release(self, pages: Iterable[int]) -> None:
         self._let_go(pages, self._held)
 
-    def find(self, scope: Hashable, text: ArrayLike) -> tuple[Prefix | None, int]:
+    def find(self, key: Hashable, text: ArrayLike) -> tuple[Prefix | None, int]:
         """The prefix that saves the most of this text, and how many tokens that is."""
         wanted = np.asarray(text)[:-1]  # The last token is the first round's root.
-        own = (prefix for prefix in reversed(self.prefixes) if prefix.scope == scope)
+        own = (prefix for prefix in reversed(self.prefixes) if prefix.key == key)
         found = ((prefix, self.usable(prefix.tokens, wanted)) for prefix in own)
         prefix, length = max(found, key=lambda pair: pair[1], default=(None, 0))
         return (prefix, length) if length else (None, 0)
@@ -87,12 +88,12 @@ class Pages:
     def touch(self, prefix: Prefix) -> None:
         self.prefixes.sort(key=lambda each: each is prefix)
 
-    def add(self, scope: Hashable, tokens: ArrayLike, pages: list[int], snapshot: Any) -> None:
+    def add(self, key: Hashable, tokens: ArrayLike, pages: list[int], snapshot: Any) -> None:
         """Caches a sequence's first tokens, in place of an equal prefix."""
         tokens = np.array(tokens, np.int32)
-        prefix = Prefix(scope, tokens, pages[: -(-len(tokens) // PAGE)], snapshot)
+        prefix = Prefix(key, tokens, pages[: -(-len(tokens) // PAGE)], snapshot)
         for old in self.prefixes[:]:
-            if old.scope == scope and np.array_equal(old.tokens, tokens):
+            if old.key == key and np.array_equal(old.tokens, tokens):
                 self._drop(old)
         self.prefixes.append(prefix)
         self._cached.update(prefix.pages)

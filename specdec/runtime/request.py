@@ -11,7 +11,6 @@ from specdec.contracts import Model, Sampling
 from specdec.decoding.decode import checked_sampling, padded_eos_ids
 from specdec.decoding.top_logprobs import check as check_top_logprobs
 from specdec.errors import SpecdecError, check_integer, check_switch
-from specdec.models.long_context import warn_past_original_context
 from specdec.processors.batching import Prepared, prepare, prepare_each
 from specdec.runtime import inputs, sources
 
@@ -86,7 +85,6 @@ class Options:
             )
             for i, label in enumerate(inputs.labels_for(count))
         ]
-        warn_past_original_context(target, max(request.size for request in requests))
         # Last, since a constraint's table takes the longest.
         stopping = ends[ends >= 0].tolist()
         for i, own in enumerate(prepare_each(target, self.processors, stopping, count)):

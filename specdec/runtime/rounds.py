@@ -19,7 +19,7 @@ from specdec.runtime.sequence import Sequence
 from specdec.text import markup
 
 _TOKENS_BEFORE = 3
-_EAGER: Any = loop.Decoder.start, loop.Decoder.round
+_EAGER: Any = loop.Decoder.start, loop.Decoder.round, loop.Decoder.reread
 _COMPILED = tuple(map(jax.jit, _EAGER))
 
 
@@ -94,7 +94,7 @@ def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any)
 
 
 def _stepped(decoder: loop.Decoder, inputs: loop.Inputs, eager: bool) -> Iterator[Round]:
-    start, step = _EAGER if eager else _COMPILED
+    start, step, reread = _EAGER if eager else _COMPILED
     with announced():
         state = start(decoder, inputs)
     while state.finish[0] == Finish.RUNNING:
@@ -113,3 +113,5 @@ def _stepped(decoder: loop.Decoder, inputs: loop.Inputs, eager: bool) -> Iterato
             _tokenizer=decoder.target.info.tokenizer,
             _before=text,
         )
+        if state.finish[0] == Finish.CONTEXT and decoder.rereads(inputs):
+            state = reread(decoder, inputs, state)

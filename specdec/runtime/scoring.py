@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import History, Model, Nodes
+from specdec.contracts.model import for_texts
 from specdec.decoding import compiling
 from specdec.decoding import top_logprobs as tops
 from specdec.decoding.decode import check_plugin
@@ -125,25 +126,31 @@ def summarize_logits(
     It runs under `jit`, a block at a time, and returns arrays of `size` entries from `first` on.
     """
     capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
-    cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
-    cache = conditioned(model, cache, text.source)
-    # The logits for position `p` come from the token at `p - 1`, so reading starts one earlier.
-    cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (first < stop) * (first - one))
     steps = jnp.arange(_BLOCK)
 
-    def read(carry: tuple) -> tuple:
-        position, cache, found = carry
-        tokens = jnp.clip(text.window(position - one, _BLOCK), 0, model.vocab_size - 1)
-        nodes = Nodes.chain(tokens, position - one, one * jnp.minimum(stop - position, _BLOCK))
-        scores, cache = model.extend(cache, nodes)
-        news = summarize(scores.logits[0].astype(jnp.float32), position + steps)
-        places = position - first + steps
-        found = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), found, news)
-        return position + _BLOCK, model.commit(cache, nodes.count), found
+    def part(found: Any, begin: Any, end: Any) -> Any:
+        def read(carry: tuple) -> tuple:
+            position, cache, found = carry
+            tokens = jnp.clip(text.window(position - one, _BLOCK), 0, model.vocab_size - 1)
+            nodes = Nodes.chain(tokens, position - one, one * jnp.minimum(end - position, _BLOCK))
+            scores, cache = model.extend(cache, nodes)
+            news = summarize(scores.logits[0].astype(jnp.float32), position + steps)
+            places = position - first + steps
+            found = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), found, news)
+            return position + _BLOCK, model.commit(cache, nodes.count), found
+
+        cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
+        cache = conditioned(model, for_texts(model, cache, begin * one, begin - first), text.source)
+        # The logits for position `p` come from the token at `p - 1`, so reading starts one earlier.
+        cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (begin < end) * (begin - one))
+        return lax.while_loop(lambda carry: carry[0] < end, read, (begin, cache, found))[2]
 
     shapes = jax.eval_shape(summarize, jnp.zeros((_BLOCK, model.vocab_size), jnp.float32), steps)
     empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
-    return lax.while_loop(lambda carry: carry[0] < stop, read, (first, cache, empty))[2]
+    if (model.rereads_at or capacity) >= capacity:
+        return part(empty, first, stop)
+    turn = jnp.clip(model.rereads_at, first, stop)
+    return part(part(empty, first, turn), turn, stop)
 
 
 @jax.jit(static_argnums=4)

@@ -1,6 +1,6 @@
 """One request's state on the host, and its answer as pieces of text and as a result."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -24,12 +24,14 @@ class Sequence:
         self.request, self.limit, self._decoder = request, limit, decoder
         self.tokens: list[int] = []
         """What the device has written, which may run past a stop string."""
-        self.length, self.finish = 0, Finish.RUNNING
+        self.length, self.rounds, self.finish = 0, 0, Finish.RUNNING
         self.error: BaseException | None = None
         self.report: Mapping[str, Any] = {}
         self.reused_tokens, self.may_reuse = 0, request.budget > 0
         self.shard, self.pages = 0, list[int]()
         """Which pool holds its text, and where."""
+        self.key = self._key()
+        """Texts share prefixes if this is equal."""
         self._logprobs: list[float] = []
         self._log: list[list[int]] = []
         self._top: list[list[tuple[int, float]]] = []
@@ -65,8 +67,8 @@ class Sequence:
         self._log += decoded.log[new].tolist()
         if (count := self.request.top_logprobs) and (top := decoded.top_logprobs):
             self._top += top_logprobs.listed(top.ids[new], top.logprobs[new], count)
-        self.length = len(self.tokens)
-        # `budget` stops at the limit. So a row that is full has only outgrown its batch.
+        self.length, self.rounds = len(self.tokens), self.rounds + int(decoded.rounds[row])
+        # `budget` stops at the limit. So a row that is full has only outgrown its cache.
         if finish == Finish.LENGTH and self.budget < self.request.budget:
             self.finish = Finish.CONTEXT
         elif finish != Finish.CONTEXT:
@@ -85,6 +87,7 @@ class Sequence:
         if self.finish == Finish.NOT_FINITE and self.reused_tokens and self.length == 1:
             Sequence.__init__(self, self._decoder, self.request, self.limit)
             self.may_reuse = False
+        self.key = self._key()
         return not self.has_ended
 
     def new_pieces(self) -> list[Piece]:
@@ -127,6 +130,10 @@ class Sequence:
             top_logprobs=self._top[:length] if self.request.top_logprobs else None,
             _tokenizer=decoder.target.info.tokenizer,
         )
+
+    def _key(self) -> Hashable:
+        regime = self._decoder.target.regime(len(self.request.prompt), self.text_length)
+        return self.request.scope, regime
 
     def _read(self) -> Transcript:
         """The transcript, after giving it the tokens that it has not seen."""

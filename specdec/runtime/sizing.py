@@ -209,7 +209,7 @@ def _survey(decoder: Decoder, given: Inputs) -> _Survey:
     rows, capacity = given.prompts.tokens.shape
     pager = paging.Pager(None, jnp.zeros((rows, capacity // PAGE + 2), jnp.int32))
     prefilled, shared = (
-        decoder.prefiller(capacity).allocate(given.prompts, pager),
+        decoder.prefiller(capacity).allocate(given.prompts, pager=pager),
         decoder.init_shared(),
     )
     whole = decoder.begin(given, prefilled, shared, pager)

@@ -22,6 +22,7 @@ from specdec.api import generate
 from specdec.checkpoints.export import write_tensors
 from specdec.checkpoints.tensors import StoredTensor, read_header
 from specdec.contracts import Context, History, Model, Review, State
+from specdec.contracts.model import for_texts
 from specdec.decoding.prefill import chunk_size, empty_taps, prefill
 from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
@@ -90,6 +91,12 @@ def record(
         check_same_tokenizer(draft, model)
     layers = checked_layers(layers, model.config.layers)
     encoded = [inputs.encode(model, prompt, True) for prompt in inputs.as_list(prompts)[0]]
+    turn = model.rereads_at or 0
+    if any(len(prompt) < turn < len(prompt) + max_new_tokens for prompt in encoded):
+        raise SpecdecError(
+            f"At {turn:,} tokens {model.info.name} reads its text anew, which a recording cannot "
+            "follow. Leave out the prompts whose answers could cross that length."
+        )
     recorder = _Recorder((*layers, model.config.layers), max_new_tokens)
     identity = {
         "model": runs.identify(model),
@@ -171,7 +178,9 @@ def _tap_texts(model: Model, texts: list[list[int]], taps: tuple[int, ...]) -> d
 @functools.partial(jax.jit, static_argnums=2)
 def _prefilled(model: Model, history: History, taps: tuple[int, ...]) -> Float[Array, "B C K H"]:
     batch, capacity = history.tokens.shape
-    cache = model.init_cache(batch, capacity, chunk_size(capacity))
+    cache = for_texts(
+        model, model.init_cache(batch, capacity, chunk_size(capacity)), history.length
+    )
     empty, zeros = empty_taps(model, cache, history, taps), jnp.zeros(batch, jnp.int32)
     _, kept = prefill(model, cache, history, zeros, history.length, empty)
     assert kept is not None

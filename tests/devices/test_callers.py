@@ -1,13 +1,14 @@
 """`decode` inside the caller's own transformations."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import specdec
-from specdec import drafters
+from specdec import Sampling, drafters
 from specdec.models import TransformerConfig, random_transformer
 
 CONFIG = TransformerConfig(vocab_size=32, max_context=64, layers=1)
@@ -94,3 +95,16 @@ def test_rows_need_not_fill_the_shards(expected):
     target = random_transformer(CONFIG, mesh="data=4,model=2")
     decoded = answer(target, TOKENS[:5], SEEDS[:5], BUDGETS[:5], drafters.Plain())
     np.testing.assert_array_equal(decoded.tokens, expected[:5])
+
+
+def test_default_seeds_count_on_through_the_shards():
+    model = specdec.testing.TableModel(jnp.zeros((1, 32, 32)))
+
+    def sample(tokens):
+        return specdec.decode(model, tokens, max_new_tokens=6, sampling=Sampling(1)).tokens
+
+    tokens = np.ones((16, 1), np.int32)
+    mesh = Mesh(np.reshape(jax.devices(), (4, 2)), ("rows", "copies"))
+    mapped = jax.shard_map(sample, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    for found in (jax.pmap(sample)(tokens.reshape(8, 2, 1)), jax.jit(mapped)(tokens)):
+        np.testing.assert_array_equal(np.reshape(found, (16, -1)), sample(tokens))

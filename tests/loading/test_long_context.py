@@ -1,19 +1,17 @@
 """Rope scaling extends the context, and what was stored for the shorter one still fits."""
 
 import dataclasses
-import warnings
 
 import numpy as np
 import pytest
 
 import specdec
-from specdec import Sampling, drafters
+from specdec import drafters
 from specdec.checkpoints.families import read_blueprint
 from specdec.models.heads import MedusaHeads, Signature
-from specdec.runtime.jobs import plan
 from specdec.storage.identity import as_json, differences
 from specdec.training.runs import identify
-from tests.checkpoints import edit_json, reference_logits, write_checkpoint
+from tests.checkpoints import edit_json, reference_logits, reference_model, write_checkpoint
 from tests.loading.test_families import LINEAR, LLAMA, LLAMA3, YARN
 from tests.models.passes import TOKENS, full_pass
 
@@ -54,53 +52,46 @@ def test_gemma3_already_counts_its_factor():
     assert read_blueprint(config | {"max_position_embeddings": 64}).config.max_context == 256
 
 
-def test_dynamic_angles_advance_at_the_frequencies_of_transformers():
-    from transformers import LlamaConfig
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    config = LLAMA | {"rope_scaling": DYNAMIC, "max_position_embeddings": 1024}
-    rope = read_blueprint(config).config.rope
-    for length in (5, 1020, 1030, 2000, 4090):
-        expected, _ = ROPE_INIT_FUNCTIONS["dynamic"](LlamaConfig.from_dict(config), seq_len=length)
-        before, after = rope.radians(np.float32([[[length - 5], [length + 3]]]), 10)[0]
-        np.testing.assert_allclose((after - before) / 8, expected, rtol=1e-3)
-
-
-def test_longrope_is_that_of_transformers_unless_a_view_spans_the_switch(tmp_path):
-    rescale(write_checkpoint(tmp_path, "phi3"), **PHI)
-    logits = full_pass(specdec.load(tmp_path), TOKENS)
-    short, long = reference_logits(tmp_path, TOKENS[:, :16]), reference_logits(tmp_path, TOKENS)
-    np.testing.assert_allclose(logits[:, :16], short, atol=5e-5)
-    assert abs(short - long[:, :16]).max() > 0.1
-    # Through two windows of 8, a token sees the 14 before it.
-    np.testing.assert_allclose(logits[:, 15 + 14 :], long[:, 15 + 14 :], atol=5e-5)
-
-
-@pytest.mark.parametrize(("scaling", "count"), [(DYNAMIC, 1), (LONGROPE, 1), (LINEAR, 0)])
-def test_passing_the_original_context_warns_once(scaling, count, tmp_path):
-    sizes = {ORIGINAL: 16, "max_position_embeddings": 64 if scaling is LONGROPE else 16}
-    write_checkpoint(tmp_path, "phi3" if scaling is LONGROPE else "llama")
-    fields = PHI if scaling is LONGROPE else {"rope_scaling": scaling}
-    model = specdec.load(rescale(tmp_path, **fields | sizes))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        plan(model, [[1] * 10], max_new_tokens=7)
-        assert not caught
-        for limit in 8, 9:
-            plan(model, [[1], [1] * 10], max_new_tokens=limit)
-            assert ["original context" in str(each.message) for each in caught] == [True] * count
-
-
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*original context")
-def test_speculation_is_exact_across_the_end_of_the_original_context(tmp_path):
-    model = specdec.load(rescale(write_checkpoint(tmp_path, "phi3"), **PHI))
-    options = dict(sampling=Sampling(1), seed=0, max_new_tokens=30, eos_ids=())
-    prompts = [TOKENS[0, :9].tolist(), TOKENS[1, :20].tolist()]
-    plain = specdec.generate(model, prompts, **options)
-    fast = specdec.generate(model, prompts, drafter=drafters.DraftModel(model), **options)
-    assert [result.tokens for result in fast] == [result.tokens for result in plain]
-    assert all(len(result.tokens) == 30 and result.stats.accepted > 15 for result in fast)
+@pytest.mark.parametrize("family", ["phi3", "llama"], ids=["longrope", "dynamic"])
+def test_beyond_the_original_context_the_tokens_are_those_of_transformers(family, tmp_path):
+    import torch
+
+    fields = PHI if family == "phi3" else {"rope_scaling": DYNAMIC, "max_position_embeddings": 16}
+    rescale(write_checkpoint(tmp_path, family), **fields, sliding_window=None)
+    model, text, lengths = specdec.load(tmp_path), TOKENS[0].tolist(), [9, 16, 17, 24]
+    prompts, expected = [text[:length] for length in lengths], []
+    for prompt in prompts:
+        # A new model each time, since it remembers the longest text that it has seen.
+        found = reference_model(tmp_path).generate(
+            torch.tensor([prompt]),
+            max_new_tokens=14,
+            do_sample=False,
+            eos_token_id=[],
+            pad_token_id=0,
+            attention_mask=torch.ones(1, len(prompt)),
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        logprobs = torch.cat(found.logits).log_softmax(-1).max(-1).values
+        expected.append((found.sequences[0, len(prompt) :].tolist(), logprobs.numpy()))
+
+    options = dict(drafter=drafters.DraftModel(model), max_new_tokens=14)
+    # One after the other, so that each could reuse the prompt before it.
+    results = specdec.generate(model, prompts, batch_size=1, eos_ids=(), **options)
+    decoded = specdec.decode(model, np.array([text[:24]] * 4), lengths, **options)
+    for row, (tokens, logprobs) in enumerate(expected):
+        assert results[row].tokens == decoded.tokens[row, :14].tolist() == tokens, row
+        scored = specdec.score(model, prompts[row], tokens)
+        for own in (results[row].logprobs, decoded.logprobs[row, :14], scored.logprobs):
+            np.testing.assert_allclose(own, logprobs, atol=1e-4)
+    assert results[0].stats.accepted > 4
+    assert [x.stats.reused_tokens for x in results] == [0, 8, *[16 * (family == "phi3")] * 2]
+    rounds = specdec.rounds(model, prompts[0], eager=False, eos_ids=(), max_new_tokens=14)
+    assert [token for each in rounds for token in each.tokens] == expected[0][0]
+    if family == "phi3":
+        whole = full_pass(model, TOKENS)[:, :16]
+        np.testing.assert_allclose(whole, reference_logits(tmp_path, TOKENS[:, :16]), atol=5e-5)
 
 
 def test_heads_and_runs_outlive_a_longer_context(tmp_path):
@@ -110,7 +101,7 @@ def test_heads_and_runs_outlive_a_longer_context(tmp_path):
 
     def stored(context):
         config = dataclasses.replace(model.config, max_context=context)
-        return {"model": as_json(identify(dataclasses.replace(model, config=config)))}
+        return {"model": as_json(identify(dataclasses.replace(model, config=config))).split()[0]}
 
     # The release read this checkpoint with a context of 64.
     assert not differences(stored(64), {"model": identify(model)})

@@ -95,7 +95,15 @@ def test_what_is_reused(config, method):
         # As when a template has ended the prompt with tokens that the next turn lacks.
         long, edited = answer([5] * 76), answer([5] * 72 + [6] * 4)
         results = first, second, turn, other, third, long, edited
-        assert [x.stats.reused_tokens for x in results] == [0, 71, 80, 64 if rewinds else 32, 64, 0, 64]
+        assert [x.stats.reused_tokens for x in results] == [
+            0,
+            71,
+            80,
+            64 if rewinds else 32,
+            64,
+            0,
+            64,
+        ]
         for scope, result in enumerate(results):
             again = answer(result.prompt_tokens, scope)
             assert (again.stats.reused_tokens, again.tokens) == (0, result.tokens)

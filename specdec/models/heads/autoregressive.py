@@ -51,10 +51,12 @@ class AutoregressiveHead(DraftHead, Autoregressive):
 
     Attributes:
         norm_output: Whether its own features have passed the final norm.
+        norm_logits: Whether features that have not do so before the output matrix.
         logit_scale: Multiplies the logits.
     """
 
     norm_output: bool = static(default=False, kw_only=True)
+    norm_logits: bool = static(default=True, kw_only=True)
     logit_scale: float = static(default=1.0, kw_only=True)
 
     def decoder(self, target: Model) -> Transformer:
@@ -66,5 +68,6 @@ class AutoregressiveHead(DraftHead, Autoregressive):
     def logits(
         self, target: Model, features: Hidden, count: Int[Array, " B"] | None = None
     ) -> Float[Array, "B T V"]:
-        normed = features if self.norm_output else self.normalize("final_norm", features)
+        is_ready = self.norm_output or not self.norm_logits
+        normed = features if is_ready else self.normalize("final_norm", features)
         return self.project(target, normed, count) * self.logit_scale
