@@ -82,6 +82,9 @@ def load(
     precision = placement.precision
     cache_type = precision.cache_type(kv_cache)
     if saved.holds_heads(name):
+        unused = {"revision": revision, "offload": offload, "kv_cache": kv_cache, "base": base}
+        for option in filter(unused.get, unused):
+            raise SpecdecError(f"{name} is a folder of heads, to which {option} does not apply.")
         return cast(Any, saved.load_heads(name, precision))
     describe = functools.partial(_describe, name, None if paged else placement, base=base)
     folder = find_checkpoint(name, revision, vet=describe, select=text_names)

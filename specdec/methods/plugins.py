@@ -17,6 +17,7 @@ from types import ModuleType, NoneType
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.methods.imports import own_files
 from specdec.storage import store
 
 Build = Callable[..., Any]
@@ -90,12 +91,17 @@ def search_current_directory() -> None:
 
 
 def code_digest(build: Build | None) -> str | None:
-    """A digest of the file that defines a user's plug-in. None for ours, or if it has no file."""
+    """A digest of a user's plug-in: its file, and the user's other files that this imports.
+
+    None for ours, or if it has no file.
+    """
     if build is not None:
         with contextlib.suppress(TypeError, OSError):
-            path = Path(inspect.getfile(inspect.unwrap(build)))
+            path = Path(inspect.getfile(defined := inspect.unwrap(build)))
             if not path.is_relative_to(Path(__file__).parents[1]):
-                return hashlib.sha256(path.read_bytes()).hexdigest()[:12]
+                package = getattr(inspect.getmodule(defined), "__package__", None)
+                code = b"".join(file.read_bytes() for file in own_files(path, package))
+                return hashlib.sha256(code).hexdigest()[:12]
     return None
 
 

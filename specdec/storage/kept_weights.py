@@ -20,7 +20,7 @@ _SPARE_BYTES = 5e9
 """A copy is not written unless this much of the disk stays free."""
 _FEWEST_BYTES = 32 << 20
 """Smaller models are converted in a moment."""
-_CONVERTING_CODE = ("io", "models", "ops")
+_CONVERTING_CODE = ("checkpoints", "models", "ops")
 
 _writing = threading.Lock()
 """One file at a time, so that each sees the size of the one before."""

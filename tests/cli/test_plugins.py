@@ -200,3 +200,18 @@ def test_listed_classes_have_names():
     assert METHODS.keys() >= {"lookup", "recycling", "medusa", "eagle", "corpus"}
     assert VERIFIERS["match_greedy"] is verifiers.MatchGreedy
     assert OBJECTIVES["exit_classifier"] is specdec.training.ExitClassifier
+
+
+def test_a_plug_ins_digest_follows_the_files_that_it_imports(folder):
+    (folder / "kit").mkdir()
+    (folder / "kit/sizes.py").write_text("from .deep import SLOTS\n")
+    (folder / "kit/deep.py").write_text("SLOTS = 1\n")
+    (folder / "uses_kit.py").write_text(
+        "import json, jax\ndef make():\n    from kit import sizes\n"
+    )
+    make = plugins.import_module("uses_kit").make
+    before = plugins.code_digest(make)
+    (folder / "unused.py").write_text("A = 1\n")
+    assert plugins.code_digest(make) == before
+    (folder / "kit/deep.py").write_text("SLOTS = 2\n")
+    assert plugins.code_digest(make) != before

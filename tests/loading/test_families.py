@@ -1,6 +1,7 @@
 """Every family and config variant against transformers."""
 
 import json
+import re
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from specdec import ops
 from specdec.checkpoints.families import FAMILIES, MULTIMODAL, read_blueprint
+from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.loading import load
 from specdec.errors import SpecdecError
 from tests import checkpoints
@@ -229,3 +231,32 @@ def test_a_config_may_name_the_code_that_transformers_took_in(name):
 def test_a_config_that_cannot_be_honoured_is_refused(fields, message):
     with pytest.raises(SpecdecError, match=message):
         read_blueprint(LLAMA | fields)
+
+
+# These steer training, or choose among implementations of the same arithmetic.
+INERT = r"""_.* .*token_id .*drop.* use_cache initializer_range .*loss.* summary_.* pretraining_tp
+output_router_logits router_jitter_noise reorder_and_upcast_attn is_decoder time_step_.*
+use_(mambapy|associative_scan|mamba_kernels) moe_intermediate_size"""
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_field_that_transformers_has_is_read_refused_or_inert(family):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family).to_dict()
+    asked = set(transformers.PreTrainedConfig().to_dict())
+
+    class Watched(Fields):
+        def get(self, name, default=None):
+            asked.add(name)
+            return super().get(name, default)
+
+        def ignore(self, *names):
+            asked.update(names)
+
+    FAMILIES[family](Watched(config))
+    for name in config.keys() - asked:
+        if not re.fullmatch("|".join(INERT.split()), name):
+            assert not config[name], f"Switching {name} off would go unnoticed."
+            with pytest.raises(SpecdecError, match=name):
+                read_blueprint(config | {name: True})
