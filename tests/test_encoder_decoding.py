@@ -134,6 +134,11 @@ def test_estimate_and_benchmark_read_the_source(whisper):
 
 def test_what_cannot_work_is_refused_by_name(t5, whisper, target, tmp_path):
     edit_json(tmp_path / "config.json", model_type="t5", architectures=["T5EncoderModel"])
+    mute = specdec.load(
+        shutil.copytree(
+            whisper.info.folder, tmp_path / "mute", ignore=lambda *_: ["tokenizer.json"]
+        )
+    )
     refusals = {
         "Training does not work with an encoder": lambda: specdec.training.NextToken(t5),
         "Early exit.* does not work": lambda: specdec.early_exit.View.every_other(t5),
@@ -147,6 +152,8 @@ def test_what_cannot_work_is_refused_by_name(t5, whisper, target, tmp_path):
         "A mesh does not work": lambda: specdec.load(t5.info.folder, mesh="data=1"),
         "is empty": lambda: specdec.generate(t5, ""),
         "is audio or a path, but": lambda: specdec.generate(t5, CLIPS[0]),
+        "has no tokenizer.json": lambda: specdec.generate(mute, CLIPS[0]),
+        "for a chat template": lambda: specdec.generate(whisper, CLIPS[0], chat_options={"a": 1}),
         "must be audio": lambda: specdec.generate(whisper, [1, 2]),
         "Cannot open the audio file 'Hello'": lambda: specdec.generate(whisper, "Hello"),
         "language must be": lambda: specdec.generate(whisper, Audio(np.ones(9), 8000, "xx")),

@@ -85,7 +85,8 @@ def merge(update: Update, tensors: dict[str, StoredTensor], naming: Naming) -> N
     """Adapts the experts in `tensors`, however they are stored. Returns the naming to read them."""
     name, module = update.name, _MODULES[update.name.rpartition(".")[2]]
     role = f"{module}.weight"
-    if stack := tensors.get(name):
+    if name in tensors:
+        stack = tensors[name]
         _merge_stack(
             update, tensors, stack, lambda i: stack.at(i).read(), role in naming.converters
         )

@@ -15,7 +15,7 @@ from specdec.text.tokenizer import Tokenizer
 # Each setting with the value at which it does nothing.
 _FILTERS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 _OF_PROCESSORS = {"presence_penalty": 0, "frequency_penalty": 0, "min_new_tokens": 0}
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1,
     "typical_p": 1,
     "epsilon_cutoff": 0,

@@ -75,7 +75,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     options.note_settings(setup, settings)
     target = settings.pop("target", target)
     settings.pop("chat_options", None)  # The prompts are token ids by now.
-    processors = [*settings.get("processors", ()), *(processors or ())] or None
+    processors = [*settings.get("processors", ()), *processors]
     settings |= {"processors": processors, "top_logprobs": top or 0}
 
     if values["prompts"].value is None and not values["json"].value:

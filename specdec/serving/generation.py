@@ -76,10 +76,11 @@ class Generation:
     def _submit(self) -> None:
         engine, defaults = self._service.engine, self._service.defaults
         parameters, encoded = self._parameters, self._encode()
-        own = parameters.processors()
+        asked = parameters.processors()
         shared = {
             "sampling": parameters.sampling(defaults.sampling),
-            "processors": [x for x in defaults.processors if type(x) not in map(type, own)] + own,
+            "processors": [x for x in defaults.processors if type(x) not in map(type, asked)]
+            + asked,
             "top_logprobs": parameters.top_count or 0,
             "stop": defaults.stop if parameters.stop is None else parameters.stop,
             "eos_ids": defaults.eos_ids,

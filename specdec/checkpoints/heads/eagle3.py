@@ -107,7 +107,7 @@ def _read(fields: Fields, target_layers: int | None) -> HeadBlueprint:
     width = fields.size("target_hidden_size", config.width)
     # SpecForge's key switches the norm before the output matrix, and not that of the features.
     if is_specforges and not (is_nested or is_nvidias):
-        norms = {"norm_logits": fields.flag("norm_output", True)}
+        norms: dict[str, Any] = {"norm_logits": fields.flag("norm_output", True)}
     else:
         norms = {"norm_output": fields.flag("norm_output", False)}
     head = Eagle3Head(
