@@ -6,8 +6,6 @@ The names listed here are the public API. docs/compatibility.md says what else i
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from specdec import limits
-
 # Type checkers and the manual read these imports. At run time, `_HOMES` stands in for them.
 if TYPE_CHECKING:
     from specdec import display, drafters, early_exit, processors, testing, verifiers
@@ -100,7 +98,8 @@ __all__ = [  # noqa: RUF022
     "testing",
 ]
 
-limits.limit_threads()
+# Before anything can start JAX, which sizes its pool of threads once.
+importlib.import_module(f"{__name__}.limits").limit_threads()
 
 # Each module is imported when one of its names is first used, so a command pays only for its own.
 _HOMES = {
