@@ -208,7 +208,7 @@ def test_a_target_is_known_by_its_name_or_its_weights(copy):
     drafters.load(copy, named("mirror/tiny-1-tuned"))
     other = random_transformer(tiny.target().config)
     for folder, target in ((copy, named("a/Tiny-2")), (FILES / "ours", other)):
-        with pytest.raises(SpecdecError, match=r"was (made|trained) for .*strict=False"):
+        with pytest.raises(SpecdecError, match=r"(was made|were trained) for .*strict=False"):
             drafters.load(folder, target)
         drafters.load(folder, target, strict=False)
     with pytest.raises(SpecdecError, match="does not give"):

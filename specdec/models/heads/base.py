@@ -108,8 +108,8 @@ class Heads(abc.ABC):
         is_signed = self.trained_for.sample and isinstance(target, Transformer)
         if is_signed and not self.trained_for.accepts(target):
             raise SpecdecError(
-                f"{self._mismatch(target, 'other weights')} For a fine-tune of that model, pass "
-                "strict=False to specdec.drafters.load."
+                f"{self._mismatch(target, 'other weights')} A draft head accepts a fine-tune of "
+                "that model with strict=False in specdec.drafters.load."
             )
 
     def _check_shape(self, target: Model) -> None:
