@@ -14,7 +14,6 @@ def get_config() -> ConfigDict:
         "draft": (_TINY, "int8"),
         "soak_target": (_TINY, None),
         "prompts": str(Path(__file__).with_name("quick_prompts.jsonl")),
-        "release": str(Path(__file__).parents[1]),
         "batch_size": 2,
         "capacity": 256,
         "repeats": 1,
@@ -34,7 +33,6 @@ def get_config() -> ConfigDict:
         "soak_target": (_SMOLLM2("360M"), "int8"),
         "prompts": "",
         "longest": 300,  # Characters of a prompt.
-        "release": "bb40238",  # Release 0.1.0, as a git revision or as a folder.
         "batch_size": 8,
         "capacity": 1024,
         "repeats": 3,

@@ -16,18 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
+from common import slices
 from common.experiment import Experiment
 from common.launcher import launch
 from device_checks.timing import passes
 from jax import lax
 
-from specdec import SpecdecError, clock, drafters, ops
-from specdec.decoding import loop, parallel
-from specdec.decoding.stopping import Finish
+from specdec import clock, drafters, ops
 from specdec.models import Transformer, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
-from specdec.runtime import inputs, scheduling
+from specdec.runtime import inputs, jobs
+from specdec.runtime.request import DEFAULT_TOKENS
 
 TARGET = flags.DEFINE_enum("target", "llama-3-8b", list(SHAPES), "The target's shape.")
 DRAFT = flags.DEFINE_enum("draft", "llama-3-1b", list(SHAPES), "The draft's shape.")
@@ -54,17 +54,14 @@ _QUICK = {
     "repeats": 1,
 }
 
-Trial = tuple[Callable[[], Any], Callable[[Any], Any]]
-"""What prepares an input, and what is then timed on it."""
 
+def median_seconds(trials: Sequence[Callable[[], Any]]) -> list[float]:
+    """For one pass of each."""
 
-def median_seconds(trials: Sequence[Trial]) -> list[float]:
-    """For one pass or round of each."""
+    def seconds(run: Callable[[], Any]) -> float:
+        return clock.timed(run)[1] / ROUNDS.value
 
-    def seconds(prepare: Callable[[], Any], run: Callable[[Any], Any]) -> float:
-        return clock.timed(run, jax.block_until_ready(prepare()))[1] / ROUNDS.value
-
-    readers = dict(enumerate(functools.partial(seconds, *trial) for trial in trials))
+    readers = dict(enumerate(functools.partial(seconds, trial) for trial in trials))
     return list(clock.medians(readers, REPEATS.value).values())
 
 
@@ -80,13 +77,13 @@ def products(matrix: Any, side: int) -> jax.Array:
 
 def time_passes(target: Transformer, side: int) -> None:
     widths = [int(width) for width in WIDTHS.value]
-    capacity = inputs.bucket(target, CONTEXT.value + scheduling.DEFAULT_TOKENS)
+    capacity = inputs.bucket(target, CONTEXT.value + DEFAULT_TOKENS)
     run = functools.partial(passes, cached=CONTEXT.value, capacity=capacity, count=ROUNDS.value)
-    trials: list[Trial] = [(lambda: target, functools.partial(run, width=w)) for w in widths]
+    trials = [functools.partial(run, target, width=width) for width in widths]
     if not BANDWIDTH.value:
         values = np.full((side, side), 1 / side, np.float32)
         matrix = jax.device_put(ops.make_weight(values, "float32", native=target.native))
-        trials.append((lambda: matrix, functools.partial(products, side=side)))
+        trials.append(functools.partial(products, matrix, side=side))
     timings = median_seconds(trials)
     bandwidth = BANDWIDTH.value * 1e9 if BANDWIDTH.value else 4 * side**2 / timings.pop()
     tied = target.config.tied_head
@@ -104,24 +101,14 @@ def time_passes(target: Transformer, side: int) -> None:
 def time_rounds(target: Transformer, draft: Transformer) -> None:
     drafter = drafters.DraftModel(draft, length=LENGTH.value)
     prompt, budget = list(range(CONTEXT.value)), (ROUNDS.value + 1) * (LENGTH.value + 1)
-    job = next(scheduling.plan(target, [prompt], drafter=drafter, max_new_tokens=budget))
-    programs: Any = loop if MESH.value is None else parallel
 
-    def start() -> loop.LoopState:
-        return programs.start(job.decoder, job.request)
+    def seconds(step: int) -> float:
+        (job,) = jobs.plan(target, [prompt], drafter=drafter, max_new_tokens=budget)
+        job.start()
+        return slices.round_seconds(job, ROUNDS.value, step)
 
-    def compiled(state: loop.LoopState) -> Any:
-        return programs.advance(job.decoder, state, ROUNDS.value)
-
-    def driven(state: loop.LoopState) -> Any:
-        for _ in range(ROUNDS.value):
-            state, decoded = programs.advance(job.decoder, state, 1)
-            # A loop in Python has to wait for this.
-            if (jax.device_get(decoded.finish) != Finish.RUNNING).all():
-                raise SpecdecError("The decode ended early, so the timing is void.")
-        return state
-
-    inside, outside = median_seconds([(start, compiled), (start, driven)])
+    trials = dict(enumerate(functools.partial(seconds, step) for step in (ROUNDS.value, 1)))
+    inside, outside = clock.medians(trials, REPEATS.value).values()
     print(f"One compiled loop:  {1e3 * inside:9.2f} ms per round")
     print(f"Driven from Python: {1e3 * outside:9.2f} ms per round, {outside / inside:.2f} x")
 

@@ -1,4 +1,4 @@
-"""Compiles the loop that `generate` runs with XLA's GPU compiler, from shapes alone.
+"""Compiles the slice of rounds that `generate` runs with XLA's GPU compiler, from shapes alone.
 
     make compile-for-gpu FLAGS="--cases=h100:plain,t4:int8 --layers=4"
 
@@ -18,25 +18,23 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from absl import app, flags, logging
-from common import gpu_programs, programs
+from common import gpu_programs, programs, slices
 from device_checks.models import block_head
 from jax.experimental import topologies
-from specdec.runtime.processing import Provision
-from specdec.runtime.requests import BatchFormat
 
 import specdec
 from specdec import drafters, verifiers
-from specdec.decoding import loop
-from specdec.decoding.decode import make_decoder
+from specdec.decoding import parallel
 from specdec.models import Transformer, random_transformer
 from specdec.models.devices import assuming, device_facts
 from specdec.models.shapes import SHAPES
 from specdec.ops.platforms import tuned
 from specdec.pytrees import tree_bytes
-from specdec.runtime import requests
+from specdec.runtime.batch import Call
 
 CARDS = Path(__file__).resolve().parents[1] / "configs" / "gpus"
 TARGETS = {"h100": "llama-3-8b", "t4": "llama-3-1b"}
+ENGINE_BYTES, LONGEST = 16 << 30, 131_072
 
 
 class Method(NamedTuple):
@@ -51,7 +49,7 @@ class Method(NamedTuple):
     quantize: str | None = None
     capacity: int = 2048
     is_served: bool = False
-    """Two rows, each with its own sampling settings, logits processors and top logprobs."""
+    """An engine's two rows, with logits processors and top logprobs, in a much larger pool."""
 
 
 def with_draft(kind: Any, quantize: str | None = None) -> Callable[[Transformer], specdec.Drafter]:
@@ -72,12 +70,13 @@ METHODS = {
     "int4": Method(1, 1, 0.5, quantize="int4"),
     "long": Method(1, 1, 1.1, capacity=8192),
     "served": Method(1, 1, None, lambda _: drafters.Lookup(), is_served=True),
+    "long-served": Method(2, 1, None, free, capacity=LONGEST, is_served=True),
     "free": Method(2, 1, None, free),
     "chain": Method(3, 2, None, with_draft(drafters.DraftModel)),
     "long-int8-chain": Method(3, 2, None, with_draft(drafters.DraftModel, "int8"), capacity=8192),
     "rejection": Method(3, 2, None, with_draft(drafters.DraftModel), verifiers.Rejection()),
     "tree": Method(3, 2, None, with_draft(drafters.DraftTree)),
-    "block": Method(2, 1, None, with_head),
+    "block": Method(3, 2, None, with_head),
 }
 ALL_CASES = [*(f"h100:{name}" for name in METHODS), "t4:plain", "t4:int8"]
 QUICK_CASES = ["h100:plain", "h100:int8", "h100:chain", "h100:block", "t4:plain"]
@@ -94,7 +93,8 @@ DUMP = flags.DEFINE_string("dump", None, "Keeps XLA's files, in a new folder her
 
 
 def shaped(name: str, layers: int | None, quantize: str | None = None) -> Transformer:
-    config = dataclasses.replace(SHAPES[name], layers=min(layers or 999, SHAPES[name].layers))
+    layers = min(layers or 999, SHAPES[name].layers)
+    config = dataclasses.replace(SHAPES[name], layers=layers, max_context=LONGEST)
     dtype = "bfloat16" if device_facts().has_bfloat16 else "float32"
     return random_transformer(config, dtype=dtype, quantize=quantize, native=False, abstract=True)
 
@@ -111,19 +111,12 @@ def absent_card(name: str) -> Any:
     return found.devices[0]
 
 
-def request_for(decoder: loop.Decoder, method: Method) -> loop.Request:
-    rows = 2 if method.is_served else 1
-    queries = requests.check(decoder.target, [[0]] * rows, max_new_tokens=1)
-    request = BatchFormat.of(decoder, rows, method.capacity).pack(queries)
-    return Provision.standard(decoder.target).added_to(request, {}) if method.is_served else request
-
-
-def compile_loop(card: Any, decoder: loop.Decoder, state: loop.LoopState, dump: Path) -> Any:
+def compile_slice(card: Any, call: Call, dump: Path) -> Any:
     mesh = jax.sharding.Mesh([card], ("card",))
     there = jax.NamedSharding(mesh, jax.P())
     arguments = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype, sharding=there),
-        (decoder, state, 1, 0),
+        call[2:],
     )
     options = {
         "xla_dump_to": str(dump),
@@ -133,7 +126,7 @@ def compile_loop(card: Any, decoder: loop.Decoder, state: loop.LoopState, dump: 
     if GRAPHS.value:
         options["xla_gpu_enable_command_buffer"] = gpu_programs.GRAPHS_WITH_WHILE
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # Pallas reads the card's kind here.
-        return loop.advance.lower(*arguments).compile(options)
+        return parallel.step.lower(call.program, None, *arguments).compile(options)
 
 
 def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
@@ -141,9 +134,11 @@ def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
     facts, layers = device_facts(device), LAYERS.value or (2 if QUICK.value else None)
     with assuming(facts), tuned(forms=FORMS.value, kernels=KERNELS.value and facts.has_bfloat16):
         target, unquantized = shaped(name, layers, method.quantize), shaped(name, layers)
-        decoder = make_decoder(target, method.drafter(target), method.verifier)
-        state = loop.start.eval_shape(decoder, request_for(decoder, method))
-        compiled = compile_loop(device, decoder, state, dump)
+        sizes = (2, method.capacity, ENGINE_BYTES) if method.is_served else (1, method.capacity)
+        plugins = {"drafter": method.drafter(target), "verifier": method.verifier}
+        call = slices.call_for(target, *sizes, **plugins)
+        compiled = compile_slice(device, call, dump)
+        cache = jax.eval_shape(lambda x: x.init_cache(*sizes[:2], 1), target)
 
     program = programs.Program(compiled.as_text())
     (thunks,) = dump.glob("*thunk_sequence_after*.txt")
@@ -154,8 +149,10 @@ def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
     uses = [i for i, launch in enumerate(launches) if largest in launch.operand_bytes]
     moved = sum(launch.bytes for launch in launches)
     weights = [unquantized.params[part] for part in ("layers", target.config.output_table)]
-    caches = [leaf.shape for leaf in jax.tree.leaves(state) if leaf.ndim == 4]
-    copies = (each for each in program.within(program.main_loop) if each.operation == "copy")
+    caches = [leaf.shape for leaf in jax.tree.leaves((call.pools, call.state)) if leaf.ndim == 4]
+    # Outside the loop too, since a stream enters the program for each round.
+    everything = (each for outer in program.outermost for each in program.within(outer))
+    copies = (each for each in everything if each.operation in ("copy", "transpose"))
     return {
         "target": name,
         "layers": target.config.layers,
@@ -164,7 +161,7 @@ def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
         "kernels": len(launches),
         "kernels a layer": uses[-1] - uses[-2],
         "GB": moved / 1e9,
-        "traffic": moved / (tree_bytes(weights) + tree_bytes(state.cache) / 2),
+        "traffic": moved / (tree_bytes(weights) + tree_bytes(cache) / 2),
         "cache copies": sum(each.makes(caches) for each in copies),
         "scratch MB": round(compiled.memory_analysis().temp_size_in_bytes / 1e6),
     }

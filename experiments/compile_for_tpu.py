@@ -1,4 +1,4 @@
-"""Compiles a whole decode with the TPU compiler, from shapes alone. No TPU is needed.
+"""Compiles a slice of rounds with the TPU compiler, from shapes alone. No TPU is needed.
 
     make compile-for-tpu FLAGS="--target=llama-3-70b --topology=v5e:4x4"
 
@@ -17,21 +17,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from absl import app, flags
-from common import programs
+from common import programs, slices
 from common.experiment import Experiment
 from common.launcher import launch
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from specdec import clock, drafters
-from specdec.decoding import parallel
-from specdec.decoding.decode import make_decoder
+from specdec.decoding import paging, parallel
 from specdec.models import Transformer, random_transformer
 from specdec.models.devices import assuming, device_facts
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
 from specdec.ops.platforms import tuned
-from specdec.runtime import inputs
+from specdec.runtime.batch import Call
 
 
 class Chip(NamedTuple):
@@ -99,21 +98,31 @@ def shaped(name: str, **settings: Any) -> Transformer:
     return random_transformer(config, dtype="bfloat16", native=False, abstract=True, **settings)
 
 
-def cache_shapes(model: Transformer, cache: Any) -> list[programs.Shape]:
-    """Of each array on one chip. The heads are split as the weights are."""
-    weight = jax.tree.leaves(model.params["layers"][0]["qkv"])[0]
-    shards = weight.shape[1] // weight.sharding.shard_shape(weight.shape)[1]
-    return [
-        (BATCH.value, leaf.shape[-3] // shards, *leaf.shape[-2:])
-        for leaf in jax.tree.leaves(cache.layers)
-    ]
+def placed(call: Call, mesh: Mesh) -> Call:
+    """With the pools and the rows where `parallel.step` leaves them."""
+
+    def on(tree: Any, *axes: str | None) -> Any:
+        there = jax.NamedSharding(mesh, jax.P(*axes))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there), tree)
+
+    pools = {
+        number: on(pool, "data", "model" if pool[0].pool.is_split else None)
+        for number, pool in call.pools.items()
+    }
+    return call._replace(pools=pools, state=on(call.state, "data"))
+
+
+def pool_shapes(call: Call, number: int) -> list[programs.Shape]:
+    """Of each array on one chip."""
+    return [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(call.pools[number])]
 
 
 def pass_seconds(model: Transformer, caches: list[programs.Shape], tokens: int) -> float:
     """The slower of reading and multiplying, with half-full caches and free collectives."""
     read = {k: v for k, v in model.params.items() if k != "embedding" or model.config.tied_head}
     weights = sum(np.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(read))
-    cache_bytes = sum(2 * np.prod(shape) for shape in caches) / 2
+    cache_bytes = sum(2 * heads * depth for _, heads, _, depth in caches)
+    cache_bytes *= BATCH.value * CAPACITY.value / 2
     reading = (device_bytes(read) + cache_bytes) / chip().bytes_a_second
     return max(reading, 2 * weights * tokens * BATCH.value / chip().flops)
 
@@ -128,12 +137,12 @@ def audit(mesh: Mesh) -> None:
     target = shaped(TARGET.value, mesh=mesh, on_host=OFFLOAD.value)
     draft = shaped(DRAFT.value, mesh=mesh, replicate=not SHARD_DRAFT.value, quantize=QUANTIZE.value)
     drafter = METHODS[METHOD.value](draft, length=LENGTH.value)
-    decoder = make_decoder(target, drafter)
-    request = inputs.make_request([], [], 0, BATCH.value * DATA.value, CAPACITY.value)
+    rows = BATCH.value * DATA.value
+    call = placed(slices.call_for(target, rows, CAPACITY.value, drafter=drafter), mesh)
 
     watch = clock.Stopwatch()
     try:
-        compiled: Any = parallel.run.lower(decoder, request).compile()
+        compiled: Any = parallel.step.lower(*call).compile()
     except jax.errors.JaxRuntimeError as error:
         sys.exit(f"FAULT: the TPU compiler refused the program. {error}")
     wall, cpu = watch.seconds, watch.cpu_seconds
@@ -141,8 +150,7 @@ def audit(mesh: Mesh) -> None:
     if HLO.value:
         Path(HLO.value).write_text(hlo)
 
-    state = parallel.start.eval_shape(decoder, request)
-    caches = cache_shapes(target, state.cache), cache_shapes(draft, state.drafter.draft_cache.cache)
+    caches = pool_shapes(call, paging.TARGET), pool_shapes(call, paging.DRAFTER)
     matrices = [leaf for leaf in jax.tree.leaves((target, draft)) if leaf.ndim == 2]
     weights = [x.shape for x in matrices] + [x.sharding.shard_shape(x.shape) for x in matrices]
     one_round = programs.instructions(hlo)
@@ -154,6 +162,7 @@ def audit(mesh: Mesh) -> None:
         if each.operation in ("copy", "all-gather", "all-gather-start") and each.makes(weights)
     }
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    total -= memory.alias_size_in_bytes
     # Two for each layer, and one for the embedding.
     all_reduces = programs.collectives(one_round).get("all-reduce", 0)
     if not SHARD_DRAFT.value and all_reduces > 2 * target.config.layers + 1:
@@ -166,7 +175,8 @@ def audit(mesh: Mesh) -> None:
     print(
         f"Memory on a chip: {total / 1e9:.2f} GB of {chip().memory_bytes / 1e9:.1f}: "
         f"target {device_bytes(target) / 1e9:.2f}, draft {device_bytes(draft) / 1e9:.2f}, "
-        f"KV caches and temporaries {memory.temp_size_in_bytes / 1e9:.2f}"
+        f"KV caches and rows {memory.alias_size_in_bytes / 1e9:.2f}, "
+        f"temporaries {memory.temp_size_in_bytes / 1e9:.2f}"
     )
     print(f"Collectives in a round of {target.config.layers} layers:", end=" ")
     print(programs.collectives(one_round))

@@ -20,7 +20,7 @@ from specdec import training
 from specdec.analysis import exits
 from specdec.analysis.bench import timing
 from specdec.methods.setups import Setup
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 _RECORDING = ("target", "draft", "prompts", "longest", "splits", "recorded_tokens")
 _TIMING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
@@ -147,9 +147,9 @@ def _timings(experiment: Experiment) -> dict[str, list[dict[str, Any]]]:
     methods = functools.cache(lambda: _methods(experiment))
 
     def measure(prompt: str) -> dict[str, Any]:
-        planned = {k: next(scheduling.plan(prompts=[prompt], **v)) for k, v in methods().items()}
+        planned = {k: next(jobs.plan(prompts=[prompt], **v)) for k, v in methods().items()}
         for job in planned.values():
-            timing.warm_up(job)
+            job.warm_up()
         return {
             label: {
                 "prompt": lap.results[0].prompt_tokens,

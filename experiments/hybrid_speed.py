@@ -24,7 +24,7 @@ from jax import lax
 from specdec import Nodes, SpecdecError, clock, ops
 from specdec.models import Transformer, TransformerConfig, random_transformer
 from specdec.models.shapes import QWEN3_5_0_8B
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 WIDTHS = flags.DEFINE_list("widths", "1,4", "Tokens in a forward pass.")
 PEER_DTYPES = flags.DEFINE_list("transformers", "bfloat16,float32", "Its weight types to time.")
@@ -80,7 +80,7 @@ def readers(side: int, native: bool) -> dict[str, Trial]:
 
 def decoding(model: Transformer) -> Trial:
     prompt, steps = list(range(CONTEXT.value)), STEPS.value * (1 + REPEATS.value)
-    job = next(scheduling.plan(model, [prompt], max_new_tokens=steps + 1))
+    job = next(jobs.plan(model, [prompt], max_new_tokens=steps + 1))
     job.start()
 
     def advance() -> int:

@@ -22,7 +22,7 @@ from common.launcher import TINY, launch
 import specdec
 from specdec import clock
 from specdec.io.prompts import read_prompts
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "It is offloaded.")
 DRAFT = flags.DEFINE_string("draft", "HuggingFaceTB/SmolLM2-135M-Instruct", "It stays in memory.")
@@ -66,7 +66,7 @@ def decode_cold(name: str, target: specdec.Model, prompts: list[Any], drafter: A
     """Prints the speed without prefill, and returns the tokens."""
     process, mapping = psutil.Process(), weight_mapping()
     seconds, read, rounds, answers = 0.0, 0, 0, []
-    for job in scheduling.plan(
+    for job in jobs.plan(
         target, prompts, drafter=drafter, max_new_tokens=TOKENS.value, batch_size=1
     ):
         job.start()

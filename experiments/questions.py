@@ -3,21 +3,20 @@
 python experiments/questions.py --config.prompts=question.jsonl
 """
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 
-import jax
 import numpy as np
-from common import acceptance
+from common import acceptance, slices
 from common.experiment import Experiment
 from common.parts import Part, launch_parts
 from common.tables import Row, speed_columns
 
 from specdec import Sampling, clock
 from specdec.analysis import theory
-from specdec.analysis.bench import timing
-from specdec.decoding import loop
+from specdec.decoding import parallel
 from specdec.drafters import DraftModel, DraftTree
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 
 def rules(experiment: Experiment) -> Iterator[Row]:
@@ -56,10 +55,10 @@ def trees(experiment: Experiment) -> Iterator[Row]:
     }
 
     def loop_bytes(drafter: DraftTree | None) -> int:
-        job = next(scheduling.plan(target, [[0]], drafter=drafter, max_new_tokens=128))
-        state = loop.start.eval_shape(job.decoder, job.request)
-        memory = loop.advance.lower(job.decoder, state, 1).compile().memory_analysis()
-        return timing.state_bytes(job) + memory.temp_size_in_bytes
+        job = next(jobs.plan(target, [[0]], drafter=drafter, max_new_tokens=128))
+        call = slices.call_for(target, 1, job.form.capacity, drafter=drafter)
+        memory = parallel.step.lower(*call).compile().memory_analysis()
+        return job.nbytes + memory.temp_size_in_bytes
 
     plain = loop_bytes(None)
     for name, found in experiment.benchmark(methods, experiment.short_prompts).items():
@@ -114,29 +113,17 @@ def batches(experiment: Experiment) -> Iterator[Row]:
             }
 
 
-def _driver(job: scheduling.Job, rounds: int, step: int) -> Callable[[], float]:
-    """Gives the seconds of a round, over the next `rounds`, which are played `step` at a time."""
-    state = loop.start(job.decoder, job.request)
-
-    def play() -> None:
-        nonlocal state
-        for _ in range(rounds // step):
-            state, decoded = loop.advance(job.decoder, state, step)
-            jax.device_get(decoded.finish)  # Python must see whether to go on.
-
-    return lambda: clock.timed(play)[1] / rounds
-
-
 def driving(experiment: Experiment) -> Iterator[Row]:
     """What does one compiled loop gain over the same compiled round, called from Python?"""
     for target, draft in (("target", "draft"), ("small_target", "draft"), ("tiny", "tiny")):
         drafter, rounds = DraftModel(experiment.model(draft), 4), experiment.config.driven_rounds
-        budget = 5 * rounds * (experiment.config.driven_turns + 1)
+        budget = 5 * rounds * (experiment.config.driven_turns + 1) + 1
         options = {"drafter": drafter, "max_new_tokens": budget, "eos_ids": ()}
-        job = next(
-            scheduling.plan(experiment.model(target), experiment.short_prompts[:1], **options)
-        )
-        trials = {step: _driver(job, rounds, step) for step in (rounds, 1)}
+        trials = {}
+        for step in (rounds, 1):
+            (job,) = jobs.plan(experiment.model(target), experiment.short_prompts[:1], **options)
+            job.start()
+            trials[step] = functools.partial(slices.round_seconds, job, rounds, step)
         seconds = clock.take_turns(trials, experiment.config.driven_turns)
         inside, outside = (1e3 * np.array(each) for each in seconds.values())
         yield {

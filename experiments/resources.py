@@ -23,7 +23,7 @@ from specdec.analysis.bench.tables import render, table
 from specdec.checkpoints.hub import find_checkpoint
 from specdec.limits import usable_cores
 from specdec.methods.setups import Setup
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 from specdec.text.tokenizer import Tokenizer
 
 TARGET = flags.DEFINE_string("target", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "The model.")
@@ -62,11 +62,11 @@ def setup_of(method: str) -> Setup:
     )
 
 
-def job_of(method: str, prompt: str | list[int]) -> scheduling.Job:
+def job_of(method: str, prompt: str | list[int]) -> jobs.Job:
     setup = setup_of(method)
     target = setup.load_target(load)
     options = setup.options(target, setup.load_drafts(load))
-    return next(scheduling.plan(target, [prompt], eos_ids=(), **options))
+    return next(jobs.plan(target, [prompt], eos_ids=(), **options))
 
 
 def command_of(method: str, prompt: str, tokens: int) -> list[str]:
@@ -158,7 +158,7 @@ def start() -> Iterator[list[str]]:
             ]
     for method, (first, second) in runs.items():
         job, peak = job_of(method, _PROMPT), second.peak_bytes
-        needed = timing.weight_bytes(job.decoder) + timing.state_bytes(job)
+        needed = timing.weight_bytes(job.decoder) + job.nbytes
         sizes = (f"{size / 1e9:.2f}" for size in (peak, needed, peak - needed))
         yield [method, f"{first.first_token:.1f}", f"{second.first_token:.1f}", *sizes]
 
@@ -177,9 +177,9 @@ def contexts() -> Iterator[list[str]]:
     for method in CONTEXT_METHODS.value:
         for length in map(int, CONTEXTS.value):
             job = job_of(method, (text * length)[:length])
-            timing.warm_up(job)
+            job.warm_up()
             prefill, rounds = clock.timed(job.start)[1], []
-            caches, resident = timing.state_bytes(job), 0
+            caches, resident = job.nbytes, 0
             while not job.finished:
                 resident = max(resident, psutil.Process().memory_info().rss)
                 rounds.append(clock.timed(job.advance, 1)[1])

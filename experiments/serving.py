@@ -1,6 +1,6 @@
 """What do continuous batching, prefix reuse and constraints gain, and does the server hold up?
 
-python experiments/serving.py --config.prompts=question.jsonl [--config.release=FOLDER_OR_REVISION]
+python experiments/serving.py --config.prompts=question.jsonl
 """
 
 import collections
@@ -18,13 +18,14 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
-from common import checkouts, clients, tables
+from common import clients, tables
 from common.experiment import Experiment
 from common.parts import Part, launch_parts
 from common.tables import Row
 
 import specdec
-from specdec.runtime import inputs
+from specdec import clock
+from specdec.runtime import inputs, jobs
 
 _MALFORMED = (
     b'{"prompt": "One, two',
@@ -50,29 +51,31 @@ class City(pydantic.BaseModel):
 
 
 def uneven(experiment: Experiment) -> Iterator[Row]:
-    """`generate` on prompts and answers of uneven lengths, beside the release's."""
+    """`generate` on all prompts, and on one batch at a time. The lengths are uneven. Medians."""
     config, target = experiment.config, experiment.model("target")
-    prompts = experiment.prompts(config.uneven_prompts, config.longest)
-    job = {
-        "target": config.target,
-        "prompts": [inputs.encode(target, prompt, True) for prompt in prompts],
-        "batch_size": config.batch_size,
-        "max_new_tokens": config.uneven_tokens,
+    prompts, size = experiment.prompts(config.uneven_prompts, config.longest), config.batch_size
+    options = {"batch_size": size, "max_new_tokens": config.uneven_tokens}
+    calls = {
+        "whole": [prompts[first : first + size] for first in range(0, len(prompts), size)],
+        "continuous": [prompts],
     }
-    with checkouts.built(config.release) as release:
-        runs = checkouts.race({"release": release, "now": checkouts.ROOT}, job)
-    speeds = {name: sum(map(len, run["tokens"])) / run["seconds"] for name, run in runs.items()}
-    for name, run in runs.items():
-        pairs = zip(run["tokens"], runs["release"]["tokens"], strict=True)
+    for asked in itertools.chain(*calls.values()):
+        next(jobs.plan(target, asked, **options)).warm_up()
+    answers, timings = {}, collections.defaultdict(list)
+    for repeat in range(config.repeats):
+        for name, own in _in_turn(calls, repeat):
+            watch = clock.Stopwatch()
+            answers[name] = [r.tokens for x in own for r in specdec.generate(target, x, **options)]
+            timings[name].append(watch.seconds)
+    speeds = {name: sum(map(len, answers[name])) / np.median(timings[name]) for name in calls}
+    for name in calls:
+        pairs = zip(answers[name], answers["whole"], strict=True)
         yield {
-            "code": name,
-            "prompt tokens": _spread(job["prompts"]),
-            "answer tokens": _spread(run["tokens"]),
-            "seconds": run["seconds"],
+            "batches": name,
+            "answer tokens": _spread(answers[name]),
             "tokens/s": speeds[name],
-            "speed-up": speeds[name] / speeds["release"],
+            "speed-up": speeds[name] / speeds["whole"],
             "same answers": sum(own == other for own, other in pairs),
-            "compilations while timed": run["compilations"],
         }
 
 
@@ -253,7 +256,7 @@ def _is_city(text: str) -> bool:
 
 
 PARTS = [
-    Part(uneven, "code", [["tokens/s"]]),
+    Part(uneven, "batches", [["tokens/s"]]),
     Part(second_turn, "prefix reuse", [["first token, ms"]]),
     Part(schema, "text", [["tokens/s"]]),
     Part(load, "clients", [["tokens/s"], ["answer, median s"]], by="method"),

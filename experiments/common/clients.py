@@ -17,7 +17,7 @@ import psutil
 
 from specdec import clock
 
-_PATIENCE_SECONDS = 120
+_PATIENCE_SECONDS = 600
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +37,24 @@ class Served:
 
     process: subprocess.Popen
     port: int
+    log: Path
+    ready_seconds: float
+    """From the launch until it announced its address."""
 
     @property
     def megabytes(self) -> float:
         return psutil.Process(self.process.pid).memory_info().rss / 1e6
+
+    @property
+    def peak_megabytes(self) -> float:
+        """Linux only. Unlike `getrusage`, it does not start at the parent's size."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+    @property
+    def compilations(self) -> int:
+        """So far, if it was started with JAX_LOG_COMPILES=1."""
+        return self.log.read_text().count("Finished XLA compilation of")
 
     @contextlib.contextmanager
     def sent(self, path: str, body: Mapping[str, Any] | bytes | None = None) -> Iterator[Any]:
@@ -56,6 +70,13 @@ class Served:
         with self.sent(path, body) as connection:
             response = connection.getresponse()
             return response.status, json.load(response)
+
+    def complete(self, messages: list, **parameters: Any) -> Any:
+        """A whole chat completion. Raises if it is refused."""
+        status, body = self.ask("/v1/chat/completions", {"messages": messages} | parameters)
+        if status != 200:
+            raise RuntimeError(f"The server answered {parameters} with status {status}: {body}")
+        return body
 
     def stream(self, messages: list, **parameters: Any) -> Streamed:
         """Raises unless the whole answer arrives."""
@@ -85,18 +106,19 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(**flags: Any) -> Iterator[Served]:
+def serve(variables: Mapping[str, str] | None = None, /, **flags: Any) -> Iterator[Served]:
     """Runs the command with these flags, but for any that is None. It must then end cleanly."""
     given = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     command = [sys.executable, "-m", "specdec", "serve", "--port=0", *given]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(command, stderr=log)
+        watch = clock.Stopwatch()
+        process = subprocess.Popen(command, stderr=log, env=variables)
         try:
             while not (found := re.search(r"127\.0\.0\.1:(\d+)/v1", Path(log.name).read_text())):
                 if process.poll() is not None:
                     raise RuntimeError(f"The server did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.1)
-            yield Served(process, int(found[1]))
+            yield Served(process, int(found[1]), Path(log.name), watch.seconds)
             process.terminate()
             if status := process.wait(_PATIENCE_SECONDS):
                 raise RuntimeError(f"After SIGTERM, the server ended with status {status}.")

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 import specdec
@@ -16,10 +15,9 @@ from common.training_runs import TrainingRuns
 from specdec import clock, training
 from specdec.analysis import quality
 from specdec.analysis.bench import intervals, timing
-from specdec.decoding import loop
 from specdec.decoding.statistics import Stats
 from specdec.methods.registry import describe
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 _SPEEDUPS = ("speedup", "program_speedup", "call_speedup")
 _QUALITY = ("exact_match", "perplexity", "repetitive", "distinct")
@@ -112,7 +110,7 @@ class CllmRuns(TrainingRuns):
         results = specdec.generate(model, prompts, seed=0, **self._options(entry))
         passes = sum(result.stats.rounds for result in results)
         plain, own = (
-            timing.state_bytes(next(scheduling.plan(model, prompts[:1], **self._options(each))))
+            next(jobs.plan(model, prompts[:1], **self._options(each))).nbytes
             for each in (Entry(entry.model), entry)
         )
         counts = {
@@ -162,15 +160,17 @@ class CllmRuns(TrainingRuns):
     def _time(self, entry: Entry, prompt: str, seed: int) -> list[float]:
         """The answer's tokens, and the seconds behind each of `_SPEEDUPS`."""
         model, options = self.load(entry.model), self._options(entry) | {"seed": seed}
-        job = next(scheduling.plan(model, [prompt], **options))
-        state = jax.block_until_ready(loop.start(job.decoder, job.request))
-        _, decoding = clock.timed(lambda: loop.advance(job.decoder, state, self._budget))
-        _, program = clock.timed(lambda: loop.run(job.decoder, job.request))
-        result, call = clock.timed(lambda: specdec.generate(model, prompt, **options))
-        if (shape := (_key(entry), job.request.prompts.tokens.shape)) not in self._compiled:
+        job = next(jobs.plan(model, [prompt], **options))
+        if (shape := (_key(entry), job.form)) not in self._compiled:
             self._compiled.add(shape)
-            return self._time(entry, prompt, seed)
-        return [len(result.tokens), decoding, program, call]
+            job.warm_up()
+        prefill = clock.timed(job.start)[1]
+        watch = clock.Stopwatch()
+        while not job.finished:
+            job.advance(self._budget)
+        decoding = watch.seconds
+        result, call = clock.timed(lambda: specdec.generate(model, prompt, **options))
+        return [len(result.tokens), decoding, prefill + decoding, call]
 
 
 def _markdown(title: str, names: Sequence[str], rows: Mapping[str, tables.Row]) -> str:

@@ -17,7 +17,7 @@ import specdec
 from common.tables import Row, speedup_columns
 from specdec import clock, drafters
 from specdec.analysis.bench import timing
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 _DRAFT_LENGTH = 4
 
@@ -77,10 +77,10 @@ class _Ours:
         target, drafter = self._load(self._pair.target, dtype=dtype), self._drafter(dtype, method)
         watch = clock.Stopwatch()
         options = {"drafter": drafter, "max_new_tokens": self._pair.max_new_tokens}
-        job = next(scheduling.plan(target, [prompt], **options))
-        if (key := (dtype, method, job.request.prompts.tokens.shape)) not in self._warm:
+        job = next(jobs.plan(target, [prompt], **options))
+        if (key := (dtype, method, job.form)) not in self._warm:
             self._warm.add(key)
-            timing.warm_up(job)
+            job.warm_up()
             return self(dtype, method, prompt)
         lap = timing.race({method: job})[method]
         (result,) = lap.results

@@ -31,12 +31,12 @@ class Launcher:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._variables = os.environ | {"XDG_CACHE_HOME": str(folder), "HF_HOME": constants.HF_HOME}
+        self.variables = os.environ | {"XDG_CACHE_HOME": str(folder), "HF_HOME": constants.HF_HOME}
         for name in ("SPECDEC_KEEP", "JAX_COMPILATION_CACHE_DIR"):
-            self._variables.pop(name, None)
+            self.variables.pop(name, None)
         # pip compiles the modules that it installs, which takes longer than importing them.
-        if self._variables.pop("PYTHONDONTWRITEBYTECODE", None):
-            self._variables.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
+        if self.variables.pop("PYTHONDONTWRITEBYTECODE", None):
+            self.variables.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
             self.run([*SPECDEC, "--help"])
 
     def run(self, command: Sequence[object], echo: str = "") -> Launch:
@@ -46,7 +46,7 @@ class Launcher:
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
             streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
             watch = clock.Stopwatch()
-            with subprocess.Popen(words, env=self._variables, **streams) as child:
+            with subprocess.Popen(words, env=self.variables, **streams) as child:
                 while chunk := child.stdout.read1():
                     output += chunk
                     if first_token is None and output[skipped:].strip():

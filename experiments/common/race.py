@@ -12,7 +12,7 @@ from common.experiment import Experiment
 from common.training_runs import TrainingRuns
 from specdec import training
 from specdec.analysis.bench import timing
-from specdec.runtime import scheduling
+from specdec.runtime import jobs
 
 PLAIN = "Plain"
 
@@ -116,20 +116,20 @@ class Race(TrainingRuns):
         options = {"sampling": specdec.Sampling(temperature), "batch_size": batch, "seed": 0}
         plans = [self._plan(method, pairs, **options) for method in methods.values()]
         races = []
-        for jobs in zip(*plans, strict=True):
-            for job in () if races else jobs:
-                timing.warm_up(job)
-            races.append(timing.race(dict(zip(methods, jobs, strict=True))))
+        for batch_jobs in zip(*plans, strict=True):
+            for job in () if races else batch_jobs:
+                job.warm_up()
+            races.append(timing.race(dict(zip(methods, batch_jobs, strict=True))))
         return {name: [race[name] for race in races] for name in methods}
 
     def _plan(self, method: Method, pairs: Sequence[training.Pair], **options: Any) -> Any:
         options |= {"drafter": method.drafter(**method.options), "max_new_tokens": self._budget}
-        return scheduling.plan(self.load(method.model), [pair.prompt for pair in pairs], **options)
+        return jobs.plan(self.load(method.model), [pair.prompt for pair in pairs], **options)
 
     def _bytes(self, method: Method) -> int:
         """The weights, and the state of one decode."""
         job = next(self._plan(method, self._test[:1]))
-        return timing.weight_bytes(job.decoder) + timing.state_bytes(job)
+        return timing.weight_bytes(job.decoder) + job.nbytes
 
     def _runs(self, methods: Mapping[str, Method]) -> list[str]:
         return self._trained([name for m in methods.values() for name in (m.model, *m.runs)])

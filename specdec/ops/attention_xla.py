@@ -151,7 +151,9 @@ def _over_cache(
             depth = jnp.where(slot < 0, slot, pick(lineage.sum(-1) - 1, slot))
         return attend(*blocks, seen, layout.length[:, None] + depth)
 
-    if capacity <= (tuning().fused_attention_from - 1 if on_gpu else 2 * max(tokens, BLOCK)):
+    # XLA gathers a row's pages into a copy, so it moves each entry three times. The kernel, once.
+    moved = capacity * (3 if attend_fused and kv.table is not None else 1)
+    if moved <= (tuning().fused_attention_from - 1 if on_gpu else 2 * max(tokens, BLOCK)):
         return read(0, capacity)
     live = layout.count > 0
     end = jnp.where(live, layout.length + layout.start + layout.count, 0)

@@ -30,7 +30,10 @@ class Tuning(NamedTuple):
     kernels: bool | None = None
     """Whether the GPU runs Pallas kernels. Other platforms interpret them, which suits tests."""
     fused_attention_from: int = 4608
-    """A GPU reads a KV cache with at least this many entries only as far as it is in use."""
+    """A GPU reads a KV cache with at least this many entries only as far as it is in use.
+
+    Where the kernel runs, a third as many suffice for a paged cache.
+    """
     quantized_kernel: bool = True
     """Whether quantized matrices are multiplied by their kernel, where kernels run."""
 

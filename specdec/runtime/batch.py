@@ -7,7 +7,7 @@ stopped, so each takes a bound that is data, and is entered again and again with
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,17 @@ SLICE_TOKENS = 128
 
 Rows = Mapping[int, Sequence]
 _Step = tuple[paging.Pools, Any, Any]
+
+
+class Call(NamedTuple):
+    """The arguments of `parallel.step`."""
+
+    program: Callable[..., _Step]
+    mesh: Any
+    common: Any
+    pools: paging.Pools
+    state: Any
+    given: Any
 
 
 class Batch:
@@ -120,6 +131,21 @@ class Batch:
         )
         (self.state, shared), news = self._run(_advance, common, (self.state, shared), given)
         return jax.tree.map(np.asarray, news), shared
+
+    def slice_call(self, sample: Sequence) -> Call:
+        """What `advance` runs on a full batch, as shapes. It allocates nothing."""
+
+        def filled(decoder: Decoder) -> tuple[paging.Pools, Any]:
+            batch, rows = Batch(decoder, self.form, self.memory), {0: sample}
+            given, reuse = self.form.pack(rows, self.shards), np.zeros((self.shards, 3), np.int32)
+            shared = batch.new_shared() if self.memory.scopes else None
+            prefilled = batch.begin(rows, given, None, reuse)
+            batch.insert(batch.start(rows, given, prefilled, shared, None), {})
+            return batch._pools, (batch.state, shared)
+
+        pools, state = jax.eval_shape(filled, self.decoder)
+        given = self._table({}, self.form.rows), np.ones(self.form.rows, bool)
+        return Call(_advance, self._mesh, (self.decoder, 1, False), pools, state, given)
 
     def report(self, row: int) -> Report:
         if not self.memory.has_reports:

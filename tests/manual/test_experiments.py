@@ -271,6 +271,19 @@ def test_serving():
     assert min(soak[-1][kind] for kind in ("answered", "refused", "abandoned")) > 0
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the server's peak from /proc.")
+def test_agent():
+    quick("agent")
+    (first, second), soak = parts("agent", "conversation", "soak")
+    assert first["compilations before ready"] > second["compilations before ready"]
+    for row in (first, second):
+        assert row["in the turns"] == row["in the other requests"] == 0
+        assert 0.8 < row["share reused"] <= 1 and row["tokens at the end"] > 400
+        assert row["prompt without max_tokens"] == 250
+        assert row["its finish reason"] == "stop" or row["its answer's tokens"] == 512 - 250
+    assert column(soak, "requests") == [4, 8] and 8 * 6 <= soak[-1]["tokens"] <= 8 * 20
+
+
 def test_tune_vs_exhaustive():
     printed = quick("tune_vs_exhaustive")
     assert "Scoring all 9 set-ups" in printed

@@ -1,0 +1,33 @@
+"""The settings of experiments/agent.py. `flags` and `soak_flags` are those of `specdec serve`."""
+
+from ml_collections import ConfigDict
+
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct".format
+_TINY = "<tiny bytes>"  # The launcher puts a tiny random checkpoint in its place.
+
+
+def get_config() -> ConfigDict:
+    quick = {
+        "flags": {"target": _TINY, "draft": _TINY},
+        "turns": 3,
+        "last_prompt": 400,
+        "max_tokens": 4,
+        "long_prompt": 250,
+        "soak_flags": {"target": _TINY, "method": "plain"},
+        "soak_requests": 8,
+        "soak_phases": 2,
+        "soak_tokens": (6, 20),
+    }
+    full = {
+        "flags": {"target": _SMOLLM2("360M"), "quantize": "int8", "draft": _SMOLLM2("135M")},
+        "turns": 6,
+        "last_prompt": 2700,  # Tokens, as are the next two.
+        "max_tokens": 4096,
+        "long_prompt": 2040,
+        "soak_flags": {"target": _SMOLLM2("135M"), "method": "auto"},
+        "soak_clients": 8,
+        "soak_requests": 2000,
+        "soak_phases": 10,
+        "soak_tokens": (60, 200),  # The shortest and the longest answer.
+    }
+    return ConfigDict(full | {"quick": quick})
