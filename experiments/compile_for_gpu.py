@@ -34,7 +34,7 @@ from specdec.runtime.batch import Call
 
 CARDS = Path(__file__).resolve().parents[1] / "configs" / "gpus"
 TARGETS = {"h100": "llama-3-8b", "t4": "llama-3-1b"}
-ENGINE_BYTES, LONGEST = 16 << 30, 131_072
+ENGINE_BYTES, LONGEST = 32 << 30, 131_072
 
 
 class Method(NamedTuple):

@@ -113,7 +113,7 @@ def timings(report: Report, calls: Mapping[str, Call]) -> Iterator[tuple[str, Ti
 
 @functools.partial(jax.jit, static_argnames=("width", "capacity", "count"))
 def passes(model: specdec.Model, width: int, cached: int, capacity: int, count: int) -> jax.Array:
-    """`count` forward passes, on the KV cache that `generate` makes for this capacity."""
+    """`count` forward passes, on a dense KV cache of this capacity."""
     length, live = jnp.full(1, cached, jnp.int32), jnp.array([width])
 
     def one_pass(_: int, carry: Any) -> Any:
