@@ -15,6 +15,7 @@ from specdec.decoding.loop import Decoder, Inputs
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.pages import PAGE
+from specdec.ops.platforms import platform
 from specdec.pytrees import tree_bytes
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
@@ -80,9 +81,10 @@ def shards_of(decoder: Decoder) -> int:
 
 
 def is_lazy(decoder: Decoder) -> bool:
-    """Whether a pool can be reserved without touching it."""
+    """Whether a pool can be reserved without touching it. A GPU's attention reads unused values."""
     mesh = mesh_of(decoder)
-    return ops.native_available() and (mesh is None or mesh.shape[MODEL] == 1)
+    is_whole = mesh is None or mesh.shape[MODEL] == 1
+    return ops.native_available() and is_whole and platform() != "gpu"
 
 
 def free_bytes(target: Model) -> int:
