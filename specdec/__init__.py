@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         Context,
         Distributions,
         Drafter,
+        DrafterWrapper,
         History,
         Model,
         ModelInfo,
@@ -82,6 +83,7 @@ __all__ = [  # noqa: RUF022
     "Nodes",
     "Scores",
     "Drafter",
+    "DrafterWrapper",
     "Context",
     "History",
     "Noise",
@@ -104,8 +106,8 @@ importlib.import_module(f"{__name__}.limits").limit_threads()
 # Each module is imported when one of its names is first used, so a command pays only for its own.
 _HOMES = {
     "api": "generate stream",
-    "contracts": "ROOT Context Distributions Drafter History Model ModelInfo Nodes Noise Outcome "
-    "Processor Proposal Review Sampling Scores Source Verifier",
+    "contracts": "ROOT Context Distributions Drafter DrafterWrapper History Model ModelInfo Nodes "
+    "Noise Outcome Processor Proposal Review Sampling Scores Source Verifier",
     "decoding.decode": "decode",
     "decoding.hosts": "join_hosts",
     "decoding.loop": "Decoded",

@@ -1,6 +1,7 @@
 """Frozen dataclasses that pass through `jax.jit`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any, TypeVar, dataclass_transform
 
@@ -40,6 +41,52 @@ def pytree(cls: type[_T]) -> type[_T]:
 
     jax.tree_util.register_pytree_with_keys(record, flatten_with_keys, unflatten, flatten)
     return record
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A pytree's structure and the types of its leaves. Equal ones are usually one object."""
+
+    tree: Any
+    types: tuple[str, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.tree, self.types))
+
+
+@functools.lru_cache(maxsize=64)
+def _structure(tree: Any, types: tuple[Any, ...]) -> Structure:
+    return Structure(tree, tuple(map(repr, types)))
+
+
+@pytree
+class Flat:
+    """A pytree that was flattened once, for weights that go into a program in every round."""
+
+    leaves: list[Any]
+    structure: Structure = static()
+
+    @classmethod
+    def of(cls, tree: Any) -> "Flat":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(leaves, _structure(structure, tuple(map(jax.typeof, leaves))))
+
+    @staticmethod
+    def opened(tree: Any) -> Any:
+        """With each `Flat` in it replaced by what it was made of."""
+
+        def whole(node: Any) -> Any:
+            return node.structure.tree.unflatten(node.leaves) if is_flat(node) else node
+
+        return jax.tree.map(whole, tree, is_leaf=is_flat)
+
+
+def is_flat(node: Any) -> bool:
+    return type(node) is Flat
 
 
 def replace_unchecked(record: _T, **fields: Any) -> _T:

@@ -51,6 +51,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     console = Console(highlight=False)
     with console.status("Measuring and compiling"):
         settings = setup.options(target, drafts)
+        settings.pop("chat_options", None)  # The prompt is token ids by now.
         race = Race(target, tokens, **settings)
     chosen = describe_method(settings)
     console.print(Text(for_terminal(f"Method {setup.method}: {chosen}"), "dim"))

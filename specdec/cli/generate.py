@@ -88,16 +88,24 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if is_piped and setup.coordinator is not None:
         is_piped, size = False, setup.batch_size
     groups = grouping.arrived_groups if is_piped else grouping.full_groups
-    done = 0
+    done, failures = 0, []
     for group in groups(itertools.chain([opening], encoded), size):
         seeds = inputs.seeds_for(seed, len(group), done)
         done += len(group)
         for turn, result in _converse(setup, target, group, seeds, settings, tally):
-            if values["json"].value:
+            if not isinstance(result, Result):
+                # It keeps its place, so that the later answers stay in line with their prompts.
+                failures.append(result)
+                print(
+                    json.dumps({"error": str(result)}) if values["json"].value else "\n", flush=True
+                )
+            elif values["json"].value:
                 print(json.dumps(result.to_dict() | ({"turn": turn} if turn else {})), flush=True)
             else:
                 print(shown(result.text), end="\n\n", flush=True)
                 summarize(result, setup)
+    if failures:
+        raise SpecdecError(f"{len(failures):,} of the answers failed. {failures[0]}")
 
 
 def _converse(
@@ -107,26 +115,25 @@ def _converse(
     seeds: list[int],
     settings: dict[str, Any],
     tally: Tally,
-) -> Iterator[tuple[int | None, Result]]:
+) -> Iterator[tuple[int | None, Result | BaseException]]:
     """The answers in the file's order, with their turn's number if a record has several."""
 
-    def answer(prompts: list[list[int]], seeds: list[int]) -> Iterator[Result]:
+    def answer(prompts: list[list[int]], seeds: list[int]) -> Iterator[Result | BaseException]:
         own = settings | {"seed": seeds}
-        outcomes = inline.in_order(*inline.schedule(target, prompts, **own), tally)
-        for outcome in outcomes:
-            if not isinstance(outcome, Result):
-                raise outcome
-            yield outcome
+        return inline.in_order(*inline.schedule(target, prompts, **own), tally)
 
     firsts = answer([each.tokens for each in group], seeds)
     if not any(each.follow_ups for each in group):
         yield from ((None, result) for result in firsts)
         return
-    results, prompts = [[result] for result in firsts], [each.prompt for each in group]
+    results: list[list[Any]] = [[result] for result in firsts]
+    prompts = [each.prompt for each in group]
     failure = None
     try:
         for turn in range(max(len(each.follow_ups) for each in group)):
             rows = [row for row, each in enumerate(group) if turn < len(each.follow_ups)]
+            if not (rows := [row for row in rows if isinstance(results[row][-1], Result)]):
+                break
             tokens = []
             for row in rows:
                 said = results[row][-1].text, group[row].follow_ups[turn]

@@ -290,7 +290,10 @@ class Drafter(abc.ABC):
 
 @pytree
 class DrafterWrapper(Drafter):
-    """Passes every call on to another drafter. The state is that one's, and then the wrapper's."""
+    """A base for a drafter around another. The state is a pair: that one's, and then its own.
+
+    A subclass writes `init`, `propose` and `observe`. The other calls are passed on.
+    """
 
     drafter: Drafter
 

@@ -23,6 +23,7 @@ from specdec.decoding.paging import Pools
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.native import vary, varying_axes
+from specdec.pytrees import Flat
 from specdec.storage import programs
 
 _ROWS, _EVERYWHERE = PartitionSpec(DATA), PartitionSpec()
@@ -95,6 +96,7 @@ def step(
     def on_rows(common: Any, rows: tuple[Any, ...]) -> Any:
         return function(common, *rows)
 
+    common = Flat.opened(common)
     if mesh is None:
         return function(common, pools, state, given)
     if in_step(mesh):

@@ -22,7 +22,7 @@ from specdec.decoding.statistics import Report
 from specdec.decoding.stopping import Finish
 from specdec.models.sharding import mesh_of
 from specdec.ops.rows import pick, select_rows
-from specdec.pytrees import pytree, static
+from specdec.pytrees import Flat, pytree, static
 from specdec.runtime import sizing
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
@@ -51,7 +51,11 @@ class Batch:
     def __init__(self, decoder: Decoder, form: Form, memory: sizing.Memory) -> None:
         self.decoder, self.form, self.memory = decoder, form, memory
         self.shards, self._mesh = sizing.shards_of(decoder), mesh_of(decoder)
-        self._prefiller = decoder.prefiller(form.capacity)
+        if self._mesh is None:  # Otherwise each number would be sent again in every round.
+            decoder = jax.tree.map(
+                lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), decoder
+            )
+        self._decoder, self._prefiller = Flat.of(decoder), Flat.of(decoder.prefiller(form.capacity))
         self._pools: paging.Pools = {}
         self.state: Any = None
 
@@ -74,7 +78,7 @@ class Batch:
         if self.memory.pools and not self._pools:
             like = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), self.memory.pools)
             size = _Size(self.memory.pages + 1, sizing.is_lazy(self.decoder))
-            self._run(_allocate, (self.decoder.target, like, size), None, reuse)
+            self._run(_allocate, (self._prefiller, like, size), None, reuse)
         given_all = self._table(rows), given.prompts, given.written, cache, reuse
         return self._run(_begin, self._prefiller, None, given_all)[0]
 
@@ -90,15 +94,15 @@ class Batch:
     ) -> LoopState:
         """Initializes the drafter. `earlier` is None, or a prefix's state of it and the lengths."""
         return self._run(
-            _start, self.decoder, prefilled, (self._table(rows), given, shared, earlier)
+            _start, self._decoder, prefilled, (self._table(rows), given, shared, earlier)
         )[0]
 
     def read_prompt(self, rows: Rows, state: Any, shared: State, stop: int, joins: int) -> Any:
-        common, given = (self.decoder, stop, joins), (self._table(rows), shared)
+        common, given = (self._decoder, stop, joins), (self._table(rows), shared)
         return jax.block_until_ready(self._run(_read_prompt, common, state, given)[0])
 
     def new_shared(self) -> State:
-        return self._run(_new_shared, self.decoder, None, None, {})[0]
+        return self._run(_new_shared, self._decoder, None, None, {})[0]
 
     def copied(self, narrow: Any) -> Any:
         return self._run(_copied, None, None, narrow, {})[0]
@@ -126,7 +130,7 @@ class Batch:
         """Runs a slice of rounds in these rows. Returns what it added, and the shared state."""
         running = np.array([row in rows for row in range(self.width)])
         common, given = (
-            (self.decoder, rounds, until_one_ends),
+            (self._decoder, rounds, until_one_ends),
             (self._table(rows, self.width), running),
         )
         (self.state, shared), news = self._run(_advance, common, (self.state, shared), given)
@@ -152,7 +156,7 @@ class Batch:
             return Report({})
         table, each = self._table({}, self.width), self.width // self.shards
         given = table, self.state, np.full((self.shards, 1), row % each, np.int32)
-        found = self._run(_report, self.decoder, None, given)[1]
+        found = self._run(_report, self._decoder, None, given)[1]
         return Report({name: np.asarray(x)[row // each] for name, x in found.items()})
 
     def release(self) -> None:

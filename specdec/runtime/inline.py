@@ -66,7 +66,7 @@ def schedule(target: Model, prompts: list[Any], **options: Any) -> tuple[list[Se
     kinds = [*dict.fromkeys(kind_of(x.request.sampling) for x in sequences)]
     # The longest answers go first, so that the batch stays full for as long as possible.
     for sequence in sorted(
-        sequences, key=lambda x: (kinds.index(kind_of(x.request.sampling)), -x.budget)
+        sequences, key=lambda x: (kinds.index(kind_of(x.request.sampling)), -x.request.budget)
     ):
         scheduler.add(sequence)
     compiling.make_room()
@@ -90,7 +90,8 @@ def in_order(
     sequences.clear()  # So that each is freed once its result has been taken.
     with contextlib.closing(run(scheduler)) as updates:
         for sequence in updates:
-            tally.add(sequence.has_ended)
+            if sequence.has_ended:
+                tally.add(1)
             while pending and pending[-1].has_ended:
                 ended = pending.pop()
                 yield ended.error or ended.result()

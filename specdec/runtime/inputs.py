@@ -49,6 +49,11 @@ def _is_whole(prompt: Any) -> bool:
     return isinstance(prompt, str) or as_audio(prompt) is not None
 
 
+def is_token_ids(prompt: Any) -> bool:
+    is_listed = isinstance(prompt, list | tuple | np.ndarray | jax.Array) and len(prompt) > 0
+    return is_listed and not isinstance(prompt[0], Mapping)
+
+
 def labels_for(count: int) -> list[str]:
     """What messages call each of so many prompts."""
     return ["The prompt"] if count == 1 else [f"Prompt {i}" for i in range(count)]

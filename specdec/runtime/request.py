@@ -60,6 +60,8 @@ class Options:
 
     def requests(self, target: Model, prompts: Sequence[Any]) -> list[Request]:
         count = len(prompts)
+        if self.chat_options and all(map(inputs.is_token_ids, prompts)):
+            raise SpecdecError("chat_options are for the chat template, and token ids get none.")
         settings = [
             inputs.processors_for(target, x) for x in _one_each("sampling", self.sampling, count)
         ]

@@ -122,6 +122,7 @@ class Scheduler:
         """Runs up to so many rounds. Returns the sequences that took part."""
         if rounds is None:
             rounds = 1 if any(x.request.stops for x in self._rows.values()) else self._rounds.size
+        rounds = min(rounds, SLICE_TOKENS + 1)
         self._make_room(SLICE_TOKENS * (rounds > 1))
         if not self._rows:
             return []
@@ -175,7 +176,7 @@ class Scheduler:
         for held in (self.waiting, self._entering, self._rows, self._active, self._shared):
             held.clear()
         self.batch.release()
-        self._reset(self.batch.form, self.batch.memory)
+        self.allocation = Allocation(self.batch.memory, self.batch.shards, self._prefix_bytes)
 
     @property
     def _next(self) -> list[Sequence]:

@@ -89,6 +89,8 @@ def describe(value: Any, *, whole: bool = False) -> Any:
         return [describe(item, whole=whole) for item in value]
     if isinstance(value, type | types.FunctionType):
         return _name(value)
+    if isinstance(value, jax.tree_util.PyTreeDef):
+        return describe_tree(value, whole=whole)
     name = _name(type(value))
     if isinstance(value, enum.Enum):
         return name, value.name

@@ -19,6 +19,7 @@ import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from specdec import ops
+from specdec.pytrees import is_flat
 from specdec.storage import keys, store
 from specdec.storage.environment import compiling_environment
 
@@ -92,9 +93,8 @@ class _Program:
             bound = self._signature.bind(*args, **kwargs)
             static = tuple((i, x) for i, x in enumerate(bound.args) if i in self._static)
             traced = [None if i in self._static else x for i, x in enumerate(bound.args)]
-            leaves, tree = jax.tree.flatten(traced)
-            if not bound.kwargs and (found := self._find(static, tree, leaves)):
-                return found[1].unflatten(found[0](*leaves))
+            if not bound.kwargs and (found := self._find(static, traced)):
+                return found[1].unflatten(found[0](*jax.tree.leaves(traced)))
         return self._jitted(*args, **kwargs)
 
     def _positions(self, options: dict[str, Any], prefix: str) -> set[int]:
@@ -106,12 +106,15 @@ class _Program:
         named = (i for i, name in enumerate(self._signature.parameters) if name in names)
         return {*listed(f"{prefix}_argnums"), *named}
 
-    def _find(self, static: tuple, tree: Any, leaves: list[Any]) -> Executable | None:
-        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, leaves))):
+    def _find(self, static: tuple, traced: list[Any]) -> Executable | None:
+        parts, outline = jax.tree.flatten(traced, is_leaf=is_flat)
+        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, parts))):
             return None
-        call = self, static, tree, tuple(map(jax.typeof, leaves))
+        types = tuple(x.structure if is_flat(x) else jax.typeof(x) for x in parts)
+        call = self, static, outline, types
         with contextlib.suppress(KeyError):
             return _launch.ready[call]
+        leaves, tree = jax.tree.flatten(traced)
         with _launch.lock:
             found = _launch.ready[call] = self._obtain(static, tree, leaves)
         return found

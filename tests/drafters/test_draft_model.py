@@ -74,18 +74,18 @@ def test_a_nested_drafter_never_changes_the_draft(target, draft, sampling):
 
 def test_a_nested_drafter_saves_the_middle_model_passes(target):
     @pytree
-    class Counted(drafters.DraftModel):
+    class Counted(specdec.DrafterWrapper):
         def init(self, context):
-            return super().init(context), 0 * context.room
+            return self.drafter.init(context), 0 * context.room
 
         def propose(self, state, context):
-            proposal, own = super().propose(state[0], context)
+            proposal, own = self.drafter.propose(state[0], context)
             return proposal, (own, state[1] + (context.room > 0))
 
         def observe(self, state, context, review):
-            return super().observe(state[0], context, review), state[1]
+            return self.drafter.observe(state[0], context, review), state[1]
 
-    drafter = drafters.DraftModel(target, 8, Counted(target, 3))
+    drafter = drafters.DraftModel(target, 8, Counted(drafters.DraftModel(target, 3)))
     *_, last = specdec.rounds(target, [1], eager=False, drafter=drafter, max_new_tokens=45)
     # Five rounds of eight guesses, each written in two passes of the middle model.
     assert last.state.inner[1].tolist() == [10]

@@ -41,16 +41,16 @@ def engine(folder):
 def start(engine):
     """Starts a server, with the options of `Service`."""
 
-    def started(api_key=None, grace=0, **options):
+    def started(*api_keys, grace=0, **options):
         service = Service(engine, "tiny/bytes", Defaults(max_new_tokens=12), **options)
         listener = stack.enter_context(listen("127.0.0.1", 0))
-        server, url = Server(service, api_key, grace), url_of(listener)
+        server, url = Server(service, api_keys, grace), url_of(listener)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "-", max_retries=0)
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key=(*api_keys, "-")[0], max_retries=0)
         return Running(stack.enter_context(client), service, server, thread, port)
 
     with contextlib.ExitStack() as stack:

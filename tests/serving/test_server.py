@@ -67,7 +67,8 @@ def ask(*arguments, **headers):
 
 
 def test_a_chat_gets_the_engines_answer_and_its_usage(client, engine):
-    expected, reply = answer(engine, seed=3), chat(client, seed=3, user="me", store=False)
+    expected, _ = answer(engine, seed=3), chat(client, user="me")
+    reply = chat(client, seed=3, user="me", store=False)
     (choice,), usage = reply.choices, reply.usage
     assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
     assert (choice.finish_reason, choice.logprobs) == ("length", None)
@@ -278,8 +279,24 @@ def test_a_model_with_an_encoder_is_not_served(start, engine, monkeypatch):
         start()
 
 
+def test_only_requests_with_one_key_and_the_same_labels_share_a_prefix(start):
+    first = start("one", "two").client
+    second = first.with_options(api_key="two")
+
+    def cached(client, prompt=tuple(range(5, 50)), **labels):
+        reply = client.completions.create(
+            model=MODEL, prompt=prompt, max_tokens=1, extra_body=labels
+        )
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(client) for client in (first, second, first, second)] == [0, 0, 44, 44]
+    for name in ("user", "prompt_cache_key", "cache_salt", "safety_identifier"):
+        assert [cached(first, **{name: label}) for label in "aba"] == [0, 0, 44]
+    assert {cached(first, [*range(5, end), 1, 1]) for end in (36, 37, 40, 48)} == {0, 32}
+
+
 def test_a_key_guards_all_but_the_health_check(start):
-    running = start(api_key="sesame", exact=False)
+    running = start("sesame", exact=False)
     client, stranger = running.client, running.client.with_options(api_key="sesam")
     assert [model.id for model in client.models.list()] == [client.models.retrieve(MODEL).id]
     assert complete(client).system_fingerprint == "specdec-lossy"
