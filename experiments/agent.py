@@ -2,7 +2,7 @@
 
     python experiments/agent.py [--parts=conversation,soak]
 
-The server gets only the flags that name its models. The texts are made up, so it needs no file.
+The server keeps its default sizes and limits. The texts are made up, so it needs no file.
 """
 
 import bisect
