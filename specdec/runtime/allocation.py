@@ -5,18 +5,20 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from specdec.ops.pages import PAGE
+from specdec.runtime import inputs
+from specdec.runtime.batch import Batch
 from specdec.runtime.pages import FEWEST_TOKENS, Pages, Prefix, shared_length
 from specdec.runtime.sequence import Sequence
-from specdec.runtime.sizing import Memory
 from specdec.runtime.turns import Prefill
 
 
 class Allocation:
     """A pool for each shard of a mesh's `data` axis, and so just one without a mesh."""
 
-    def __init__(self, memory: Memory, shards: int, prefix_bytes: int | None) -> None:
-        self._memory = memory
-        self.pools = [Pages(memory, prefix_bytes and prefix_bytes // shards) for _ in range(shards)]
+    def __init__(self, batch: Batch, prefix_bytes: int | None) -> None:
+        self._memory, limit = batch.memory, prefix_bytes and prefix_bytes // batch.shards
+        public = inputs.template_start(batch.decoder.target)
+        self.pools = [Pages(batch.memory, limit, public) for _ in range(batch.shards)]
 
     def place(
         self,

@@ -1,6 +1,7 @@
 """Checks what a user passes to `generate`, and shapes it for the loop."""
 
 import functools
+import itertools
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -133,6 +134,20 @@ def gets_template(model: Model, prompt: Any, chat: bool) -> bool:
     """Whether a string or a list of messages goes through the chat template."""
     tokenizer = model.info.tokenizer
     return not isinstance(prompt, str) or bool(chat and tokenizer and tokenizer.has_chat_template)
+
+
+def template_start(model: Model) -> list[int]:
+    """What the chat template puts before a user's first message, such as a default system prompt."""
+    tokenizer = model.info.tokenizer
+    if tokenizer is None or not tokenizer.has_chat_template:
+        return []
+    try:
+        first, second = (tokenizer.encode_chat(as_messages(text)) for text in "A1")
+    except SpecdecError:  # The template wants more than that.
+        return []
+    return [
+        a for a, _ in itertools.takewhile(lambda x: x[0] == x[1], zip(first, second, strict=False))
+    ]
 
 
 def _too_long(model: Model, label: str, size: str) -> SpecdecError:

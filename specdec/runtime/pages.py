@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import heapq
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,11 @@ class Pages:
     Page 0 is never handed out: whatever a row writes beyond its own pages goes there.
     """
 
-    def __init__(self, memory: Memory, prefix_bytes: int | None) -> None:
-        self._memory, self._prefix_bytes = memory, prefix_bytes
+    def __init__(
+        self, memory: Memory, prefix_bytes: int | None, public: Sequence[int] = ()
+    ) -> None:
+        """`public` is a start of texts that is nobody's secret."""
+        self._memory, self._prefix_bytes, self._public = memory, prefix_bytes, np.array(public)
         # The lowest go first, so that no more memory is touched than was ever needed at once.
         self._free: list[int] = []
         self._untouched = 1
@@ -79,11 +82,13 @@ class Pages:
         return (prefix, length) if length else (None, 0)
 
     def usable(self, cached: Any, wanted: Any) -> int:
-        """Whole pages or the whole text, so that nobody can confirm a text token by token."""
+        """Whole pages, the whole text or its public start, so none is confirmed token by token."""
         length = shared_length(cached, wanted)
         if length == len(cached):
             return length * (length >= FEWEST_TOKENS)
-        return (length - length % PAGE) * self._memory.rewinds
+        public = shared_length(self._public, wanted[:length])
+        length = max(length - length % PAGE, public * (public >= FEWEST_TOKENS))
+        return length * self._memory.rewinds
 
     def touch(self, prefix: Prefix) -> None:
         self.prefixes.sort(key=lambda each: each is prefix)

@@ -176,7 +176,7 @@ class Scheduler:
         for held in (self.waiting, self._entering, self._rows, self._active, self._shared):
             held.clear()
         self.batch.release()
-        self.allocation = Allocation(self.batch.memory, self.batch.shards, self._prefix_bytes)
+        self.allocation = Allocation(self.batch, self._prefix_bytes)
 
     @property
     def _next(self) -> list[Sequence]:
@@ -184,7 +184,7 @@ class Scheduler:
 
     def _reset(self, form: Form, memory: sizing.Memory) -> None:
         self.batch = Batch(self.decoder, form, memory)
-        self.allocation = Allocation(memory, self.batch.shards, self._prefix_bytes)
+        self.allocation = Allocation(self.batch, self._prefix_bytes)
 
     def _reform(self, form: Form) -> None:
         if form != self.batch.form:

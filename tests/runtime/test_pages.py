@@ -6,10 +6,10 @@ from specdec.runtime.pages import Pages
 from specdec.runtime.sizing import Memory
 
 
-def pool(pages=8, prefixes=8, prefix_bytes=None, rewinds=True):
+def pool(pages=8, prefixes=8, prefix_bytes=None, rewinds=True, public=()):
     sizes = dict(budget=0, page_bytes=100, snapshot_bytes=1, scopes=0, row_bytes=0, pools={})
     memory = Memory(pages=pages, prefixes=prefixes, rewinds=rewinds, has_reports=False, **sizes)
-    return Pages(memory, prefix_bytes)
+    return Pages(memory, prefix_bytes, public)
 
 
 def cache(pages, text, scope=None):
@@ -25,6 +25,12 @@ def test_nobody_can_confirm_a_text_token_by_token():
     found = {pages.find("owner", [*secret[:known], -1, -1])[1] for known in range(81)}
     assert found == {0, 32, 64, 80}
     assert pages.find("other", [*secret, 1]) == (None, 0)
+
+
+def test_the_start_of_the_chat_template_is_no_secret():
+    pages, secret = pool(public=range(20)), list(range(50))
+    cache(pages, secret)
+    assert {pages.find(None, [*secret[:known], -1, -1])[1] for known in range(20, 50)} == {20, 32}
 
 
 def test_a_state_that_cannot_be_rewound_is_reused_whole_or_not_at_all():
