@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int
 
 from specdec import ops
@@ -128,6 +129,9 @@ def copy_page(pools: Pools, source: Int[Array, " shards"], goal: Int[Array, " sh
     """Copies one page within each shard's pools."""
 
     def copy(pool: Array) -> Array:
+        if len(pool) == 1:  # This compiles six times as fast.
+            page = lax.dynamic_slice_in_dim(pool, source[0] * PAGE, PAGE, axis=2)
+            return lax.dynamic_update_slice_in_dim(pool, page, goal[0] * PAGE, axis=2)
         page = read_block(pool, source[:, None], 0, PAGE)
         return write_entries(pool, goal[:, None], 0 * goal, 0 * goal + PAGE, page)
 

@@ -1,6 +1,9 @@
 """Prompt lookup: drafting by copying from the prompt and the output so far."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specdec.contracts import MOST_SLOTS, ROOT, Context, Drafter, History, Proposal, State
@@ -9,6 +12,7 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _LONGEST_MATCH = 24
+_SHORT = 8192
 
 
 def match_lengths(history: History) -> Int[Array, "B C"]:
@@ -64,6 +68,20 @@ class Lookup(Drafter):
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         history = context.history.after_source()
+        capacity = history.tokens.shape[1]
+        if capacity <= _SHORT:
+            return self._copies(history), state
+
+        def within(size: int) -> Callable[[], Proposal]:
+            return lambda: self._copies(History(history.tokens[:, :size], history.length))
+
+        # The search goes by the shape, and in an engine that is the model's whole context.
+        sizes = [size for size in (_SHORT, 4 * _SHORT) if size < capacity]
+        longest = jnp.where(context.room > 0, history.length, 0).max()
+        index = (longest > jnp.array(sizes)).sum()
+        return lax.switch(index, [within(size) for size in (*sizes, capacity)]), state
+
+    def _copies(self, history: History) -> Proposal:
         capacity, steps = history.tokens.shape[1], jnp.arange(self.length)
         lengths = match_lengths(history)
         lengths = jnp.where(lengths >= self.min_match, lengths, 0)
@@ -87,7 +105,7 @@ class Lookup(Drafter):
             lengths = jnp.where(agrees, 0, lengths)
         tokens, chances = jnp.concatenate(copies, 1), jnp.concatenate(probs, 1)
         if not self.branches:
-            return Proposal.chain(tokens, count, chances=chances), state
+            return Proposal.chain(tokens, count, chances=chances)
         slots = jnp.broadcast_to(jnp.arange(self.slots), tokens.shape)
         parents = jnp.where(slots % self.length == 0, ROOT, slots - 1)
-        return Proposal(tokens, parents, count, chances=chances), state
+        return Proposal(tokens, parents, count, chances=chances)

@@ -31,6 +31,10 @@ _ODD_ROWS = 23
 _SMALL_BYTES = 1 << 26
 
 
+class _Process:
+    budget = 0
+
+
 class _Survey(NamedTuple):
     """The shapes of what the plug-ins keep. Only the pools have no rows."""
 
@@ -96,8 +100,11 @@ def free_bytes(target: Model) -> int:
 
 
 def default_budget(decoder: Decoder) -> int:
-    """Half of what is free, rounded down so that launches agree on the shapes of their programs."""
-    half = 1 << max(free_bytes(decoder.target) // 2, 1).bit_length() - 1
+    """About half of what is free. It sets the shapes of programs, so it changes in rare steps."""
+    free = free_bytes(decoder.target)
+    if not _Process.budget <= free < 8 * _Process.budget:
+        _Process.budget = 1 << max(free // 2, 1).bit_length() - 1
+    half = _Process.budget
     return half if jax.default_backend() != "cpu" or is_lazy(decoder) else min(half, 1 << 31)
 
 

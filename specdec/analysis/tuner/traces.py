@@ -91,7 +91,7 @@ def _copies(text: History, start: int) -> tuple[Array, Array]:
     history = jax.tree.map(lambda row: jnp.repeat(row, _BLOCK, 0), text)
     history = dataclasses.replace(history, length=start + jnp.arange(_BLOCK))
     unread: Any = None
-    context = Context(history, unread, history.length, unread, unread, unread, unread)
+    context = Context(history, history.length, history.length, unread, unread, unread, unread)
     proposal, _ = Lookup(length=LONGEST_DRAFT).propose(None, context)
     return proposal.tokens, proposal.count
 
