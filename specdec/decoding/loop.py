@@ -321,11 +321,13 @@ class Decoder:
 
         def unfinished(carry: tuple[Array, LoopState]) -> Array:
             played, now = carry
-            going = (played < rounds) & (now.finish == Finish.RUNNING).any()
-            if tokens is None:
-                return going
-            has_room = (now.history.length - state.history.length <= tokens).all()
-            return going & has_room & ~((now.finish != state.finish).any() & until_one_ends)
+            wishes = jnp.int32(now.finish == Finish.RUNNING)
+            if tokens is not None:
+                is_full = now.history.length - state.history.length > tokens
+                has_ended = (now.finish != state.finish) & until_one_ends
+                wishes = jnp.where(is_full | has_ended, 2, wishes)
+            # One reduction, since on a mesh each is an exchange: some row runs, and none objects.
+            return (played < rounds) & (wishes.max() == 1)
 
         def step(carry: tuple[Array, LoopState]) -> tuple[Array, LoopState]:
             return carry[0] + 1, self.round(carry[1])[0]
