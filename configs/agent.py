@@ -1,4 +1,4 @@
-"""The settings of experiments/agent.py. `flags` and `soak_flags` are those of `specdec serve`."""
+"""The settings of experiments/agent.py. Each kind of `flags` is for `specdec serve`."""
 
 from ml_collections import ConfigDict
 
@@ -17,6 +17,8 @@ def get_config() -> ConfigDict:
         "soak_requests": 8,
         "soak_phases": 2,
         "soak_tokens": (6, 20),
+        "tools_flags": {"target": "<tiny scripted>", "method": "plain", "batch_size": 1},
+        "reasoned_answer": "high_water",  # Its script has no other.
     }
     full = {
         "flags": {"target": _SMOLLM2("360M"), "quantize": "int8", "draft": _SMOLLM2("135M")},
@@ -29,5 +31,16 @@ def get_config() -> ConfigDict:
         "soak_requests": 2000,
         "soak_phases": 10,
         "soak_tokens": (60, 200),  # The shortest and the longest answer.
+        "tools_flags": {
+            "target": "HuggingFaceTB/SmolLM3-3B",
+            "quantize": "int8",
+            "method": "auto",
+            "batch_size": 1,
+            "sampling": "checkpoint",
+            "seed": 0,
+            "max_new_tokens": 1024,
+        },
+        "tools_clients": ("openai", "pydantic-ai", "LangChain"),
+        "reasoned_answer": "42",
     }
     return ConfigDict(full | {"quick": quick})

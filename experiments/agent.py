@@ -1,23 +1,29 @@
 """What does an agent's client meet at `specdec serve`, and does its memory stay flat? Linux only.
 
-    python experiments/agent.py [--parts=conversation,soak]
+    python experiments/agent.py [--parts=conversation,soak,tools]
 
 The server keeps its default sizes and limits. The texts are made up, so it needs no file.
+The part `tools` needs the extra `clients`.
 """
 
 import bisect
+import collections
 import contextlib
+import functools
 import itertools
+import math
+import os
 import random
+import re
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from common import clients
+from common import clients, tool_loops
 from common.experiment import Experiment
 from common.launches import with_empty_cache
 from common.parts import Part, launch_parts
@@ -174,9 +180,51 @@ def soak(experiment: Experiment) -> Iterator[Row]:
             }
 
 
+def tools(experiment: Experiment) -> Iterator[Row]:
+    """A call, its result and the answer through each client, and then an answer with reasoning."""
+    config = experiment.config
+    variables = os.environ | {"JAX_LOG_COMPILES": "1"}
+    with clients.serve(variables, model_name="agent", **config.tools_flags) as server:
+
+        def row(client: str, work: Callable[[], tuple[str, bool]]) -> Row:
+            before, compiled = server.totals(), server.compilations
+            try:
+                (answer, is_right), seconds = clock.timed(work)
+            except Exception as error:  # The other clients are still worth their turn.
+                (answer, is_right), seconds = (repr(error), False), math.nan
+            added = collections.Counter(server.totals())
+            added.subtract(before)
+            return {
+                "client": client,
+                "right": is_right,
+                "requests": int(added["vllm:e2e_request_latency_seconds_count"]),
+                "tokens": int(tokens := added["vllm:generation_tokens_total"]),
+                "acceptance length": tokens / max(added["specdec:rounds_total"], 1),
+                "compilations": server.compilations - compiled,
+                "seconds": seconds,
+                "answer": " ".join(answer.split())[:200],
+            }
+
+        def loop(client: str) -> tuple[str, bool]:
+            tool = tool_loops.recording_tool(asked := [])
+            answer = tool_loops.LOOPS[client](f"http://127.0.0.1:{server.port}/v1", "agent", tool)
+            return answer, "Westquay" in asked and bool(re.search("14:32|2:32", answer))
+
+        def reasoned() -> tuple[str, bool]:
+            chat = [{"role": "user", "content": "What is 6 times 7? Answer briefly."}]
+            (choice,) = server.complete(chat, reasoning_effort="high")["choices"]
+            answer, reasoning = map(choice["message"].get, ("content", "reasoning_content"))
+            return answer, bool(reasoning) and config.reasoned_answer in answer
+
+        for client in config.tools_clients:
+            yield row(client, functools.partial(loop, client))
+        yield row("with reasoning", reasoned)
+
+
 PARTS = [
     Part(conversation, "start", [["ready, s"], ["its longest wait, s"], ["peak MB at the end"]]),
     Part(soak, "requests", [["memory, MB"]]),
+    Part(tools, "client", [["tokens"], ["acceptance length"]]),
 ]
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from specdec.runtime.rounds import Round, rounds
     from specdec.runtime.scoring import score
     from specdec.storage.compilation import cache_compilations
+    from specdec.text.replies import Reply, ToolCall
 
 __all__ = [  # noqa: RUF022
     # Decoding
@@ -63,6 +64,8 @@ __all__ = [  # noqa: RUF022
     "Result",
     "Stats",
     "Piece",
+    "Reply",
+    "ToolCall",
     "Score",
     "Round",
     "Decoded",
@@ -121,6 +124,7 @@ _HOMES = {
     "models.wrappers": "wrap_flax wrap_function",
     "pytrees": "pytree static",
     "results": "Piece Result Score",
+    "text.replies": "Reply ToolCall",
     "runtime.engine": "Engine",
     "runtime.scoring": "score",
     "runtime.rounds": "Round rounds",

@@ -13,6 +13,10 @@ class SpecdecError(ValueError):
     """Bad input. The message names the cause and the remedy."""
 
 
+class PromptTooLong(SpecdecError):
+    """The server tells this apart, since clients then shorten their history."""
+
+
 def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
     """Refuses anything but a whole number in `[low, high]`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -8,6 +8,7 @@ from specdec.contracts import TextCodec
 from specdec.decoding.statistics import Stats
 from specdec.text import markup
 from specdec.text.detokenizer import Detokenizer
+from specdec.text.replies import Reply
 
 RESULT_VERSION = 1
 
@@ -41,6 +42,7 @@ class Result:
     top_logprobs: list[list[tuple[int, float]]] | None = dataclasses.field(
         default=None, kw_only=True
     )
+    _reply: Reply | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
     # Only for display. It is no field, so that it is not compared, copied or stored.
     _tokenizer: dataclasses.InitVar[TextCodec | None] = None
 
@@ -50,9 +52,16 @@ class Result:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
+    @property
+    def reply(self) -> Reply:
+        """The answer as a message: in a chat, its reasoning and tool calls apart from its words."""
+        return self._reply or Reply(self.text)
+
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with the version of this layout."""
         fields = {name: value for name, value in self.__getstate__().items() if value is not None}
+        if fields.pop("_reply", None):
+            fields["reply"] = self.reply.to_dict()
         return {"version": RESULT_VERSION, **fields, "stats": self.stats.to_dict()}
 
     @property
@@ -120,6 +129,12 @@ class Piece:
     result: Result | None = None
     logprob: float | None = None
     top_logprobs: list[tuple[int, float]] | None = None
+    _reply: Reply | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    @property
+    def reply(self) -> Reply:
+        """What it adds to `Result.reply`."""
+        return self._reply or Reply(self.text)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Starts `specdec serve` on loopback, and plays its clients."""
 
+import collections
 import contextlib
 import dataclasses
 import http.client
@@ -94,6 +95,17 @@ class Served:
             first=lines[0][1],
             last=lines[-1][1],
         )
+
+    def totals(self) -> dict[str, float]:
+        """The figures of /metrics by name, summed over their labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        with self.sent("/metrics") as connection:
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        totals: dict[str, float] = collections.defaultdict(float)
+        for sample in (sample for family in families for sample in family.samples):
+            totals[sample.name] += sample.value
+        return totals
 
     def left_over(self) -> int:
         """How many answers the server still holds, after a moment in which to drop them."""

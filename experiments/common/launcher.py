@@ -20,6 +20,8 @@ TINY = "<tiny>"
 """In quick settings, this stands for a tiny random checkpoint."""
 TINY_BYTES = "<tiny bytes>"
 """And this for one that can write any text."""
+TINY_SCRIPTED = "<tiny scripted>"
+"""And this for one that reasons and calls a tool."""
 
 
 def launch(
@@ -109,6 +111,11 @@ def _with_tiny_model(value: Any) -> Any:
         return {key: _with_tiny_model(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_with_tiny_model, value))
+    if value == TINY_SCRIPTED:
+        from common import scripted_model, tiny_model
+
+        source = Path(scripted_model.__file__).read_text("utf-8")
+        return str(tiny_model.stored("quick-scripted", source, scripted_model.write))
     if value in (TINY, TINY_BYTES):
         from common.tiny_model import byte_checkpoint, checkpoint
 

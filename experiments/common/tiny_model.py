@@ -38,12 +38,14 @@ _TEMPLATE = (
 def checkpoint(prompts: Path) -> Path:
     """Its folder in the user's cache. It has a token for each word of `prompts`, and no EOS."""
     text = prompts.read_text("utf-8")
-    return _stored("quick-random-llama", text, lambda: _model(_CONFIG, word_tokenizer(text)))
+    return stored(
+        "quick-random-llama", text, lambda to: export(_model(_CONFIG, word_tokenizer(text)), to)
+    )
 
 
 def byte_checkpoint() -> Path:
     """The folder of `byte_model` in the user's cache."""
-    return _stored("quick-random-bytes", "", byte_model)
+    return stored("quick-random-bytes", "", lambda to: export(byte_model(), to))
 
 
 def byte_model() -> Transformer:
@@ -64,13 +66,14 @@ def _model(config: TransformerConfig, tokenizer: Tokenizer) -> Transformer:
     return dataclasses.replace(model, info=ModelInfo(tokenizer=tokenizer))
 
 
-def _stored(name: str, text: str, make: Callable[[], Transformer]) -> Path:
+def stored(name: str, text: str, write: Callable[[Path], object]) -> Path:
+    """A folder in the user's cache, which is written once for each `text`."""
     version = hashlib.sha256(Path(__file__).read_bytes() + text.encode()).hexdigest()[:8]
     folder = cache_folder("experiments") / version / name
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder.with_suffix(".lock")):
         if not (folder / "config.json").exists():  # `export` writes this file last.
-            export(make(), folder)
+            write(folder)
     return folder
 
 

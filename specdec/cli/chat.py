@@ -2,11 +2,12 @@
 
 A conversation in the terminal. Each line is a message, and a backslash at its end continues it.
 /clear starts again, Ctrl-C stops an answer, and /exit or Ctrl-D leaves. Answers go to standard
-output, and everything else to standard error.
+output, and reasoning and everything else to standard error.
 """
 
 import contextlib
 import importlib
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,10 +16,12 @@ from absl import flags
 
 from specdec.cli import engines, generate, options, streams
 from specdec.errors import SpecdecError
+from specdec.io.escaping import for_terminal
 from specdec.methods.setups import Setup
 from specdec.models.encoder import refuse_encoder
 from specdec.runtime import inputs
 from specdec.runtime.engine import Engine
+from specdec.text.replies import Reply
 
 
 def define(values: flags.FlagValues) -> None:
@@ -28,7 +31,7 @@ def define(values: flags.FlagValues) -> None:
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     setup = engines.setup_of(values, options.setup_fields(values))
-    target = setup.load_target()
+    target, setup = engines.load_target(values, setup)
     refuse_encoder(target, "Chatting")
     if not (target.info.tokenizer and target.info.tokenizer.has_chat_template):
         raise SpecdecError(
@@ -53,20 +56,28 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
                     raise
                 options.note(f"specdec: {error} The message was dropped. /clear starts again.")
             else:
-                history = [*asked, {"role": "assistant", "content": answer}]
+                history = [*asked, answer.to_dict()]
 
 
-def _answer(engine: Engine, messages: list[Any], setup: Setup, settings: dict[str, Any]) -> str:
+def _answer(engine: Engine, messages: list[Any], setup: Setup, settings: dict[str, Any]) -> Reply:
     """Prints the answer as it comes, and returns what there is of it."""
-    tokens = inputs.encode(
+    tokens = inputs.encode_with_options(
         engine.target, messages, True, "The conversation", settings.get("chat_options")
     )
     own = {name: value for name, value in settings.items() if name != "chat_options"}
-    request, texts = engine.submit(tokens, **own), []
+    request, parts = engine.submit(tokens, **own), []
+    is_reasoning = False
     try:
         for piece in request:
-            texts.append(piece.text)
-            print(generate.shown(piece.text), end="", flush=True)
+            parts.append(part := piece.reply)
+            if part.reasoning:
+                streams.write_error(for_terminal(part.reasoning))
+                is_reasoning = True
+            if is_reasoning and (part.content or part.tool_calls):
+                streams.write_error("\n\n")
+                is_reasoning = False
+            calls = (json.dumps(call.to_dict()["function"]) for call in part.tool_calls)
+            print(generate.shown(part.content), *calls, sep="\n", end="", flush=True)
     except KeyboardInterrupt:
         request.cancel()
         if not sys.stdin.isatty():
@@ -76,7 +87,7 @@ def _answer(engine: Engine, messages: list[Any], setup: Setup, settings: dict[st
     else:
         print(flush=True)
         generate.summarize(request.result(), setup)
-    return "".join(texts)
+    return Reply.joined(parts)
 
 
 def _messages() -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -10,10 +11,12 @@ from specdec.cli import options
 from specdec.contracts import Model
 from specdec.decoding.decode import padded_eos_ids
 from specdec.errors import SpecdecError, check_integer, check_number
+from specdec.io.files import read_text
 from specdec.methods.setups import Setup
 from specdec.runtime import inputs
 from specdec.runtime.engine import Engine
 from specdec.runtime.request import DEFAULT_TOKENS, UNLIMITED
+from specdec.text.tokenizer import Tokenizer
 
 _WITHOUT = ("chat", "coordinator", "processes", "process_id")
 
@@ -25,6 +28,7 @@ def define(values: flags.FlagValues, without: Collection[str] = (), **defaults: 
         ("number", "memory_gb", "Memory for all caches. Default: up to half of what is free."),
         ("integer", "capacity", "The most tokens of prompt and answer. Default: the context."),
         ("number", "prefix_gb", "The most of that memory for prefix reuse. 0 turns it off."),
+        ("text", "chat_template", "A Jinja file to use in place of the model's chat template."),
     ):
         options.define(values, kind, name, about)
 
@@ -42,6 +46,21 @@ def setup_of(values: flags.FlagValues, fields: dict[str, Any]) -> Setup:
         if values[name].value is not None:
             check_number(name, values[name].value, lowest, 1e6)
     return setup
+
+
+def load_target(values: flags.FlagValues, setup: Setup) -> tuple[Model, Setup]:
+    """The target with the template of `--chat_template`, and a setup that stops at its turns."""
+    if (path := values["chat_template"].value) is None:
+        return setup.load_target(), setup
+    if not (template := read_text(Path(path))).strip():
+        raise SpecdecError(f"{path} is empty. --chat_template takes a Jinja template.")
+    target = setup.load_target()
+    if not isinstance(tokenizer := target.info.tokenizer, Tokenizer):
+        raise SpecdecError(f"--chat_template needs a tokenizer, which {target.info.name} lacks.")
+    tokenizer.set_template(template)
+    if setup.eos_ids is None and (end := tokenizer.turn_end) not in (None, *target.info.eos_ids):
+        setup = dataclasses.replace(setup, eos_ids=(*target.info.eos_ids, end))
+    return target, setup
 
 
 def load(

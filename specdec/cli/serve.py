@@ -28,12 +28,19 @@ def define(values: flags.FlagValues) -> None:
     options.define(values, "text", "model_name", "What clients give as model. Default: the target.")
     options.define(values, "integer", "max_queue", "The most answers waiting or running.", 256)
     options.define(values, "number", "grace", "Seconds for open requests after SIGTERM.", 5.0)
+    about = "A web page's origin that may call it, such as http://localhost:5173. Repeatable."
+    options.define(values, "texts", "allow_origin", about)
+    about = "A name under which a proxy reaches it on loopback. Repeatable."
+    options.define(values, "texts", "allow_host", about)
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
-        raise SpecdecError("serve needs FastAPI and uvicorn. In a clone: pip install '.[serve]'")
+    if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
+        raise SpecdecError(
+            "serve needs FastAPI, prometheus-client and uvicorn. In a clone: pip install '.[serve]'"
+        )
     from specdec.serving import server
+    from specdec.serving.access import Access
     from specdec.serving.service import Defaults, Service
 
     fields = options.setup_fields(values)
@@ -46,15 +53,21 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     check_integer("max_queue", max_queue, 1)
     # The port comes first, so that one in use is refused before the models load.
     with server.listen(given["host"], given["port"]) as listener:
-        engine, settings, exact = engines.load(values, setup, setup.load_target())
+        is_local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        hosts = (given["host"], *(given["allow_host"] or ())) if is_local else None
+        if given["allow_host"] and not is_local:
+            raise SpecdecError("--allow_host is for loopback. Elsewhere, every name is served.")
+        access = Access(hosts, tuple(given["allow_origin"] or ()))
+        target, setup = engines.load_target(values, setup)
+        engine, settings, exact = engines.load(values, setup, target)
         with engine:
             name, defaults = given["model_name"] or setup.target, Defaults(**settings)
             service = Service(engine, name, defaults, exact=exact, max_queue=max_queue)
             engine.warm_up()
-            running = server.Server(service, api_keys, grace)
+            running = server.Server(service, api_keys, grace, access)
             # uvicorn raises the signal again after its shutdown. By default, that would kill.
             signal.signal(signal.SIGTERM, lambda *_: setattr(running, "should_exit", True))
-            if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            if not api_keys and not is_local:
                 options.note(f"Anyone who can reach this address can use it. Set {_KEY_VARIABLE}.")
             options.note(f"Serving {name} at {server.url_of(listener)}/v1")
             running.run([listener])

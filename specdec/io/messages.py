@@ -21,6 +21,14 @@ class Chat(list[Message]):
         self.options = dict(options)
 
 
+class EncodedChat(list[int]):
+    """The ids of a chat, with the options under which its answer is to be read."""
+
+    def __init__(self, tokens: Iterable[int], options: Mapping[str, Any]) -> None:
+        super().__init__(tokens)
+        self.options = dict(options)
+
+
 def checked_messages(messages: Any) -> list[Message]:
     """Copies of the messages. Their content is a string, a list of text parts, None or absent."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
@@ -56,6 +64,11 @@ def text_of(message: Mapping[str, Any]) -> str:
     """The content of a checked message, as one string."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def function_of(entry: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a tool or a call that has its name. OpenAI's layout wraps it."""
+    return entry["function"] if isinstance(entry.get("function"), Mapping) else entry
 
 
 def with_parsed_arguments(message: Message) -> Message:

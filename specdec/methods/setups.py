@@ -174,7 +174,9 @@ class Setup:
             ) from None
 
     def encode(self, target: Model, prompt: Any, label: str = "The prompt") -> list[int]:
-        return inputs.encode(target, prompt, self.chat, label, self.make_chat_options())
+        return inputs.encode_with_options(
+            target, prompt, self.chat, label, self.make_chat_options()
+        )
 
     def make_verifier(self) -> Verifier:
         name, texts = plugins.split(registry.VERIFIERS, self.verifier)

@@ -12,7 +12,7 @@ from typing import Any, Self
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding import compiling, hosts, top_logprobs
 from specdec.decoding.decode import make_decoder
-from specdec.errors import SpecdecError, check_integer
+from specdec.errors import PromptTooLong, SpecdecError, check_integer
 from specdec.processors.batching import Layout
 from specdec.runtime import inline, inputs, sizing, sources, warming
 from specdec.runtime.form import Form
@@ -143,7 +143,7 @@ class Engine:
         (request,) = Options(**options).requests(self.target, listed)
         length = max(len(request.prompt) + 1, sources.text_length(request.prompt))
         if length > self.capacity:
-            raise SpecdecError(
+            raise PromptTooLong(
                 f"The prompt has {length - 1:,} tokens, but this engine has room for "
                 f"{self.capacity:,}, the answer included. Shorten it, or raise the engine's "
                 "capacity and memory."

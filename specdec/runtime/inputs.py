@@ -13,11 +13,13 @@ import numpy as np
 from specdec.checkpoints.model_info import checkpoint_sampling, checkpoint_settings
 from specdec.contracts import History, Model, Processor
 from specdec.decoding.notices import say
-from specdec.errors import SpecdecError, check_integer, check_switch
+from specdec.errors import PromptTooLong, SpecdecError, check_integer, check_switch
 from specdec.io.audio import Audio, as_audio
 from specdec.io.escaping import for_terminal
-from specdec.io.messages import Chat, checked_messages, checked_options, text_of
+from specdec.io.messages import Chat, EncodedChat, checked_messages, checked_options, text_of
 from specdec.runtime import sources
+from specdec.text.syntax import Syntax
+from specdec.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Audio | os.PathLike[str]
 
@@ -72,11 +74,34 @@ def encode(
     For a model with an encoder they are the decoder's, and carry the source.
     """
     check_switch("chat", chat)
-    options = checked_options(chat_options) | (prompt.options if isinstance(prompt, Chat) else {})
+    options = _options_of(prompt, chat_options)
     if options and sources.reads_audio(model):
         raise SpecdecError(f"chat_options are for a chat template, but {model.info.name} has none.")
     ids_of = functools.partial(_ids, model, chat=chat, label=label, options=options)
     return sources.encode(model, prompt, label, ids_of)
+
+
+def encode_with_options(
+    model: Model, prompt: Any, chat: bool, label: str, chat_options: Mapping[str, Any] | None
+) -> list[int]:
+    """`encode`, but a chat stays one, so that the answer to its ids is parsed too."""
+    tokens = encode(model, prompt, chat, label, chat_options)
+    if isinstance(prompt, EncodedChat):
+        return EncodedChat(tokens, prompt.options)
+    if model.has_encoder or is_token_ids(prompt) or not gets_template(model, prompt, chat):
+        return tokens
+    return EncodedChat(tokens, _options_of(prompt, chat_options))
+
+
+def syntax_of(model: Model, tokens: list[int]) -> Syntax | None:
+    tokenizer = model.info.tokenizer
+    if isinstance(tokens, EncodedChat) and isinstance(tokenizer, Tokenizer):
+        return tokenizer.syntax(tokens, tokens.options)
+    return None
+
+
+def _options_of(prompt: Any, chat_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return checked_options(chat_options) | (prompt.options if isinstance(prompt, Chat) else {})
 
 
 def _ids(model: Model, prompt: Any, chat: bool, label: str, options: dict[str, Any]) -> list[int]:
@@ -114,7 +139,7 @@ def _encode_text(
     if characters > model.max_context * tokenizer.longest_token:
         raise _too_long(model, label, f"{characters:,} characters")
     if characters > _MOST_CHARACTERS:
-        raise SpecdecError(
+        raise PromptTooLong(
             f"{label} has {characters:,} characters, and the limit for text is "
             f"{_MOST_CHARACTERS:,}. Shorten it, or pass token ids."
         )
@@ -156,7 +181,7 @@ def _too_long(model: Model, label: str, size: str) -> SpecdecError:
             f"{label} has {size}, but {model.info.name} reads fewer than {model.max_context:,} "
             "tokens. Shorten it, or split it into several prompts."
         )
-    return SpecdecError(
+    return PromptTooLong(
         f"{label} has {size}, but the context of {model.info.name} holds {model.max_context:,} "
         "tokens, the answer included. Shorten it."
     )

@@ -11,8 +11,10 @@ from specdec.contracts import Model, Sampling
 from specdec.decoding.decode import checked_sampling, padded_eos_ids
 from specdec.decoding.top_logprobs import check as check_top_logprobs
 from specdec.errors import SpecdecError, check_integer, check_switch
+from specdec.io.messages import EncodedChat
 from specdec.processors.batching import Prepared, prepare, prepare_each
 from specdec.runtime import inputs, sources
+from specdec.text.syntax import Syntax
 
 DEFAULT_TOKENS = 256
 UNLIMITED = 2**30
@@ -36,6 +38,8 @@ class Request:
     processors: Prepared = ()
     scope: Hashable = None
     """Only requests of one scope share cached prefixes and the drafter's shared state."""
+    syntax: Syntax | None = None
+    """How the answer marks reasoning and tool calls."""
 
     @property
     def size(self) -> int:
@@ -74,9 +78,13 @@ class Options:
             check_integer("max_new_tokens", budget, 0)
             check_top_logprobs(top, target)
         stops, seeds = inputs.stop_strings(target, self.stop), inputs.seeds_for(self.seed, count)
+        encoded = [
+            inputs.encode_with_options(target, prompt, self.chat, label, self.chat_options)
+            for prompt, label in zip(prompts, inputs.labels_for(count), strict=True)
+        ]
         requests = [
             Request(
-                prompt=inputs.encode(target, prompts[i], self.chat, label, self.chat_options),
+                prompt=list(tokens) if isinstance(tokens, EncodedChat) else tokens,
                 seed=seeds[i],
                 budget=int(budgets[i]),
                 sampling=samplings[i],
@@ -84,8 +92,9 @@ class Options:
                 stops=stops,
                 skip_special_tokens=self.skip_special_tokens,
                 top_logprobs=int(tops[i]),
+                syntax=inputs.syntax_of(target, tokens),
             )
-            for i, label in enumerate(inputs.labels_for(count))
+            for i, tokens in enumerate(encoded)
         ]
         # Last, since a constraint's table takes the longest.
         stopping = ends[ends >= 0].tolist()

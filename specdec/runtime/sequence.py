@@ -98,7 +98,8 @@ class Sequence:
 
         def piece(i: int, text: str, result: Result | None = None) -> Piece:
             accepted, top = self._log[i][2] > 0, self._top[i] if self._top else None
-            return Piece(text, self.tokens[i], accepted, result, self._logprobs[i], top)
+            reply = self._read().reply(i, None if result else i + 1)
+            return Piece(text, self.tokens[i], accepted, result, self._logprobs[i], top, reply)
 
         pieces = [piece(i, texts[i]) for i in range(first, self.length - self.has_ended)]
         if self.has_ended:
@@ -108,7 +109,7 @@ class Sequence:
             )
             is_empty = first == self.length
             pieces.append(
-                Piece(text, None, False, result)
+                Piece(text, None, False, result, _reply=self._read().reply(first))
                 if is_empty
                 else piece(self.length - 1, text, result)
             )
@@ -128,6 +129,7 @@ class Sequence:
             exact=decoder.target.exact and decoder.verifier.exact,
             stats=Stats.from_log(log, self.report, self.reused_tokens),
             top_logprobs=self._top[:length] if self.request.top_logprobs else None,
+            _reply=transcript.reply(0, None if self.has_ended else length),
             _tokenizer=decoder.target.info.tokenizer,
         )
 
@@ -140,7 +142,11 @@ class Sequence:
         if self._transcript is None:
             request, tokenizer = self.request, self._decoder.target.info.tokenizer
             self._transcript = Transcript(
-                tokenizer, request.prompt, request.stops, request.skip_special_tokens
+                tokenizer,
+                request.prompt,
+                request.stops,
+                request.skip_special_tokens,
+                request.syntax,
             )
         tokens = self.tokens[len(self._transcript.pieces) : self.length]
         for token in tokens[:-1] if self.finish in (Finish.EOS, Finish.NOT_FINITE) else tokens:

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import hmac
-import json
 import time
-import traceback
 from collections.abc import Awaitable, Sequence
 from typing import Any, TypeVar
 
@@ -15,17 +13,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from specdec.decoding.notices import LOGGER
-from specdec.errors import SpecdecError
-from specdec.io.escaping import for_terminal
 from specdec.serving.choices import joined
-from specdec.serving.errors import ApiError, shutting_down
-from specdec.serving.formats import ChatFormat, CompletionFormat, Format, usage_of
+from specdec.serving.errors import ApiError, encoded, json_response, shutting_down
+from specdec.serving.formats import ChatFormat, CompletionFormat, Format
 from specdec.serving.generation import Generation
 from specdec.serving.parameters import ChatParameters, CompletionParameters, Parameters
 from specdec.serving.service import Service
 
 LARGEST_BODY, BODY_SECONDS = 4 << 20, 60
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _T = TypeVar("_T")
 
@@ -55,12 +50,16 @@ def make_app(service: Service, api_keys: Sequence[str] = ()) -> fastapi.FastAPI:
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> fastapi.Response:
-        return _json({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [model]})
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def one_model(name: str) -> fastapi.Response:
         service.check_model(name)
-        return _json(model)
+        return json_response(model)
+
+    @app.get("/metrics", dependencies=guarded)
+    async def metrics() -> fastapi.Response:
+        return service.metrics.response()
 
     @app.get("/health")
     async def health() -> fastapi.Response:
@@ -68,17 +67,20 @@ def make_app(service: Service, api_keys: Sequence[str] = ()) -> fastapi.FastAPI:
         if engine.closed:
             raise shutting_down()
         counts = {"running": engine.running, "waiting": engine.waiting, "queued": service.queued}
-        return _json({"status": "ok"} | counts)
+        return json_response({"status": "ok"} | counts)
 
     @app.exception_handler(ApiError)
     async def refuse(request: fastapi.Request, error: ApiError) -> fastapi.Response:
-        return _refusal(error)
+        service.metrics.refused(request.scope["route"].path, error)
+        return error.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: fastapi.Request, error: HTTPException) -> fastapi.Response:
-        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models and /health"
-        message = f"{error.detail}. This server has {routes}."
-        return _json(ApiError(error.status_code, message).body(), error.status_code, error.headers)
+        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models"
+        message = f"{error.detail}. This server has {routes}, /metrics and /health."
+        return json_response(
+            ApiError(error.status_code, message).body(), error.status_code, error.headers
+        )
 
     return app
 
@@ -92,29 +94,28 @@ class _Reply(fastapi.Response):
     def __init__(self, service: Service, reader: type[Parameters], writer: type[Format]) -> None:
         super().__init__()
         self._service, self._reader, self._writer = service, reader, writer
-        self._is_streaming = False
+        self._has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, began = fastapi.Request(scope, receive, send), time.monotonic()
+        request, service = fastapi.Request(scope, receive, send), self._service
+        route, is_stream = scope["route"].path, False
         try:
             parameters = self._reader.parse(await self._unless_interrupted(_body(request)))
-            generation = Generation(self._service, parameters, tuple(request.state.key))
-            with self._service.admitted(parameters), contextlib.closing(generation):
+            generation = Generation(service, parameters, tuple(request.state.key))
+            with service.admitted(parameters, generation), contextlib.closing(generation):
+                is_stream = parameters.stream
                 answering = self._answer(request, send, parameters, generation)
                 # After the body, the only message that can arrive is that the client has left.
-                usage = await self._unless_interrupted(answering, receive())
-            outcome = f"200, {usage['prompt_tokens']} + {usage['completion_tokens']} tokens"
+                await self._unless_interrupted(answering, receive())
+            service.metrics.answered(route, generation.tally)
         except ClientDisconnect:
-            outcome = "the client left"
+            LOGGER.info(f"{route}: the client left")
         except Exception as cause:
-            error = _as_api_error(cause)
-            outcome = str(error.status)
-            if self._is_streaming:
-                await _send_event(send, _encoded(error.body()), is_last=True)
-            else:
-                await _refusal(error)(scope, receive, send)
-        # Nothing that a client wrote is logged.
-        LOGGER.info(f"{scope['route'].path}: {outcome}, {time.monotonic() - began:.2f} s")
+            service.metrics.refused(route, error := service.public_error(cause))
+            if not self._has_begun:
+                await error.response()(scope, receive, send)
+            elif is_stream:
+                await _send_event(send, encoded(error.body()), is_last=True)
 
     async def _unless_interrupted(self, work: Awaitable[_T], *leaving: Awaitable[Any]) -> _T:
         """The result of `work`, unless the server stops or `leaving` ends first."""
@@ -132,28 +133,25 @@ class _Reply(fastapi.Response):
 
     async def _answer(
         self, request: fastapi.Request, send: Send, parameters: Parameters, generation: Generation
-    ) -> dict[str, Any]:
-        """Sends the whole response, and returns its usage."""
+    ) -> None:
+        """Sends the whole response."""
         writer = self._writer(parameters, self._service)
         await generation.start()
         if not parameters.stream:
             deltas = [delta async for delta in generation.deltas()]
-            usage = usage_of(generation.results, parameters.n)
+            ending = writer.ending(generation.tally)
             # With log-probabilities, a response can run to many megabytes.
-            response = await asyncio.to_thread(lambda: _json(writer.whole(joined(deltas), usage)))
-            await response(request.scope, request.receive, send)
-            return usage
+            response = await asyncio.to_thread(
+                lambda: json_response(writer.whole(joined(deltas)) | ending)
+            )
+            self._has_begun = True
+            return await response(request.scope, request.receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming, begun = True, set()
+        self._has_begun = True
         async for delta in generation.deltas():
-            if delta.text or delta.tokens or delta.result is not None:
-                await _send_event(send, _encoded(writer.chunk(delta, delta.index not in begun)))
-                begun.add(delta.index)
-        usage = usage_of(generation.results, parameters.n)
-        if parameters.stream_options.include_usage:
-            await _send_event(send, _encoded(writer.usage_chunk(usage)))
+            for chunk in writer.chunks(delta, generation.tally):
+                await _send_event(send, encoded(chunk))
         await _send_event(send, b"[DONE]", is_last=True)
-        return usage
 
 
 async def _body(request: fastapi.Request) -> bytes:
@@ -171,28 +169,6 @@ async def _body(request: fastapi.Request) -> bytes:
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
     return bytes(body)
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, SpecdecError):
-        return ApiError(400, str(error))
-    LOGGER.error(for_terminal("".join(traceback.format_exception(error))))
-    return ApiError(500, f"The request failed with {type(error).__name__}. See the server's log.")
-
-
-def _encoded(value: Any) -> bytes:
-    """In ASCII, so that no text can end a line of a stream."""
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode("ascii")
-
-
-def _json(value: Any, status: int = 200, headers: Any = None) -> fastapi.Response:
-    return fastapi.Response(_encoded(value), status, headers, "application/json")
-
-
-def _refusal(error: ApiError) -> fastapi.Response:
-    return _json(error.body(), error.status, _HEADERS.get(error.status))
 
 
 async def _send_event(send: Send, data: bytes, is_last: bool = False) -> None:

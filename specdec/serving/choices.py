@@ -6,6 +6,7 @@ from typing import Literal
 
 from specdec.results import Piece, Result
 from specdec.text.detokenizer import Detokenizer
+from specdec.text.replies import Reply
 from specdec.text.tokenizer import Tokenizer
 
 
@@ -27,12 +28,19 @@ class Delta:
     text: str
     tokens: list[Token]
     result: Result | None = None
+    reply: Reply = dataclasses.field(default_factory=Reply)
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
         if self.result is None:
             return None
-        return "stop" if self.result.finish_reason in ("eos", "stop") else "length"
+        if not has_stopped(self.result):
+            return "length"
+        return "tool_calls" if self.result.reply.tool_calls else "stop"
+
+
+def has_stopped(result: Result) -> bool:
+    return result.finish_reason in ("eos", "stop")
 
 
 def joined(deltas: Sequence[Delta]) -> list[Delta]:
@@ -41,7 +49,13 @@ def joined(deltas: Sequence[Delta]) -> list[Delta]:
     for delta in deltas:
         parts.setdefault(delta.index, []).append(delta)
     return [
-        Delta(i, "".join(d.text for d in own), [t for d in own for t in d.tokens], own[-1].result)
+        Delta(
+            i,
+            "".join(d.text for d in own),
+            [t for d in own for t in d.tokens],
+            own[-1].result,
+            Reply.joined([d.reply for d in own]),
+        )
         for i, own in sorted(parts.items())
     ]
 
@@ -61,7 +75,8 @@ class Choice:
                 tokens.append(Token(piece.token, self._offset, piece.logprob, top))
                 # A piece's own text comes late while it may be the start of a stop string.
                 self._offset += len(self._detokenizer.add(piece.token))
-        return Delta(self._index, "".join(p.text for p in pieces), tokens, pieces[-1].result)
+        text, reply = "".join(p.text for p in pieces), Reply.joined([p.reply for p in pieces])
+        return Delta(self._index, text, tokens, pieces[-1].result, reply)
 
 
 def offsets_in(text: str, tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:

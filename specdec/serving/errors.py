@@ -1,6 +1,13 @@
-"""Errors as OpenAI's API reports them."""
+"""Errors as OpenAI's API reports them, and the JSON of every response."""
 
+import json
+import re
 from typing import Any
+
+import fastapi
+
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_OWN_WORDS = re.compile(r"(?:[\w ,.;/-]|(?<=\w)'(?=s\b)){,200}", re.ASCII)
 
 
 class ApiError(Exception):
@@ -25,6 +32,24 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+    def response(self) -> fastapi.Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+    def for_log(self) -> str:
+        """The reason, up to where it may quote what the client wrote."""
+        parts = self.code, self.param, str(self)
+        found = (_OWN_WORDS.findall(part)[0].strip(" ,.") for part in parts if part)
+        return f"{self.status} ({'; '.join(dict.fromkeys(filter(None, found)))})"
+
+
+def encoded(value: Any) -> bytes:
+    """In ASCII, so that no text can end a line of a stream."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode("ascii")
+
+
+def json_response(value: Any, status: int = 200, headers: Any = None) -> fastapi.Response:
+    return fastapi.Response(encoded(value), status, headers, "application/json")
 
 
 def unsupported(param: str, what: str) -> ApiError:

@@ -1,14 +1,16 @@
 """OpenAI's response objects, whole and as the chunks of a stream."""
 
+import itertools
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from specdec.results import Result
 from specdec.serving.choices import Delta, Token
 from specdec.serving.parameters import Parameters
 from specdec.serving.service import Service
+from specdec.serving.tally import Tally
+from specdec.text.replies import Reply
 
 Json = dict[str, Any]
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and OpenAI writes this.
@@ -30,17 +32,26 @@ class Format:
             "system_fingerprint": "specdec-exact" if service.exact else "specdec-lossy",
         }
 
-    def whole(self, choices: Sequence[Delta], usage: Json) -> Json:
+    def whole(self, choices: Sequence[Delta]) -> Json:
         listed = [self._choice(choice, self._content(choice)) for choice in choices]
-        return self._head | {"object": self.WHOLE, "choices": listed, "usage": usage}
+        return self._head | {"object": self.WHOLE, "choices": listed}
 
-    def chunk(self, delta: Delta, is_first: bool) -> Json:
-        choice = self._choice(delta, self._new_content(delta, is_first))
-        no_usage = {"usage": None} if self._parameters.stream_options.include_usage else {}
-        return self._head | {"object": self.CHUNK, "choices": [choice]} | no_usage
+    def ending(self, tally: Tally) -> Json:
+        return {"usage": tally.usage()} | tally.extras()
 
-    def usage_chunk(self, usage: Json) -> Json:
-        return self._head | {"object": self.CHUNK, "choices": [], "usage": usage}
+    def chunks(self, delta: Delta, tally: Tally) -> Iterator[Json]:
+        """The events of a stream for one delta, which `tally` has counted."""
+        if not (delta.text or delta.tokens or delta.result or delta.reply != Reply()):
+            return
+        wanted, head = self._parameters.stream_options, self._head | {"object": self.CHUNK}
+        chunk = head | {"choices": [self._choice(delta, self._new_content(delta))]}
+        if wanted.include_usage:
+            chunk["usage"] = tally.counts() if wanted.continuous_usage_stats else None
+        elif tally.is_complete:
+            chunk |= tally.extras()
+        yield chunk
+        if wanted.include_usage and tally.is_complete:
+            yield head | {"choices": []} | self.ending(tally)
 
     def _choice(self, delta: Delta, content: Json) -> Json:
         logprobs = None if self._parameters.top_count is None else self._logprobs(delta.tokens)
@@ -58,7 +69,7 @@ class Format:
     def _content(self, choice: Delta) -> Json:
         raise NotImplementedError
 
-    def _new_content(self, delta: Delta, is_first: bool) -> Json:
+    def _new_content(self, delta: Delta) -> Json:
         return self._content(delta)
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
@@ -92,11 +103,22 @@ class CompletionFormat(Format):
 class ChatFormat(Format):
     PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, choice: Delta) -> Json:
-        return {"message": {"role": "assistant", "content": choice.text, "refusal": None}}
+    def __init__(self, parameters: Parameters, service: Service) -> None:
+        super().__init__(parameters, service)
+        self._calls_sent: dict[int, Iterator[int]] = {}
+        """A counter for each choice that has begun."""
 
-    def _new_content(self, delta: Delta, is_first: bool) -> Json:
-        return {"delta": ({"role": "assistant"} if is_first else {}) | {"content": delta.text}}
+    def _content(self, choice: Delta) -> Json:
+        return {"message": choice.reply.to_dict() | {"refusal": None}}
+
+    def _new_content(self, delta: Delta) -> Json:
+        new = delta.reply.to_dict() | {"content": delta.reply.content}
+        if delta.index in self._calls_sent:
+            del new["role"]
+        numbers = self._calls_sent.setdefault(delta.index, itertools.count())
+        for call in new.get("tool_calls", ()):
+            call["index"] = next(numbers)
+        return {"delta": new}
 
     def _logprobs(self, tokens: Sequence[Token]) -> Json:
         content = [
@@ -109,26 +131,6 @@ class ChatFormat(Format):
     def _entry(self, token: int, logprob: float | None) -> Json:
         spelling = list(self._spell(token)) or None
         return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelling}
-
-
-def usage_of(results: Sequence[Result], samples: int) -> Json:
-    """`results` has `samples` answers to each prompt in a row. A prompt counts once."""
-    prompt = sum(len(result.prompt_tokens) for result in results[::samples])
-    groups = (results[first : first + samples] for first in range(0, len(results), samples))
-    completion = sum(len(result.tokens) for result in results)
-    accepted = sum(result.stats.accepted for result in results)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {
-            "cached_tokens": sum(min(r.stats.reused_tokens for r in group) for group in groups)
-        },
-        "completion_tokens_details": {
-            "accepted_prediction_tokens": accepted,
-            "rejected_prediction_tokens": sum(r.stats.drafted for r in results) - accepted,
-        },
-    }
 
 
 def _finite(logprob: float | None) -> float | None:

@@ -7,15 +7,19 @@ from collections.abc import AsyncIterator, Hashable
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.io.messages import checked_options
-from specdec.results import Piece, Result
+from specdec.results import Piece
 from specdec.runtime import inputs, scoring
 from specdec.runtime.handle import RequestHandle
 from specdec.serving.choices import Choice, Delta, Token, offsets_in
 from specdec.serving.errors import ApiError, shutting_down
 from specdec.serving.parameters import ChatParameters, Parameters
 from specdec.serving.service import Service
+from specdec.serving.tally import Tally
+from specdec.serving.variables import template_variables
 from specdec.text.detokenizer import Detokenizer
+
+MOST_ENTRIES = 2**19
+"""Tokens and their alternatives in one response, each of which takes 30 to 80 bytes."""
 
 
 class Generation:
@@ -27,11 +31,14 @@ class Generation:
         self._requests: list[RequestHandle] = []
         self._is_cancelled = False
         self._echoes: list[Delta] = []
-        self._results: dict[int, Result] = {}
+        self._has_started = False
+        self.tally = Tally(len(parameters.prompts()), parameters.n)
 
     @property
-    def results(self) -> list[Result]:
-        return [result for _, result in sorted(self._results.items())]
+    def unfinished(self) -> int:
+        if not self._has_started:
+            return self.tally.answers
+        return sum(not request.done for request in self._requests)
 
     async def start(self) -> None:
         """Raises for bad input, so that a stream has not begun by then."""
@@ -44,6 +51,7 @@ class Generation:
                 parameters.prompts(), self._requests[:: parameters.n], strict=True
             ):
                 self._echoes.append(await run(pool, self._echo, prompt, request.prompt_tokens))
+        self._has_started = True
 
     async def deltas(self) -> AsyncIterator[Delta]:
         """Yields the choices' news as it comes, until all have ended."""
@@ -61,10 +69,10 @@ class Generation:
             await news.wait()
             news.clear()
             for index in list(choices):
-                if pieces := _poll(self._requests[index]):
+                if pieces := self._poll(self._requests[index]):
+                    self.tally.add(index, pieces)
                     delta = choices[index].add(pieces)
                     if delta.result is not None:
-                        self._results[index] = delta.result
                         del choices[index]
                     yield delta
 
@@ -84,12 +92,12 @@ class Generation:
             + asked,
             "top_logprobs": parameters.top_count or 0,
             "stop": defaults.stop if parameters.stop is None else parameters.stop,
-            "eos_ids": defaults.eos_ids,
+            "eos_ids": () if parameters.ignore_eos else defaults.eos_ids,
             "scope": (self._key, *parameters.labels),
             "skip_special_tokens": defaults.skip_special_tokens,
         }
         seed = defaults.seed if parameters.seed is None else parameters.seed % 2**64
-        limit = defaults.max_new_tokens if parameters.limit is None else parameters.limit
+        limit, self.tally.prompt_tokens = self._limit(encoded), sum(map(len, encoded))
         for tokens in encoded:
             for own in inputs.seeds_for(seed, parameters.n):
                 request = engine.submit(tokens, max_new_tokens=limit, seed=own, **shared)
@@ -100,23 +108,31 @@ class Generation:
 
     def _encode(self) -> list[list[int]]:
         service, parameters = self._service, self._parameters
-        options = self._chat_options(parameters) if isinstance(parameters, ChatParameters) else None
+        options = None
+        if isinstance(parameters, ChatParameters):
+            options = template_variables(service, parameters)
         prompts = parameters.prompts()
         return [
-            inputs.encode(service.engine.target, prompt, False, label, options)
+            inputs.encode_with_options(service.engine.target, prompt, False, label, options)
             for prompt, label in zip(prompts, inputs.labels_for(len(prompts)), strict=True)
         ]
 
-    def _chat_options(self, parameters: ChatParameters) -> dict[str, Any]:
-        """The template's variables. A request may not bring any that it would ignore."""
-        service, own = self._service, checked_options(parameters.chat_options)
-        options = {**service.defaults.chat_options, **own}
-        for name in service.tokenizer.ignored_by_template(parameters.messages, options):
-            if name in own or name == "tool_calls":
-                param = {"tools": name, "tool_calls": "messages"}.get(name, "chat_template_kwargs")
-                message = f"The chat template of {service.name} ignores {name!r:.60}. Leave it out."
-                raise ApiError(400, message, param, "unsupported_parameter")
-        return options
+    def _limit(self, encoded: list[list[int]]) -> int:
+        """The most tokens of each answer. Refuses an echo that would make a huge response."""
+        parameters = self._parameters
+        limit = parameters.limit
+        limit = self._service.defaults.max_new_tokens if limit is None else limit
+        room = MOST_ENTRIES // (parameters.n * (1 + (parameters.top_count or 0)))
+        if parameters.echoes and (room := room - sum(map(len, encoded))) < 0:
+            raise ApiError(
+                400,
+                f"The response would list more than {MOST_ENTRIES:,} tokens and alternatives. "
+                "Send fewer prompts, or lower n or logprobs.",
+                "echo",
+                "response_too_large",
+            )
+        is_built_at_once = parameters.top_count is not None and not parameters.stream
+        return min(limit, room // len(encoded)) if is_built_at_once else limit
 
     def _echo(self, prompt: Any, tokens: list[int]) -> Delta:
         tokenizer, count = self._service.tokenizer, self._parameters.top_count
@@ -137,12 +153,11 @@ class Generation:
         service = self._service
         return Detokenizer(service.tokenizer, prompt, service.defaults.skip_special_tokens)
 
-
-def _poll(request: RequestHandle) -> list[Piece]:
-    """Once a request has been accepted, a failure is the server's, and not the client's."""
-    try:
-        return request.poll()
-    except concurrent.futures.CancelledError:
-        raise shutting_down() from None
-    except SpecdecError as error:
-        raise ApiError(500, str(error)) from None
+    def _poll(self, request: RequestHandle) -> list[Piece]:
+        """Once a request has been accepted, a failure is the server's, and not the client's."""
+        try:
+            return request.poll()
+        except concurrent.futures.CancelledError:
+            raise shutting_down() from None
+        except SpecdecError as error:
+            raise ApiError(500, self._service.unnamed(error)) from None

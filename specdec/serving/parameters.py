@@ -17,6 +17,7 @@ from specdec.serving.errors import ApiError, unsupported
 MOST_SAMPLES = 16
 MOST_TOP_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_MESSAGES = 10_000
 _LOWEST_TOP_P = 1e-9
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -56,6 +57,7 @@ class _Object(pydantic.BaseModel):
 class _StreamOptions(_Object):
     NEUTRAL = {"include_obfuscation": False}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class _NamedSchema(_Object):
@@ -81,6 +83,7 @@ class Parameters(_Object):
     stream_options: _StreamOptions = _StreamOptions()
     max_tokens: _Count | None = None
     min_tokens: _Count = 0
+    ignore_eos: bool = False
     temperature: float | None = Field(default=None, ge=0, le=1e6)
     top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -204,19 +207,19 @@ class CompletionParameters(Parameters):
 
 class ChatParameters(Parameters):
     NEUTRAL = {"store": False, "modalities": ["text"], "verbosity": "medium"}
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=_MOST_MESSAGES)
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     tools: list[dict[str, Any]] = Field(default_factory=list)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     service_tier: Literal["auto", "default"] = "auto"
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def prompts(self) -> list[Any]:
-        # Few templates know OpenAI's newer name for the system's role.
-        return [[m | {"role": "system"} if m["role"] == "developer" else m for m in self.messages]]
+        return [self.messages]
 
     @property
     def limit(self) -> int | None:

@@ -3,14 +3,18 @@
 import asyncio
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from specdec.errors import SpecdecError, check_integer
+from specdec.serving.access import LOCAL, Access
 from specdec.serving.app import make_app
 from specdec.serving.service import Service
 
 _CLOSING_SECONDS = 2
+STALL_SECONDS = 30.0
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -35,15 +39,48 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Connection(H11Protocol):
+    """Drops a client that neither completes a request's headers nor reads what it is sent.
+
+    uvicorn itself times only the silence between two requests.
+    """
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._unsent = 0
+        self._watch(was_idle=False, cycle=None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._unsent = 0
+        super().resume_writing()
+
+    def _watch(self, was_idle: bool, cycle: Any) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        is_idle = not unsent and (self.cycle is None or self.cycle.response_complete)
+        if 0 < self._unsent <= unsent or (was_idle and is_idle and cycle is self.cycle):
+            return self.transport.abort()
+        self._unsent = unsent
+        self._timer: asyncio.TimerHandle = self.loop.call_later(
+            STALL_SECONDS, self._watch, is_idle, self.cycle
+        )
+
+
 class Server(uvicorn.Server):
     """`run([listener])` serves until a signal comes or `should_exit` is set.
 
     Unfinished requests then have `grace` seconds, after which their clients get an error.
     """
 
-    def __init__(self, service: Service, api_keys: Sequence[str], grace: float) -> None:
+    def __init__(
+        self, service: Service, api_keys: Sequence[str], grace: float, access: Access = LOCAL
+    ) -> None:
         config = uvicorn.Config(
-            make_app(service, api_keys),
+            access.around(make_app(service, api_keys), service.metrics),
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,

@@ -4,16 +4,21 @@ import asyncio
 import concurrent.futures
 import contextlib
 import dataclasses
+import re
+import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from specdec.contracts import Sampling
-from specdec.errors import SpecdecError
+from specdec.decoding.notices import LOGGER
+from specdec.errors import PromptTooLong, SpecdecError
+from specdec.io.escaping import for_terminal
 from specdec.models.encoder import refuse_encoder
 from specdec.processors.token_bytes import token_bytes
 from specdec.runtime.engine import Engine
 from specdec.runtime.request import UNLIMITED
 from specdec.serving.errors import ApiError
+from specdec.serving.metrics import Metrics
 from specdec.serving.parameters import Parameters
 from specdec.text.tokenizer import Tokenizer
 
@@ -32,6 +37,11 @@ class Defaults:
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     skip_special_tokens: bool = True
     processors: tuple[Any, ...] = ()
+
+
+class _Queued(Protocol):
+    @property
+    def unfinished(self) -> int: ...
 
 
 class Service:
@@ -63,11 +73,16 @@ class Service:
         self.exact, self.max_queue = exact, max_queue
         self.stopping = asyncio.Event()
         """Once set, unfinished requests end with an error."""
-        self.queued = 0
+        self.metrics, self._admitted = Metrics(engine, name), set[_Queued]()
         # Threads of their own, so that ordinary requests never wait behind these.
         self.constraining = concurrent.futures.ThreadPoolExecutor(2, "specdec-schema")
         self.scoring = concurrent.futures.ThreadPoolExecutor(1, "specdec-score")
         self._spellings = token_bytes(tokenizer)
+
+    @property
+    def queued(self) -> int:
+        """An answer that has ended holds no place, even if its client never reads it."""
+        return sum(each.unfinished for each in list(self._admitted))
 
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds to a text, or a special token's name."""
@@ -80,7 +95,7 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     @contextlib.contextmanager
-    def admitted(self, parameters: Parameters) -> Iterator[None]:
+    def admitted(self, parameters: Parameters, answers: _Queued) -> Iterator[None]:
         """Holds the request's places in the queue."""
         self.check_model(parameters.model)
         count = len(parameters.prompts()) * parameters.n
@@ -90,11 +105,30 @@ class Service:
         if self.queued + count > self.max_queue:
             message = f"The queue is full, with {self.queued:,} answers waiting or running."
             raise ApiError(429, f"{message} Try again shortly.", code="queue_full")
-        self.queued += count
+        self._admitted.add(answers)
         try:
             yield
         finally:
-            self.queued -= count
+            self._admitted.remove(answers)
+
+    def public_error(self, error: Exception) -> ApiError:
+        """What a client is told of a failure."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, PromptTooLong):  # Clients look for these words, or for the code.
+            start = f"This model's maximum context length is {self.engine.capacity} tokens."
+            return ApiError(400, f"{start} {self.unnamed(error)}", code="context_length_exceeded")
+        if isinstance(error, SpecdecError):
+            return ApiError(400, self.unnamed(error))
+        LOGGER.error(for_terminal("".join(traceback.format_exception(error))))
+        kind = type(error).__name__
+        return ApiError(500, f"The request failed with {kind}. See the server's log.")
+
+    def unnamed(self, error: SpecdecError) -> str:
+        """The library's messages call a model by the path that it was loaded from."""
+        name = self.engine.target.info.name
+        pattern = rf"(?<![\w/])(?<![Tt]he )(?<![Tt]his ){re.escape(name)}(?![\w/])"
+        return re.sub(pattern, "the model", str(error))
 
     def close(self) -> None:
         for pool in (self.constraining, self.scoring):

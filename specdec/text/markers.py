@@ -70,7 +70,7 @@ class Markers:
 
     @functools.cached_property
     def in_prompts(self) -> Escaper:
-        return Escaper(self._reserved, self._deleted)
+        return Escaper(self.reserved, self._deleted)
 
     @functools.cached_property
     def in_answers(self) -> Escaper:
@@ -78,16 +78,16 @@ class Markers:
         tools = [{"type": "function", "function": _FUNCTION}]
         chats = ([_USER], [_SYSTEM, _USER], [_USER, _TOOL])
         others = "".join(self._rendered(c, tools=t) for c in chats for t in (None, tools))
-        return Escaper(self._reserved - {t for t in self._tags if t not in others}, self._deleted)
+        return Escaper(self.reserved - {t for t in self._tags if t not in others}, self._deleted)
 
     @functools.cached_property
     def _in_tool_results(self) -> Escaper:
         """A tool's result is a stranger's text, so it cannot close a `<tool_response>` either."""
         written = self._within("".join(self._templates.values()))
-        return Escaper(self._reserved | written, self._deleted)
+        return Escaper(self.reserved | written, self._deleted)
 
     @functools.cached_property
-    def _reserved(self) -> set[str]:
+    def reserved(self) -> set[str]:
         """The special tokens, and the markers of turns that the tokenizer does not call special."""
         chats = ([_USER, _ASSISTANT, _USER], [_SYSTEM, _USER, _ASSISTANT])
         return self._special | self._within("".join(map(self._rendered, chats))) - self._tags

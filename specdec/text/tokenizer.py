@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -14,13 +15,16 @@ import tokenizers
 from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError
 from specdec.io.files import damaged, read_json, read_text
-from specdec.io.messages import Message, checked_messages, checked_options, text_of
+from specdec.io.messages import Message, checked_messages, checked_options, function_of, text_of
 from specdec.text.chat import render_chat, variables_of
+from specdec.text.histories import with_calls_in_content
 from specdec.text.markers import Markers
 from specdec.text.spellings import BREAK, EscapedEncoder
+from specdec.text.syntax import HARMONY, HERMES, Syntax, call_format, thinking_of
 
 NAMED_TEMPLATES = "additional_chat_templates"
 _CONTROLS = ("chat_template", "add_generation_prompt", "continue_final_message")
+_OPENING_TOKENS = 12
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -86,6 +90,12 @@ class Tokenizer:
         (folder / "tokenizer.json").write_text(self._backend.to_str(), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), "utf-8")
 
+    def set_template(self, template: str) -> None:
+        """Replaces all of the checkpoint's chat templates."""
+        variables_of(template)  # Refuses bad syntax now.
+        self._templates = {"default": template}
+        vars(self).pop("_markers", None)
+
     def __repr__(self) -> str:
         return f"Tokenizer({self._backend.get_vocab_size():,} tokens)"
 
@@ -143,13 +153,22 @@ class Tokenizer:
         chat, options = checked_messages(messages), checked_options(options)
         template = self._template(options)
         self._check_mistakes(chat, options)
+        calls, needs_text = call_format(template), _needs_calls_as_text(template)
+        if calls is HARMONY and options.get("tools"):  # Its template fails without a description.
+            functions = ({"description": "", **function_of(tool)} for tool in options["tools"])
+            options["tools"] = [{"type": "function", "function": each} for each in functions]
+
+        def escaped(message: Message) -> Message:
+            message = self._markers.escaped(message)
+            return with_calls_in_content(message) if needs_text else message
+
         try:
             variables = self._special_tokens | {
                 name: self._markers.in_prompts(value)
                 for name, value in options.items()
                 if name not in self._special_tokens or value != self._special_tokens[name]
             }
-            text = render_chat(template, chat, variables, self._markers.escaped)
+            text = render_chat(template, calls.history(chat) if calls else chat, variables, escaped)
         except RecursionError:
             raise SpecdecError("The messages or chat_options are nested too deeply.") from None
         return self._encode_escaped(text)
@@ -159,9 +178,28 @@ class Tokenizer:
         given = {name for name, value in options.items() if value not in (None, [])}
         template = self._template(options)
         unread = given - {*_CONTROLS} - variables_of(template)
-        if "tool_calls" not in template and any(message.get("tool_calls") for message in chat):
+        shows_calls = "tool_calls" in template or _needs_calls_as_text(template)
+        if not shows_calls and any(message.get("tool_calls") for message in chat):
             unread.add("tool_calls")
         return sorted(unread)
+
+    def syntax(self, prompt: Sequence[int], options: Mapping[str, Any]) -> Syntax | None:
+        """For the answer to an encoded chat. None if that can only be words."""
+        template = self._template(options)
+        functions = map(function_of, options.get("tools") or ())
+        tools = {str(function.get("name")): function.get("parameters") for function in functions}
+        calls, thinking = call_format(template), thinking_of(template)
+        if not tools and calls is not HARMONY:
+            calls = None
+        if not (calls or thinking):
+            return None
+        syntax = Syntax(calls, thinking, tools)
+        ids = {x: token for x in syntax.markers if (token := self._id_of(x)) is not None}
+        # Earlier turns may have the tags too, even unclosed ones from a user.
+        bounds = set(map(self._id_of, self._markers.reserved - ids.keys()))
+        starts = (i for i in range(len(prompt), 0, -1) if prompt[i - 1] in bounds)
+        begun = self.decode(prompt[next(starts, -_OPENING_TOKENS) :], skip_special_tokens=False)
+        return dataclasses.replace(syntax, ids=ids, begun=begun)
 
     def encode_answer(self, text: str) -> list[int]:
         """The ids of the assistant's words, in which nothing can end the turn."""
@@ -251,6 +289,10 @@ def _encoding(text: Any) -> Iterator[None]:
         raise SpecdecError(
             f"The tokenizer cannot encode this text ({error}). Change it, or pass token ids."
         ) from error
+
+
+def _needs_calls_as_text(template: str) -> bool:
+    return "tool_calls" not in template and call_format(template) is HERMES
 
 
 def turn_end(info: ModelInfo) -> int | None:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 from specdec.contracts import TextCodec
 from specdec.text.detokenizer import Detokenizer
+from specdec.text.replies import Reply
+from specdec.text.reply_parser import parser_for
+from specdec.text.syntax import Syntax
 
 
 class Transcript:
@@ -15,6 +18,7 @@ class Transcript:
         prompt: Sequence[int],
         stops: Sequence[str] = (),
         skip_special_tokens: bool = True,
+        syntax: Syntax | None = None,
     ) -> None:
         self._detokenizer = Detokenizer(codec, prompt, skip_special_tokens)
         self._searches, self._skip = [_Search(stop) for stop in stops], skip_special_tokens
@@ -22,6 +26,8 @@ class Transcript:
         """What each token made certain. Text waits while it could be the start of a stop string."""
         self.stopped = False
         self._waiting, self._length = "", 0
+        self._parser = parser_for(syntax) if syntax else None
+        self._replies: list[Reply] = []
 
     def add(self, token: int) -> None:
         text = self._detokenizer.add(token)
@@ -38,10 +44,21 @@ class Transcript:
                 search.read(hidden, [self._length] * len(hidden))
         found = [search for search in self._searches if search.is_found]
         starts = (search.places[0] for search in found or self._searches if search.places)
-        text = self._waiting + text
+        own, text = text, self._waiting + text
         certain = len(text) - (self._length - min(starts, default=self._length))
         self.pieces.append(text[:certain])
         self._waiting, self.stopped = text[certain:], bool(found)
+        if self._parser:
+            self._parser.note(token, own)
+            self._replies.append(self._parser.release(len(self.pieces[-1])))
+
+    def reply(self, first: int, end: int | None = None) -> Reply | None:
+        """What these pieces add to the reply, if there is a syntax. No `end` ends the answer."""
+        if self._parser is None:
+            return None
+        if end is None and len(self._replies) == len(self.pieces):
+            self._replies.append(self._parser.finish(self.rest()))
+        return Reply.joined(self._replies[first:end])
 
     def rest(self) -> str:
         """What follows the pieces, if the answer ends here."""

@@ -274,7 +274,9 @@ def test_serving():
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the server's peak from /proc.")
 def test_agent():
     quick("agent")
-    (first, second), soak = parts("agent", "conversation", "soak")
+    (first, second), soak, tools = parts("agent", "conversation", "soak", "tools")
+    assert column(tools, "right") == [True] * 4 and column(tools, "requests") == [2, 2, 2, 1]
+    assert column(tools, "compilations") == [0] * 4
     assert first["compilations before ready"] > second["compilations before ready"]
     for row in (first, second):
         assert row["in the turns"] == row["in the other requests"] == 0

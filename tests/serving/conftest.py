@@ -11,6 +11,7 @@ import specdec
 from experiments.common.tiny_model import byte_model
 from specdec.checkpoints.export import export
 from specdec.runtime.scheduler import Scheduler
+from specdec.serving.access import LOCAL
 from specdec.serving.server import Server, listen, url_of
 from specdec.serving.service import Defaults, Service
 
@@ -41,10 +42,10 @@ def engine(folder):
 def start(engine):
     """Starts a server, with the options of `Service`."""
 
-    def started(*api_keys, grace=0, **options):
-        service = Service(engine, "tiny/bytes", Defaults(max_new_tokens=12), **options)
+    def started(*api_keys, grace=0, access=LOCAL, max_new_tokens=12, **options):
+        service = Service(engine, "tiny/bytes", Defaults(max_new_tokens=max_new_tokens), **options)
         listener = stack.enter_context(listen("127.0.0.1", 0))
-        server, url = Server(service, api_keys, grace), url_of(listener)
+        server, url = Server(service, api_keys, grace, access), url_of(listener)
         port = listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

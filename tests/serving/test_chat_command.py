@@ -15,12 +15,12 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 @pytest.fixture
 def talk(folder, capsys, monkeypatch):
-    def run(typed, *, is_terminal=False):
+    def run(typed, *more, is_terminal=False):
         stdin = io.TextIOWrapper(io.BytesIO(typed.encode()))
         stdin.isatty = lambda: is_terminal
         monkeypatch.setattr(sys, "stdin", stdin)
         flags = "--system=Be brief.", "--method=plain", "--max_new_tokens=6", "--capacity=256"
-        return main(["chat", f"--target={folder}", *flags]), *capsys.readouterr()
+        return main(["chat", f"--target={folder}", *flags, *more]), *capsys.readouterr()
 
     return run
 
@@ -49,6 +49,16 @@ def test_a_message_that_is_too_long_ends_a_script_but_not_a_conversation(talk, f
     assert (status, out) == (2, "") and "context" in err
     status, out, err = talk(typed, is_terminal=True)
     assert (status, out) == (0, replies(folder, "Hi")) and "The message was dropped" in err
+
+
+def test_another_template_opens_reasoning_which_goes_to_standard_error(talk, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|turn|>{% endfor %}<think>"
+    (path := tmp_path / "own.jinja").write_text(f"\ufeff{template}\r\n")
+    status, out, err = talk("Hi\n", f"--chat_template={path}")
+    assert (status, out) == (0, "\n") and "6 tokens" in err
+    path.write_text("{% for %}")
+    status, _, err = talk("Hi\n", f"--chat_template={path}")
+    assert status == 2 and "TemplateSyntaxError" in err
 
 
 def test_ctrl_c_stops_only_the_answer(talk, monkeypatch):

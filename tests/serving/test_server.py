@@ -52,11 +52,11 @@ def eventually(condition):
 
 
 @contextlib.contextmanager
-def sent(running, body=None, path="/v1/completions", **headers):
+def sent(running, body=None, path="/v1/completions", method=None, **headers):
     """A connection on which these bytes have gone out."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", running.port)) as connection:
         headers = {"Content-Type": "application/json"} | headers
-        connection.request("GET" if body is None else "POST", path, body, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
         yield connection
 
 
@@ -220,6 +220,8 @@ REFUSED = [
     (chat, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice", "does not implement"),
     (chat, {"chat_template_kwargs": {"think": True}}, "chat_template_kwargs", "ignores 'think'"),
     (chat, {"messages": [*HELLO, CALL]}, "messages", "ignores 'tool_calls'"),
+    (chat, {"reasoning_effort": "low"}, "reasoning_effort", "ignores 'reasoning_effort'"),
+    (chat, {"messages": HELLO * 10_001}, "messages", "at most 10000"),
     (chat, {"messages": []}, "messages", "at least 1"),
     (chat, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role", "one of"),
     (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, None, "only text"),
@@ -413,6 +415,8 @@ def test_the_command_refuses_bad_flags_before_a_model_loads(capsys):
             ("--api_key=", "not empty"),
             ("--max_queue=0", "max_queue must be"),
             ("--prefix_gb=-1", "prefix_gb must be"),
+            ("--chat_template=absent.jinja", "absent.jinja"),
+            ("--allow_origin=localhost", "takes a scheme"),
             ("--nochat", "chat"),
         ]:
             assert main(["serve", "--target=./absent", "--port=0", flag]) == 2
