@@ -7,6 +7,7 @@ _TINY = "<tiny bytes>"  # The launcher puts a tiny random checkpoint in its plac
 
 
 def get_config() -> ConfigDict:
+    unset = {"quantize": None, "sampling": None}
     quick = {
         "flags": {"target": _TINY, "draft": _TINY},
         "turns": 3,
@@ -17,7 +18,7 @@ def get_config() -> ConfigDict:
         "soak_requests": 8,
         "soak_phases": 2,
         "soak_tokens": (6, 20),
-        "tools_flags": {"target": "<tiny scripted>", "method": "plain", "batch_size": 1},
+        "tools_flags": {"target": "<tiny scripted>", "method": "plain"} | unset,
         "reasoned_answer": "high_water",  # Its script has no other.
     }
     full = {
@@ -40,7 +41,7 @@ def get_config() -> ConfigDict:
             "seed": 0,
             "max_new_tokens": 1024,
         },
-        "tools_clients": ("openai", "pydantic-ai", "LangChain"),
+        "tools_clients": ("openai", "LangChain"),
         "reasoned_answer": "42",
     }
     return ConfigDict(full | {"quick": quick})

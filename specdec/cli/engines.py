@@ -58,7 +58,8 @@ def load_target(values: flags.FlagValues, setup: Setup) -> tuple[Model, Setup]:
     if not isinstance(tokenizer := target.info.tokenizer, Tokenizer):
         raise SpecdecError(f"--chat_template needs a tokenizer, which {target.info.name} lacks.")
     tokenizer.set_template(template)
-    if setup.eos_ids is None and (end := tokenizer.turn_end) not in (None, *target.info.eos_ids):
+    end = tokenizer.turn_end
+    if setup.eos_ids is None and end is not None and end not in target.info.eos_ids:
         setup = dataclasses.replace(setup, eos_ids=(*target.info.eos_ids, end))
     return target, setup
 

@@ -2,5 +2,6 @@
 
 from specdec.processors.constraints import Choice, JsonSchema, Regex
 from specdec.processors.penalties import LogitBias, MinTokens, Penalties
+from specdec.processors.reasoning import ThinkingBudget
 
-__all__ = ["Choice", "JsonSchema", "LogitBias", "MinTokens", "Penalties", "Regex"]
+__all__ = ["Choice", "JsonSchema", "LogitBias", "MinTokens", "Penalties", "Regex", "ThinkingBudget"]

@@ -14,12 +14,20 @@ from specdec.errors import SpecdecError
 from specdec.processors.automaton import Automaton
 from specdec.processors.constraints import Regex
 from specdec.processors.penalties import LogitBias, MinTokens, Penalties
+from specdec.processors.reasoning import ThinkingBudget, fitted
+from specdec.text.syntax import Syntax
 
 Prepared = tuple[Processor, ...]
 """One request's processors, checked and ready to run."""
 
 # The order is fixed, so that it cannot depend on the other rows. Bans come last, so that they hold.
-_RANKS: dict[type, int] = {LogitBias: 0, Penalties: 1, MinTokens: 3, Automaton: 4}
+_RANKS: dict[type, int] = {
+    LogitBias: 0,
+    Penalties: 1,
+    MinTokens: 3,
+    ThinkingBudget: 4,
+    Automaton: 5,
+}
 _OWN_RANK = 2
 
 
@@ -51,18 +59,31 @@ def prepare(target: Model, processors: Any, eos_ids: Sequence[int]) -> Prepared:
 
 
 def prepare_each(
-    target: Model, processors: Any, eos_ids: Sequence[int], count: int
+    target: Model,
+    processors: Any,
+    eos_ids: Sequence[int],
+    count: int,
+    syntaxes: Sequence[Syntax | None] = (),
 ) -> list[Prepared]:
     """Takes one list of processors for all `count` prompts, or a list for each."""
     is_listed = isinstance(processors, list | tuple) and len(processors) > 0
     if not (is_listed and all(p is None or isinstance(p, list | tuple) for p in processors)):
-        return [prepare(target, processors, eos_ids)] * count
+        processors = [processors] * count
     if len(processors) != count:
         raise SpecdecError(
             f"There are {len(processors)} lists of processors for {count} prompts. Pass one list, "
             "or one a prompt."
         )
-    return [prepare(target, each, eos_ids) for each in processors]
+    shared: dict[Any, Prepared] = {}
+
+    def once(own: Any, syntax: Syntax | None) -> Prepared:
+        key = id(own), syntax and (syntax.calls, syntax.thinking, syntax.begun)
+        if key not in shared:
+            own = [fitted(x, syntax) for x in own] if isinstance(own, list | tuple) else own
+            shared[key] = prepare(target, own, eos_ids)
+        return shared[key]
+
+    return list(map(once, processors, syntaxes or [None] * count))
 
 
 def _with_arrays(processor: Processor) -> Processor:
@@ -149,7 +170,8 @@ class Layout:
     @classmethod
     def standard(cls, target: Model) -> "Layout":
         """A stage for each built-in kind, so that new settings compile nothing."""
-        prepared = prepare(target, [LogitBias({}), Penalties(), MinTokens(0)], ())
+        blanks = [LogitBias({}), Penalties(), MinTokens(0), ThinkingBudget.blank()]
+        prepared = prepare(target, blanks, ())
         if target.info.tokenizer is not None:
             prepared += (Automaton.blank(target.vocab_size, 0),)
         return cls.of([prepared])

@@ -98,7 +98,8 @@ class Options:
         ]
         # Last, since a constraint's table takes the longest.
         stopping = ends[ends >= 0].tolist()
-        for i, own in enumerate(prepare_each(target, self.processors, stopping, count)):
+        syntaxes = [request.syntax for request in requests]
+        for i, own in enumerate(prepare_each(target, self.processors, stopping, count, syntaxes)):
             # The checkpoint's processors give way to the caller's of the same kind.
             others = [x for x in settings[i][1] if type(x) not in map(type, own)]
             processors = prepare(target, others, stopping) + own

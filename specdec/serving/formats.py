@@ -112,7 +112,7 @@ class ChatFormat(Format):
         return {"message": choice.reply.to_dict() | {"refusal": None}}
 
     def _new_content(self, delta: Delta) -> Json:
-        new = delta.reply.to_dict() | {"content": delta.reply.content}
+        new: Json = delta.reply.to_dict() | {"content": delta.reply.content}
         if delta.index in self._calls_sent:
             del new["role"]
         numbers = self._calls_sent.setdefault(delta.index, itertools.count())

@@ -215,6 +215,7 @@ class ChatParameters(Parameters):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    thinking_token_budget: _Count | None = None
     service_tier: Literal["auto", "default"] = "auto"
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
@@ -228,6 +229,12 @@ class ChatParameters(Parameters):
     @property
     def top_count(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    def processors(self) -> list[Any]:
+        budget = self.thinking_token_budget
+        return super().processors() + (
+            [] if budget is None else [processors.ThinkingBudget(budget)]
+        )
 
     @property
     def chat_options(self) -> dict[str, Any]:

@@ -81,6 +81,19 @@ def test_reasoning_effort_switches_thinking(client):
         )
 
 
+@pytest.mark.parametrize("budget", [0, 2, 3, 50])
+def test_a_budget_closes_the_reasoning_and_the_answer_follows(client, budget):
+    message = chat(client, extra_body={"thinking_token_budget": budget}).choices[0].message
+    assert getattr(message, "reasoning_content", "") == "".join(scripted_model.REASONING[:budget])
+    assert calls_of(message) == [CALL]
+
+
+def test_a_budget_holds_in_reasoning_that_the_prompt_opened(engine):
+    begun = [*ASKED, {"role": "assistant", "content": "<think>"}]
+    result = engine.submit(begun, processors=[specdec.processors.ThinkingBudget(1)]).result()
+    assert result.reply.reasoning == scripted_model.REASONING[0]
+
+
 @pytest.mark.parametrize("name", ["openai", "LangChain"])
 def test_a_client_runs_a_tool_and_gets_the_answer(client, name):
     asked = []

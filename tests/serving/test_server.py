@@ -222,6 +222,7 @@ REFUSED = [
     (chat, {"messages": [*HELLO, CALL]}, "messages", "ignores 'tool_calls'"),
     (chat, {"reasoning_effort": "low"}, "reasoning_effort", "ignores 'reasoning_effort'"),
     (chat, {"messages": HELLO * 10_001}, "messages", "at most 10000"),
+    (chat, {"thinking_token_budget": 5}, None, "thinking budget needs"),
     (chat, {"messages": []}, "messages", "at least 1"),
     (chat, {"messages": [{"role": "robot", "content": "Hi"}]}, "messages.0.role", "one of"),
     (chat, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, None, "only text"),
