@@ -10,7 +10,7 @@ from specdec.errors import SpecdecError
 from specdec.results import Piece, Result
 from specdec.runtime import inline, inputs, request
 from specdec.runtime.inputs import Prompt
-from specdec.runtime.request import SamplingOption
+from specdec.runtime.request import PredictionOption, SamplingOption
 from specdec.runtime.scheduler import Scheduler
 
 
@@ -31,6 +31,8 @@ def generate(
     batch_size: int | None = None,
     processors: Sequence[Any] | None = None,
     top_logprobs: int | Sequence[int] = 0,
+    prediction: PredictionOption = None,
+    speculate: bool | Sequence[bool] = True,
 ) -> Any:
     """Answers one prompt with a `Result`, or a list of prompts with a list of them.
 
@@ -56,6 +58,9 @@ def generate(
         processors: A list of `specdec.processors`, such as a `JsonSchema`, or of your own
             `Processor`s. One list for all prompts, or one for each.
         top_logprobs: How many of the likeliest tokens to report at each position.
+        prediction: A text or ids that much of the answer may repeat, such as a file before its
+            edit. It is drafted from, with any drafter or none. One for all prompts, or one each.
+        speculate: False drafts nothing. One for all prompts, or one for each.
 
     Raises:
         SpecdecError: For bad input, before anything compiles. Also if the target gives NaN for a

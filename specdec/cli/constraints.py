@@ -9,8 +9,7 @@ from specdec.cli import options
 from specdec.errors import SpecdecError
 from specdec.io.files import open_text
 from specdec.processors import Choice, JsonSchema, Regex
-
-_LONGEST_SCHEMA = 1 << 20
+from specdec.processors.constraints import LONGEST
 
 
 def define(values: flags.FlagValues) -> None:
@@ -34,14 +33,14 @@ def _schema(source: str) -> JsonSchema:
         return JsonSchema(source)
     try:
         with open(os.path.expanduser(source), "rb") as file, open_text(file, source) as text:
-            content = text.read(_LONGEST_SCHEMA + 1)
+            content = text.read(LONGEST + 1)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or "it is not valid UTF-8"
         raise SpecdecError(
             f"Cannot read the schema {source!r:.200}: {reason}. Give a file, or the JSON itself."
         ) from None
-    if len(content) > _LONGEST_SCHEMA:
-        raise SpecdecError(f"{source} has over {_LONGEST_SCHEMA:,} characters. Shorten the schema.")
+    if len(content) > LONGEST:
+        raise SpecdecError(f"{source} has over {LONGEST:,} characters. Shorten the schema.")
     try:
         return JsonSchema(content)
     except SpecdecError as error:

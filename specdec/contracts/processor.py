@@ -95,6 +95,16 @@ class Processor(abc.ABC):
         """The next token if it is all but certain, else -1. It is drafted, and then verified."""
         return jnp.int32(-1)
 
+    def forced_run(self, state: Any, length: int) -> Int[Array, " length"]:
+        """`forced` and `advance` in turn, and then -1. Override it only to be faster."""
+
+        def step(carry: tuple[Any, Array], _: Array) -> tuple[tuple[Any, Array], Array]:
+            state, going = carry
+            token = jnp.where(going, self.forced(state), -1).astype(jnp.int32)
+            return (self.advance(state, jnp.maximum(token, 0)), token >= 0), token
+
+        return static_scan(step, (state, jnp.bool(True)), jnp.arange(length))[1]
+
 
 @pytree
 class Stage:
@@ -215,19 +225,17 @@ class Processors:
         """The run of tokens that each row's last forcing processor expects, and then -1."""
 
         def run(processor: Processor, state: Any, active: Array) -> Array:
-            def step(carry: tuple[Any, Array], _: Array) -> tuple[tuple[Any, Array], Array]:
-                state, going = carry
-                token = jnp.where(going, processor.forced(state), -1).astype(jnp.int32)
-                return (processor.advance(state, jnp.maximum(token, 0)), token >= 0), token
-
-            return static_scan(step, (state, active), jnp.arange(length))[1]
+            return jnp.where(active, processor.forced_run(state, length), -1)
 
         runs = (jax.vmap(run)(s.processor, s.state, s.active) for s in self._forcing)
         return functools.reduce(lambda old, new: select(new[:, 0] >= 0, new, old), runs)
 
     @property
     def _forcing(self) -> list[Stage]:
-        return [s for s in self.stages if type(s.processor).forced is not Processor.forced]
+        def forces(kind: type[Processor]) -> bool:
+            return (kind.forced, kind.forced_run) != (Processor.forced, Processor.forced_run)
+
+        return [stage for stage in self.stages if forces(type(stage.processor))]
 
     @property
     def _rows(self) -> Bool[Array, " B"]:

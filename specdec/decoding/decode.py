@@ -9,16 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from specdec.contracts import Drafter, History, Model, Sampling, Source, Verifier
+from specdec.contracts import Drafter, History, Model, Processors, Sampling, Source, Verifier
 from specdec.decoding import compiling
 from specdec.decoding.loop import Decoded, Decoder, Inputs, by_row
 from specdec.decoding.parallel import run_anywhere, shard_index
 from specdec.decoding.rounds import Plain
 from specdec.decoding.verifiers.match import Match
 from specdec.errors import SpecdecError, check_integer
-from specdec.processors import batching
+from specdec.processors import batching, masks
+from specdec.processors.matching import Matcher
 
 EOS_SLOTS = 8
+
+_traced_anchors: set[masks.Anchor | None] = set()
+"""A caller's compiled function may ask about these constraints at any later time."""
 
 
 def make_decoder(
@@ -177,9 +181,18 @@ def decode(
     )
     prepared = batching.prepare_each(target, processors, list(eos_ids), batch)
     stages = batching.Layout.of(prepared).rows(prepared)
+    constraints = enumerate(map(batching.constraint_of, prepared))
+    anchors = [masks.anchor(Matcher(x), (), row) if x else None for row, x in constraints]
+    if any(anchors):
+        stages = Processors((*stages.stages, masks.stage(anchors, 0)))
     inputs = Inputs(
         history, budgets, seeds, by_row(sampling, batch), jnp.tile(ends, (batch, 1)), stages
     )
     compiling.make_room()
     with compiling.announced():
-        return run_anywhere(decoder, inputs)
+        decoded = run_anywhere(decoder, inputs)
+    if isinstance(decoded.tokens, jax.core.Tracer):
+        _traced_anchors.update(anchors)
+    elif any(anchors):
+        jax.block_until_ready(decoded)
+    return decoded

@@ -28,7 +28,7 @@ from specdec.contracts import (
     Verifier,
 )
 from specdec.contracts.trees import with_root
-from specdec.decoding.forced import with_forced_text
+from specdec.decoding.forced import Hints, with_free_drafts
 from specdec.decoding.paging import Pager
 from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.rounds import RoundResult, run_round
@@ -128,6 +128,7 @@ class LoopState:
     """The longest text that each row's cache can take."""
     shared: State = None
     log: Log | None = None
+    hints: Hints | None = None
 
     def logging(self, width: int) -> "LoopState":
         """With a blank log for the next `width` tokens."""
@@ -267,7 +268,10 @@ class Decoder:
             return self.target.extend(state.cache, nodes, self.drafter.taps)
 
         written = state.history.length - state.prompt_length
-        drafter = with_forced_text(self.drafter, context, written, state.rounds)
+        usual = (written - state.rounds) / jnp.maximum(state.rounds, 1)
+        # With other verifiers, the slots that one row needs could change the tokens of another.
+        may_widen = self.gives_plain_tokens
+        drafter = with_free_drafts(self.drafter, context, state.hints, usual, may_widen)
         result, drafter_state, cache = run_round(
             drafter, state.drafter, context, self.verifier, sampling, score
         )

@@ -133,13 +133,13 @@ def _open(path: Path) -> ctypes.CDLL:
         raise OSError("its native kernels were built from another version of the source")
     # Registering a handler that is newer than the runtime would break the whole CPU backend.
     built = loaded.specdec_ffi_major(), loaded.specdec_ffi_minor()
-    running = _runtime_ffi_version()
+    running = runtime_ffi_version()
     if built[0] != running[0] or built > running:
         raise OSError(f"its native kernels need FFI version {built}, and jaxlib has {running}")
     return loaded
 
 
-def _runtime_ffi_version() -> tuple[int, ...]:
+def runtime_ffi_version() -> tuple[int, ...]:
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text("utf-8")
     numbers = re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)
     if len(numbers) != 2:

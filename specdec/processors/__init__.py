@@ -1,6 +1,6 @@
 """Logits processors and constraints, for `processors=`. Your own subclass `specdec.Processor`."""
 
-from specdec.processors.constraints import Choice, JsonSchema, Regex
+from specdec.processors.constraints import Choice, Grammar, JsonSchema, Regex
 from specdec.processors.penalties import LogitBias, MinTokens, Penalties
 
-__all__ = ["Choice", "JsonSchema", "LogitBias", "MinTokens", "Penalties", "Regex"]
+__all__ = ["Choice", "Grammar", "JsonSchema", "LogitBias", "MinTokens", "Penalties", "Regex"]

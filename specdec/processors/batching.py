@@ -11,15 +11,15 @@ import numpy as np
 from specdec.contracts import Model, Processor, Processors
 from specdec.contracts.processor import Stage
 from specdec.errors import SpecdecError
-from specdec.processors.automaton import Automaton
-from specdec.processors.constraints import Regex
+from specdec.processors.constraints import Grammar
+from specdec.processors.matching import Compiled
 from specdec.processors.penalties import LogitBias, MinTokens, Penalties
 
-Prepared = tuple[Processor, ...]
-"""One request's processors, checked and ready to run."""
+Prepared = tuple[Processor | Compiled, ...]
+"""One request's processors, checked and ready to run. A constraint is left to `masks`."""
 
 # The order is fixed, so that it cannot depend on the other rows. Bans come last, so that they hold.
-_RANKS: dict[type, int] = {LogitBias: 0, Penalties: 1, MinTokens: 3, Automaton: 4}
+_RANKS: dict[type, int] = {LogitBias: 0, Penalties: 1, MinTokens: 3}
 _OWN_RANK = 2
 
 
@@ -32,7 +32,7 @@ def prepare(target: Model, processors: Any, eos_ids: Sequence[int]) -> Prepared:
             f"{type(processors).__name__}."
         )
     for each in processors:
-        if not isinstance(each, Processor | Regex):
+        if not isinstance(each, Processor | Grammar):
             found = f"the class {each.__name__}" if isinstance(each, type) else type(each).__name__
             raise SpecdecError(
                 f"A processor is one of specdec.processors or a specdec.Processor, not {found}."
@@ -41,13 +41,22 @@ def prepare(target: Model, processors: Any, eos_ids: Sequence[int]) -> Prepared:
             raise SpecdecError(
                 f"{type(each).__name__} is no pytree. Decorate it with @specdec.pytree."
             )
-    if sum(isinstance(each, Regex) for each in processors) > 1:
-        raise SpecdecError("A request takes at most one of JsonSchema, Regex and Choice.")
-    prepared = tuple(_with_arrays(each.prepare(target, eos_ids)) for each in processors)
-    for each in prepared:
-        if type(each) not in _RANKS:
-            _check_contract(each, target.vocab_size)
-    return prepared
+    if sum(isinstance(each, Grammar) for each in processors) > 1:
+        raise SpecdecError("A request takes at most one of JsonSchema, Regex, Choice and Grammar.")
+    return tuple(_prepared(each, target, eos_ids) for each in processors)
+
+
+def _prepared(each: Processor | Grammar, target: Model, eos_ids: Sequence[int]) -> Any:
+    if isinstance(each, Grammar):
+        return Compiled(each.lark, type(each).__name__, target, eos_ids)
+    processor = _with_arrays(each.prepare(target, eos_ids))
+    if type(processor) not in _RANKS:
+        _check_contract(processor, target.vocab_size)
+    return processor
+
+
+def constraint_of(prepared: Prepared) -> Compiled | None:
+    return next((each for each in prepared if isinstance(each, Compiled)), None)
 
 
 def prepare_each(
@@ -117,7 +126,7 @@ class _Kind(NamedTuple):
 
 def _by_kind(prepared: Prepared) -> dict[_Kind, Processor]:
     found: dict[_Kind, Processor] = {}
-    for each in prepared:
+    for each in (x for x in prepared if isinstance(x, Processor)):
         rank = _RANKS.get(type(each), _OWN_RANK)
         position = sum(kind.rank == rank for kind in found)
         found[_Kind(rank, position, _signature(each) if rank == _OWN_RANK else ())] = each
@@ -149,19 +158,13 @@ class Layout:
     @classmethod
     def standard(cls, target: Model) -> "Layout":
         """A stage for each built-in kind, so that new settings compile nothing."""
-        prepared = prepare(target, [LogitBias({}), Penalties(), MinTokens(0)], ())
-        if target.info.tokenizer is not None:
-            prepared += (Automaton.blank(target.vocab_size, 0),)
-        return cls.of([prepared])
+        return cls.of([prepare(target, [LogitBias({}), Penalties(), MinTokens(0)], ())])
 
     def widened(self, *requests: Prepared) -> "Layout":
         """A layout that also holds the processors of these requests."""
         placeholders = dict(self.placeholders)
         for kind, each in (pair for prepared in requests for pair in _by_kind(prepared).items()):
-            if not _holds(placeholders.get(kind), each):
-                if isinstance(each, Automaton):
-                    each = Automaton.blank(len(each.classes), len(each.table))
-                placeholders[kind] = each
+            placeholders.setdefault(kind, each)
         return Layout(dict(sorted(placeholders.items(), key=lambda item: item[0][:2])))
 
     def rows(self, requests: Sequence[Prepared]) -> Processors:
@@ -170,22 +173,10 @@ class Layout:
         for kind, placeholder in self.placeholders.items():
             members = [row.get(kind, placeholder) for row in rows]
             active: Any = np.array([kind in row for row in rows])
-            stages.append(Stage(jax.tree.map(_stacked, placeholder, *members), active))
+            stages.append(Stage(jax.tree.map(_stacked, *members), active))
         return Processors(tuple(stages))
 
 
-def _holds(placeholder: Processor | None, processor: Processor) -> bool:
-    if isinstance(placeholder, Automaton) and isinstance(processor, Automaton):
-        return len(processor.table) <= len(placeholder.table)
-    return placeholder is not None
-
-
-def _stacked(like: Any, *rows: Any) -> Any:
-    """Pads each row with zeros to the shape of `like`."""
-    if any(isinstance(row, jax.core.Tracer) for row in rows):
-        return jnp.stack(rows)
-    stack = np.zeros((len(rows), *like.shape), like.dtype)
-    for index, row in enumerate(rows):
-        place: Any = index, *(slice(size) for size in row.shape)
-        stack[place] = row
-    return stack
+def _stacked(*rows: Any) -> Any:
+    is_traced = any(isinstance(row, jax.core.Tracer) for row in rows)
+    return jnp.stack(rows) if is_traced else np.stack(rows)

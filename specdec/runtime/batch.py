@@ -17,13 +17,13 @@ from jax import lax
 from specdec.contracts import State
 from specdec.decoding import paging, parallel
 from specdec.decoding.loop import Decoded, Decoder, Inputs, LoopState
-from specdec.decoding.prefill import Prefilled, Prefiller
+from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.statistics import Report
 from specdec.decoding.stopping import Finish
 from specdec.models.sharding import mesh_of
 from specdec.ops.rows import pick, select_rows
 from specdec.pytrees import Flat, pytree, static
-from specdec.runtime import sizing
+from specdec.runtime import guidance, sizing
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 
@@ -125,16 +125,16 @@ class Batch:
         self.state = self._run(_inserted, None, self.state, given, {})[0]
 
     def advance(
-        self, rows: Rows, shared: State, rounds: int, until_one_ends: bool
+        self, rows: Rows, shared: State, rounds: int, until_one_ends: bool, is_open: bool
     ) -> tuple[Decoded, State]:
         """Runs a slice of rounds in these rows. Returns what it added, and the shared state."""
         running = np.array([row in rows for row in range(self.width)])
-        common, given = (
-            (self._decoder, rounds, until_one_ends),
-            (self._table(rows, self.width), running),
-        )
+        room = _most_tokens(self.decoder, self.form.capacity)
+        guides, _anchors = guidance.for_slice(self.form, rows, self.width, room, is_open)
+        common = self._decoder, rounds, until_one_ends
+        given = self._table(rows, self.width), running, guides
         (self.state, shared), news = self._run(_advance, common, (self.state, shared), given)
-        return jax.tree.map(np.asarray, news), shared
+        return jax.tree.map(np.asarray, news), shared  # It waits, so the anchors last long enough.
 
     def slice_call(self, sample: Sequence) -> Call:
         """What `advance` runs on a full batch, as shapes. It allocates nothing."""
@@ -148,7 +148,7 @@ class Batch:
             return batch._pools, (batch.state, shared)
 
         pools, state = jax.eval_shape(filled, self.decoder)
-        given = self._table({}, self.form.rows), np.ones(self.form.rows, bool)
+        given = self._table({}, self.form.rows), np.ones(self.form.rows, bool), guidance.Guidance()
         return Call(_advance, self._mesh, (self.decoder, 1, False), pools, state, given)
 
     def report(self, row: int) -> Report:
@@ -241,15 +241,22 @@ def _read_prompt(common: Any, pools: paging.Pools, state: LoopState, given: Any)
     return *paging.split(dataclasses.replace(state, shared=None)), None
 
 
+def _most_tokens(decoder: Decoder, capacity: int) -> int:
+    """That a slice can add to a row."""
+    return SLICE_TOKENS + tentative_slots(capacity, decoder.drafter.slots)
+
+
 def _advance(common: Any, pools: paging.Pools, carry: Any, given: Any) -> _Step:
-    (decoder, rounds, until_one_ends), (before, shared), (table, running) = common, carry, given
+    (decoder, rounds, until_one_ends), (before, shared) = common, carry
+    table, running, guides = given
     finish = jnp.where(running, int(Finish.RUNNING), int(Finish.STOP)).astype(jnp.int32)
     state = dataclasses.replace(
         paging.join(pools, table, before), finish=finish, shared=_own(shared)
     )
-    width = SLICE_TOKENS + decoder.prefiller(state.history.tokens.shape[1]).slots
+    width = _most_tokens(decoder, state.history.tokens.shape[1])
     state = decoder.finish_full_rows(state).logging(width)
-    state = decoder.advance(state, rounds, SLICE_TOKENS, until_one_ends)
+    state = decoder.advance(guides.added_to(state), rounds, SLICE_TOKENS, until_one_ends)
+    state = guides.taken_from(state)
     news = dataclasses.replace(state.logged({}), rounds=state.rounds - before.rounds)
     pools, after = paging.split(dataclasses.replace(state, shared=None, log=None))
     if jax.tree.leaves(shared) and len(running) > 1:  # The rows of other scopes have only paused.

@@ -79,6 +79,8 @@ class Engine:
         self.batch_size = batch_size + -batch_size % sizing.shards_of(decoder)
         # With a stage for each built-in processor, no request that uses them compiles anything.
         form = Form(self.batch_size, min(limit, 64), Layout.standard(target), top_logprobs.USUAL)
+        has_text = target.info.tokenizer is not None
+        form = dataclasses.replace(form, constrains=has_text, predicts=True, pauses=True)
         (self._blank,) = Options(Sampling(), 1).requests(target, [sources.blank(target, 1)])
         budget, sample = (
             memory_bytes or sizing.default_budget(decoder),
@@ -156,11 +158,14 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles the batch's programs, so that the first requests need not wait for that."""
-        for group in warming.blanks(self._scheduler, self._blank, self.capacity):
-            with self._lock:  # They must arrive together, to need that many rows.
-                handles = [self._queue(sequence) for sequence in group]
-            for handle in handles:
-                handle.result()
+        wishes: list[dict[str, Any]] = [{}, {"speculate": False}, {"prediction": [0]}]
+        for wish in wishes:  # Each takes another program for its rounds.
+            like = dataclasses.replace(self._blank, **wish)
+            for group in warming.blanks(self._scheduler, like, self.capacity, is_brief=bool(wish)):
+                with self._lock:  # They must arrive together, to need that many rows.
+                    handles = [self._queue(sequence) for sequence in group]
+                for handle in handles:
+                    handle.result()
 
     def close(self) -> None:
         """Cancels the requests that have not ended, and frees the caches."""

@@ -37,6 +37,10 @@ class Form:
     top_logprobs: int = 0
     eos_ids: int = EOS_SLOTS
     sampling: Hashable = _USUAL_SAMPLING
+    constrains: bool = False
+    predicts: bool = False
+    pauses: bool = False
+    """Whether a request may have a constraint, have a prediction, or turn drafting off."""
 
     def widened(self, requests: Iterable[Request]) -> "Form":
         """A form for these requests' settings too, with the first one's kind of sampling."""
@@ -48,6 +52,9 @@ class Form:
             top_logprobs=top_logprobs.width(counts),
             eos_ids=max(self.eos_ids, *(len(request.eos_ids) for request in requests)),
             sampling=kind_of(requests[0].sampling),
+            constrains=self.constrains or any(x.constraint for x in requests),
+            predicts=self.predicts or any(x.prediction for x in requests),
+            pauses=self.pauses or not all(x.speculate for x in requests),
         )
 
     def pack(self, sequences: Mapping[int, Sequence], rows: int) -> Inputs:

@@ -17,6 +17,7 @@ from specdec.decoding.loop import Decoder
 from specdec.decoding.notices import Tally
 from specdec.errors import check_integer
 from specdec.models.sharding import mesh_of
+from specdec.processors.matching import Compiled
 from specdec.results import Result
 from specdec.runtime import inputs, sizing
 from specdec.runtime.form import Form, kind_of
@@ -99,6 +100,7 @@ def in_order(
 
 def _summary(request: Request) -> tuple[Any, ...]:
     """What hosts compare. A table is too long to print."""
-    tables = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(request.processors))
+    leaves = [*jax.tree.leaves(request.processors), request.prediction, request.speculate]
+    tables = (x.digest if isinstance(x, Compiled) else np.asarray(x).tobytes() for x in leaves)
     settings = request.sampling, request.eos_ids.tolist(), request.stops, request.top_logprobs
     return request.prompt, request.budget, settings, *map(zlib.crc32, tables)

@@ -7,7 +7,7 @@ from specdec.contracts import Model
 from specdec.decoding import compiling
 from specdec.decoding.loop import Decoder, Inputs
 from specdec.results import Result
-from specdec.runtime import inline, inputs, sizing, sources
+from specdec.runtime import guidance, inline, inputs, sizing, sources
 from specdec.runtime.form import Form
 from specdec.runtime.request import check_options, one_prompt
 from specdec.runtime.scheduler import Scheduler
@@ -28,7 +28,8 @@ class Job:
     @property
     def inputs(self) -> Inputs:
         """The same batch for `loop.run`, which decodes it as one program."""
-        return self._form.pack(dict(enumerate(self.sequences)), self._form.rows)
+        given, self._anchors = guidance.whole(self._form, dict(enumerate(self.sequences)))
+        return given
 
     @property
     def form(self) -> Form:

@@ -10,8 +10,9 @@ import numpy as np
 from specdec.contracts import Model, Sampling
 from specdec.decoding.decode import checked_sampling, padded_eos_ids
 from specdec.decoding.top_logprobs import check as check_top_logprobs
-from specdec.errors import SpecdecError, check_integer, check_switch
-from specdec.processors.batching import Prepared, prepare, prepare_each
+from specdec.errors import SpecdecError, check_integer, check_switch, check_type
+from specdec.processors.batching import Prepared, constraint_of, prepare, prepare_each
+from specdec.processors.matching import Compiled
 from specdec.runtime import inputs, sources
 
 DEFAULT_TOKENS = 256
@@ -19,6 +20,7 @@ UNLIMITED = 2**30
 """A limit with which an answer runs to the end of the context."""
 
 SamplingOption = Sampling | Literal["checkpoint"] | None
+PredictionOption = str | Sequence[int] | Sequence[str | Sequence[int] | None] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +38,12 @@ class Request:
     processors: Prepared = ()
     scope: Hashable = None
     """Only requests of one scope share cached prefixes and the drafter's shared state."""
+    prediction: Sequence[int] = ()
+    speculate: bool = True
+
+    @property
+    def constraint(self) -> Compiled | None:
+        return constraint_of(self.processors)
 
     @property
     def size(self) -> int:
@@ -57,6 +65,8 @@ class Options:
     skip_special_tokens: bool = True
     processors: Sequence[Any] | None = None
     top_logprobs: int | Sequence[int] = 0
+    prediction: PredictionOption = None
+    speculate: bool | Sequence[bool] = True
 
     def requests(self, target: Model, prompts: Sequence[Any]) -> list[Request]:
         count = len(prompts)
@@ -74,6 +84,12 @@ class Options:
             check_integer("max_new_tokens", budget, 0)
             check_top_logprobs(top, target)
         stops, seeds = inputs.stop_strings(target, self.stop), inputs.seeds_for(self.seed, count)
+        predictions = _predictions(target, self.prediction, count)
+        switches = _one_each("speculate", self.speculate, count)
+        for switch, prediction in zip(switches, predictions, strict=True):
+            check_switch("speculate", switch)
+            if prediction and not switch:
+                raise SpecdecError("A prediction is drafted from, so it needs speculate=True.")
         requests = [
             Request(
                 prompt=inputs.encode(target, prompts[i], self.chat, label, self.chat_options),
@@ -84,10 +100,12 @@ class Options:
                 stops=stops,
                 skip_special_tokens=self.skip_special_tokens,
                 top_logprobs=int(tops[i]),
+                prediction=predictions[i],
+                speculate=bool(switches[i]),
             )
             for i, label in enumerate(inputs.labels_for(count))
         ]
-        # Last, since a constraint's table takes the longest.
+        # Last, since a constraint takes the longest.
         stopping = ends[ends >= 0].tolist()
         for i, own in enumerate(prepare_each(target, self.processors, stopping, count)):
             # The checkpoint's processors give way to the caller's of the same kind.
@@ -113,6 +131,27 @@ def one_prompt(caller: str, prompt: inputs.Prompt) -> list[Any]:
     if not single:
         raise SpecdecError(f"{caller} takes one prompt. Use generate for a list of them.")
     return listed
+
+
+def _predictions(target: Model, given: Any, count: int) -> list[Sequence[int]]:
+    given = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    if isinstance(given, list | tuple) and all(isinstance(x, int | np.integer) for x in given):
+        return [_predicted_ids(target, given)] * count
+    return [_predicted_ids(target, each) for each in _one_each("prediction", given, count)]
+
+
+def _predicted_ids(target: Model, given: Any) -> Sequence[int]:
+    given = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    check_type("prediction", given, str | list | tuple | None, "a string or a list of token ids")
+    if isinstance(given, str):
+        if (tokenizer := target.info.tokenizer) is None:
+            raise SpecdecError(f"{target.info.name} has no tokenizer. Give the prediction as ids.")
+        if len(given) > (most := target.max_context * tokenizer.longest_token):
+            raise SpecdecError(f"The prediction has over {most:,} characters, which no answer can.")
+        return [x for x in tokenizer.encode(given, special_tokens=False) if x < target.vocab_size]
+    for token in given or ():
+        check_integer("A token id in prediction", token, 0, target.vocab_size - 1)
+    return [*map(int, given or ())]
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

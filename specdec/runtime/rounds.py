@@ -12,13 +12,15 @@ from specdec.decoding.compiling import announced
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_switch
 from specdec.results import spelled
-from specdec.runtime import inline, sources
+from specdec.runtime import guidance, inline, sources
+from specdec.runtime.form import Form
 from specdec.runtime.inputs import Prompt
 from specdec.runtime.request import OPTIONS, check_options, one_prompt
 from specdec.runtime.sequence import Sequence
 from specdec.text import markup
 
 _TOKENS_BEFORE = 3
+_LACKING = "top_logprobs", "prediction", "speculate"
 _EAGER: Any = loop.Decoder.start, loop.Decoder.round, loop.Decoder.reread
 _COMPILED = tuple(map(jax.jit, _EAGER))
 
@@ -73,9 +75,9 @@ class Round:
 
 
 def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any) -> Iterator[Round]:
-    """Decodes one prompt round by round. Takes the options of `generate`, but for two.
+    """Decodes one prompt round by round. Takes the options of `generate`, but for four.
 
-    It has no `stop` and no `top_logprobs`.
+    It has no `stop`, `top_logprobs`, `prediction` or `speculate`.
 
     If `eager`, the drafter's methods run outside `jit`, so `print` and a debugger see real values.
     That is slow: turn it off to only look at the rounds.
@@ -86,14 +88,15 @@ def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any)
             "rounds takes no stop strings. Leave the loop when you have seen enough."
         )
     listed = one_prompt("rounds", prompt)
-    check_options("rounds", options, [name for name in OPTIONS if name != "top_logprobs"])
+    check_options("rounds", options, [name for name in OPTIONS if name not in _LACKING])
     decoder, (request,), form = inline.prepare(target, listed, **options)
     sources.check_one_window(request.prompt)
-    inputs = form.pack({0: Sequence(decoder, request, target.max_context)}, form.rows)
-    return _stepped(decoder, jax.device_put(inputs), eager)
+    return _stepped(decoder, form, Sequence(decoder, request, target.max_context), eager)
 
 
-def _stepped(decoder: loop.Decoder, inputs: loop.Inputs, eager: bool) -> Iterator[Round]:
+def _stepped(decoder: loop.Decoder, form: Form, sequence: Sequence, eager: bool) -> Iterator[Round]:
+    inputs, _anchors = guidance.whole(form, {0: sequence})
+    inputs = jax.device_put(inputs)
     start, step, reread = _EAGER if eager else _COMPILED
     with announced():
         state = start(decoder, inputs)

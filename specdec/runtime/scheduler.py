@@ -122,7 +122,9 @@ class Scheduler:
         """Runs up to so many rounds. Returns the sequences that took part."""
         if rounds is None:
             rounds = 1 if any(x.request.stops for x in self._rows.values()) else self._rounds.size
-        rounds = min(rounds, SLICE_TOKENS + 1)
+        # The host drafts from a prediction, for one round at a time.
+        predicts = any(x.prediction for x in self._rows.values())
+        rounds = min(rounds, 1 if predicts else SLICE_TOKENS + 1)
         self._make_room(SLICE_TOKENS * (rounds > 1))
         if not self._rows:
             return []
@@ -135,7 +137,8 @@ class Scheduler:
                 )
             rows, scope = self._rows_in_turn()
             began, hurries = time.perf_counter(), bool(self.waiting)
-            news, shared = self.batch.advance(rows, self._shared_of(scope), rounds, hurries)
+            shared = self._shared_of(scope)
+            news, shared = self.batch.advance(rows, shared, rounds, hurries, self._is_open)
             self._shared |= {} if shared is None else {scope: shared}
             self._rounds.note(int(news.rounds.max()), began)
             for row, sequence in rows.items():

@@ -1,5 +1,6 @@
 """One request's state on the host, and its answer as pieces of text and as a result."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, cast
 
@@ -10,8 +11,10 @@ from specdec.decoding.loop import Decoded, Decoder
 from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError
+from specdec.processors.matching import Matcher
 from specdec.results import Piece, Result
 from specdec.runtime import sources
+from specdec.runtime.prediction import Prediction
 from specdec.runtime.request import Request
 from specdec.text.transcript import Transcript
 
@@ -32,11 +35,16 @@ class Sequence:
         """Which pool holds its text, and where."""
         self.key = self._key()
         """Texts share prefixes if this is equal."""
+        self.prediction = Prediction(request.prediction) if request.prediction else None
         self._logprobs: list[float] = []
         self._log: list[list[int]] = []
         self._top: list[list[tuple[int, float]]] = []
         self._transcript: Transcript | None = None
         self._given = 0
+
+    @functools.cached_property
+    def matcher(self) -> Matcher | None:
+        return Matcher(self.request.constraint) if self.request.constraint else None
 
     @property
     def text(self) -> list[int]:
@@ -80,6 +88,10 @@ class Sequence:
                 f"{self._decoder.target.info.name} gave NaN or infinite logits at new token "
                 f"{self.length}. Check its weights, or load it with dtype='float32'."
             )
+        elif self.matcher and (error := self.matcher.error(self.tokens)):
+            self.error = error
+        if self.has_ended:  # It may hold megabytes, and `generate` keeps sequences in order.
+            vars(self).pop("matcher", None)
 
     def go_on(self) -> bool:
         """After its row has ended: whether it needs another."""

@@ -11,11 +11,17 @@ from specdec.runtime.sequence import Sequence
 from specdec.runtime.transcriptions import sequence_for
 
 
-def blanks(scheduler: Scheduler, like: Request, limit: int) -> list[list[Sequence]]:
-    """Groups to run in turn: one sequence alone, and then two that reuse its prefix."""
+def blanks(
+    scheduler: Scheduler, like: Request, limit: int, *, is_brief: bool = False
+) -> list[list[Sequence]]:
+    """Groups to run in turn: one sequence alone, and then two that reuse its prefix.
+
+    With `is_brief`, the prompt is too short to be reused, which spares reading it.
+    """
     decoder, form, scope = scheduler.decoder, scheduler.batch.form, object()
     limit = min(limit, form.capacity)
-    blank = sources.blank(decoder.target, max(min(PAGE + FEWEST_TOKENS + 1, limit - 3), 1))
+    length = 1 if is_brief else max(min(PAGE + FEWEST_TOKENS + 1, limit - 3), 1)
+    blank = sources.blank(decoder.target, length)
     prompt = inputs.encode(decoder.target, blank, chat=False)
     request = dataclasses.replace(like, prompt=prompt, budget=2, stops=(), scope=scope)
     request = dataclasses.replace(request, eos_ids=0 * like.eos_ids - 1)

@@ -19,6 +19,7 @@ import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from specdec import ops
+from specdec.ops import host  # noqa: F401 (It registers a handler that kept programs call.)
 from specdec.pytrees import is_flat
 from specdec.storage import keys, store
 from specdec.storage.environment import compiling_environment

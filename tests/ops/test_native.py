@@ -129,7 +129,7 @@ def test_an_unusable_library_warns_once_and_falls_back(kernels, monkeypatch, tmp
     if cause == "another version":
         monkeypatch.setattr(loader, "INTERFACE_VERSION", 0)
     if cause == "FFI version":
-        monkeypatch.setattr(loader, "_runtime_ffi_version", lambda: (0, 1))
+        monkeypatch.setattr(loader, "runtime_ffi_version", lambda: (0, 1))
     monkeypatch.setattr(loader, "LIBRARY_PATH", path)
     with pytest.warns(RuntimeWarning, match=f"slower.*{cause}"):
         assert not ops.native_available()

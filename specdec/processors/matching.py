@@ -1,0 +1,158 @@
+"""llguidance on the host: which tokens a grammar allows after a given answer."""
+
+import functools
+import hashlib
+import re
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from specdec.contracts import Model, TextCodec
+from specdec.errors import SpecdecError
+from specdec.processors.token_bytes import token_bytes
+
+_MARKER = re.compile(r"<\S+>|\[\S+\]")
+
+
+class Compiled:
+    """A grammar for one model's tokens. Requests share it, and each follows a `Matcher`."""
+
+    def __init__(self, lark: str, name: str, target: Model, eos_ids: Sequence[int]) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        tokenizer, self.eos_ids = target.info.tokenizer, tuple(sorted(set(eos_ids)))
+        if tokenizer is None:
+            raise SpecdecError(f"{name} needs a tokenizer, which {target.info.name} lacks.")
+        if not self.eos_ids:
+            raise SpecdecError(f"{name} needs an EOS to end the answer with, but eos_ids is empty.")
+        self.vocabulary = _vocabulary(cast(Hashable, tokenizer), target.vocab_size, self.eos_ids)
+        described = lark, tokenizer.fingerprint, target.vocab_size, self.eos_ids
+        self.digest = hashlib.sha256(repr(described).encode()).digest()
+        grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
+        self._start = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
+        self._start.compute_bitmask()
+        if error := self._start.get_error():
+            raise SpecdecError(f"{name} cannot be enforced on this model: {summary(error)}")
+
+    def start(self) -> Any:
+        return self._start.deep_copy()
+
+
+class Matcher:
+    """Answers for any text, and fastest for one that is close to the last. Threads may share it."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self.compiled, self._lock = compiled, threading.Lock()
+        self._parser, self._read = compiled.start(), np.zeros(0, np.int32)
+        self._failure = "it allows none of the model's tokens."
+
+    def allowed(self, answer: np.ndarray) -> np.ndarray:
+        """A bit for each next token. A text that is beyond repair may get any but an EOS."""
+        with self._lock:
+            if self._seek(answer):
+                bits = self._parser.compute_bitmask()
+                if not self._parser.is_error():
+                    return np.frombuffer(bits, np.int32)
+        words = np.full(-(-self.compiled.vocabulary.vocab_size // 32), 2**32 - 1, np.uint32)
+        for token in self.compiled.eos_ids:
+            words[token // 32] ^= 1 << token % 32
+        return words.view(np.int32)
+
+    def forced(self, answer: np.ndarray) -> list[int]:
+        """The tokens of the text that must follow. The last may yet merge with what comes next."""
+        with self._lock:
+            certain = self._parser.compute_ff_tokens() if self._seek(answer) else []
+            if not self._seek(np.append(answer, np.array(certain, np.int32))):
+                return []
+            rest = self._parser.compute_ff_bytes().partition(b"\xff")[0]  # Starts a special token.
+            return certain + (self.compiled.vocabulary.tokenize_bytes(rest) if rest else [])
+
+    def error(self, answer: Sequence[int]) -> SpecdecError | None:
+        """Why the constraint has lost hold of this answer, if it has."""
+        has_ended = len(answer) > 0 and answer[-1] in self.compiled.eos_ids
+        with self._lock:
+            if self._seek(np.array(answer[: len(answer) - has_ended], np.int32)):
+                return None
+            return SpecdecError(
+                f"The constraint cannot be enforced after {len(self._read):,} tokens: "
+                f"{self._failure} Simplify it."
+            )
+
+    def _seek(self, answer: np.ndarray) -> bool:
+        """Takes back and reads tokens. Returns whether the grammar allows all of `answer`."""
+        size = min(len(answer), len(self._read))
+        same = int(np.append(answer[:size] != self._read[:size], True).argmax())
+        if error := self._parser.get_error():
+            self._failure = summary(error)
+        if error or (same < len(self._read) and not self._parser.rollback(len(self._read) - same)):
+            self._parser, same = self.compiled.start(), 0
+        rest = answer[same:].tolist()
+        end = next((i for i, token in enumerate(rest) if token in self.compiled.eos_ids), None)
+        if rest[:end]:
+            same += self._parser.try_consume_tokens(rest[:end])
+        self._read = answer[:same].copy()
+        return same == len(answer) and not self._parser.is_error()
+
+
+def summary(error: str) -> str:
+    """llguidance's message on one line, without its listing of the grammar."""
+    if "NoExtension" in error:
+        return "the model's tokens cannot spell what must come next."
+    lines = (x for x in error.splitlines() if not re.match(r"\s*(\d*\s*\||\^+$|<)", x))
+    text = " ".join(" ".join(lines).replace("json-schema:///", "").split())
+    text = re.sub(r"^(at \d+\(\d+\): )?failed to compile JSON schema: ", "", text)
+    return (text if len(text) < 400 else f"{text[:200]} ... {text[-200:]}").rstrip(".") + "."
+
+
+class _Tokens:
+    """What llguidance's `TokenizerWrapper` reads."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: TextCodec, size: int, eos_ids: tuple[int, ...]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, eos_ids[0]
+        self.tokens = [*token_bytes(cast(Hashable, tokenizer)), *[b""] * size][:size]
+        added, special = tokenizer.added_ids, dict.fromkeys(eos_ids, "<eos>")
+        for name, token in tokenizer.vocabulary.items():
+            if token < size and token in added:
+                if not self.tokens[token] or token in special or _MARKER.fullmatch(name):
+                    special[token] = name
+        # Later ids win, so that a learned token is preferred to a byte-fallback one.
+        self._ids = {x: token for token, x in enumerate(self.tokens) if x and token not in special}
+        self._longest = max(map(len, self._ids), default=0)
+        for token, name in special.items():
+            self.tokens[token] = b"\xff" + name.encode()
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokens of a part of a text. llguidance allows no others where that part is forced."""
+        # SentencePiece puts a space in front of what it encodes, but not after a line break.
+        for before in ("", "\n"):
+            try:
+                tokens = self._tokenizer.encode(before + text.decode(), special_tokens=False)
+            except (SpecdecError, UnicodeError):
+                break
+            pieces = [self.tokens[x] if x < len(self.tokens) else b"\xff" for x in tokens]
+            for skipped in range(min(len(tokens), 3)):
+                if b"".join(pieces[skipped:]) == text:
+                    return tokens[skipped:]
+        return self._longest_matches(text)
+
+    def _longest_matches(self, text: bytes) -> list[int]:
+        tokens, start = [], 0
+        while start < len(text):
+            pieces = (text[start : start + size] for size in range(self._longest, 0, -1))
+            if (piece := next(filter(self._ids.__contains__, pieces), None)) is None:
+                break
+            tokens.append(self._ids[piece])
+            start += len(piece)
+        return tokens
+
+
+@functools.lru_cache(maxsize=4)
+def _vocabulary(tokenizer: TextCodec, size: int, eos_ids: tuple[int, ...]) -> Any:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    wrapper = TokenizerWrapper(_Tokens(tokenizer, size, eos_ids))
+    return LLTokenizer(wrapper, eos_token=[*eos_ids])
