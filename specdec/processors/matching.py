@@ -14,6 +14,7 @@ from specdec.errors import SpecdecError
 from specdec.processors.token_bytes import token_bytes
 
 _MARKER = re.compile(r"<\S+>|\[\S+\]")
+_BY_ID = re.compile(r"<\[([\d\s,*^-]+)\]>")
 
 
 class Compiled:
@@ -30,6 +31,8 @@ class Compiled:
         self.vocabulary = _vocabulary(cast(Hashable, tokenizer), target.vocab_size, self.eos_ids)
         described = lark, tokenizer.fingerprint, target.vocab_size, self.eos_ids
         self.digest = hashlib.sha256(repr(described).encode()).digest()
+        self.rolls_back = all(map(self._is_special, ",".join(_BY_ID.findall(lark)).split(",")))
+        """llguidance loses its place if it takes back an ordinary token that was named by id."""
         grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
         self._start = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
         self._start.compute_bitmask()
@@ -38,6 +41,10 @@ class Compiled:
 
     def start(self) -> Any:
         return self._start.deep_copy()
+
+    def _is_special(self, ids: str) -> bool:
+        is_one = ids.isdecimal() and len(ids) < 10 and int(ids) < self.vocabulary.vocab_size
+        return not ids or (is_one and self.vocabulary.is_special_token(int(ids)))
 
 
 class Matcher:
@@ -86,7 +93,8 @@ class Matcher:
         same = int(np.append(answer[:size] != self._read[:size], True).argmax())
         if error := self._parser.get_error():
             self._failure = summary(error)
-        if error or (same < len(self._read) and not self._parser.rollback(len(self._read) - same)):
+        extra = len(self._read) - same
+        if error or (extra and not (self.compiled.rolls_back and self._parser.rollback(extra))):
             self._parser, same = self.compiled.start(), 0
         rest = answer[same:].tolist()
         end = next((i for i, token in enumerate(rest) if token in self.compiled.eos_ids), None)
@@ -100,6 +108,8 @@ def summary(error: str) -> str:
     """llguidance's message on one line, without its listing of the grammar."""
     if "NoExtension" in error:
         return "the model's tokens cannot spell what must come next."
+    if "coerce_one_of" in error:
+        return "the options of a oneOf may overlap. Use anyOf."
     lines = (x for x in error.splitlines() if not re.match(r"\s*(\d*\s*\||\^+$|<)", x))
     text = " ".join(" ".join(lines).replace("json-schema:///", "").split())
     text = re.sub(r"^(at \d+\(\d+\): )?failed to compile JSON schema: ", "", text)
@@ -116,9 +126,9 @@ class _Tokens:
         self.tokens = [*token_bytes(cast(Hashable, tokenizer)), *[b""] * size][:size]
         added, special = tokenizer.added_ids, dict.fromkeys(eos_ids, "<eos>")
         for name, token in tokenizer.vocabulary.items():
-            if token < size and token in added:
-                if not self.tokens[token] or token in special or _MARKER.fullmatch(name):
-                    special[token] = name
+            is_added = token < size and token in added
+            if is_added and (not self.tokens[token] or token in special or _MARKER.fullmatch(name)):
+                special[token] = name
         # Later ids win, so that a learned token is preferred to a byte-fallback one.
         self._ids = {x: token for token, x in enumerate(self.tokens) if x and token not in special}
         self._longest = max(map(len, self._ids), default=0)
