@@ -21,6 +21,10 @@ def get_config() -> ConfigDict:
         "uneven_tokens": 8,
         "system_tokens": 64,
         "schema_prompts": 2,
+        "edit_prompts": 2,
+        "edit_functions": 1,
+        "edit_tokens": 8,
+        "edit_capacity": 256,
         "clients": ((1, 1), (2, 2)),
         "answer_tokens": 8,
         "soak_requests": 40,
@@ -40,6 +44,11 @@ def get_config() -> ConfigDict:
         "uneven_tokens": 128,
         "system_tokens": 600,
         "schema_prompts": 8,
+        "schemas": "",  # JSONSchemaBench's folder `data`. Without it, one schema is built.
+        "edit_prompts": 20,
+        "edit_functions": 15,
+        "edit_tokens": 640,
+        "edit_capacity": 2048,
         "clients": ((1, 2), (4, 6), (16, 16)),  # How many clients, and their requests in all.
         "answer_tokens": 32,
         "soak_requests": 2000,

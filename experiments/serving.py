@@ -8,12 +8,14 @@ import contextlib
 import functools
 import http.client
 import itertools
+import json
 import random
 import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -25,6 +27,7 @@ from common.tables import Row
 
 import specdec
 from specdec import clock
+from specdec.processors import batching
 from specdec.runtime import inputs, jobs
 
 _MALFORMED = (
@@ -39,6 +42,8 @@ _MALFORMED = (
     {"prompt": "One", "logit_bias": {"999999999": 1}},
 )
 _CITIES = ("Lima", "Oslo", "Cairo", "Kyoto", "Perth", "Quebec", "Naples", "Mumbai")
+_VERBS = ("scale", "adjust", "limit", "round", "shift")
+_NOUNS = ("price", "weight", "speed", "height", "count", "score")
 
 
 class City(pydantic.BaseModel):
@@ -134,6 +139,60 @@ def schema(experiment: Experiment) -> Iterator[Row]:
         row = {"text": name, "answers": len(answers), "tokens": int(tokens)} | own
         speedup = tables.speedup_columns(timings[name], timings["free text"])
         yield row | {"tokens/s": tokens / seconds} | speedup
+
+
+def accepted(experiment: Experiment) -> Iterator[Row]:
+    """A random sample of JSONSchemaBench's schemas, built for the model's tokens."""
+    config, target = experiment.config, experiment.model("target")
+    texts, seconds = [json.dumps(City.model_json_schema())], []
+    batching.prepare(target, [specdec.processors.JsonSchema(texts[0])], target.info.eos_ids)
+    if config.schemas:
+        folders = (Path(config.schemas, name) for name in ("Github_easy", "Github_medium"))
+        files = sorted(file for folder in folders for file in folder.iterdir())
+        texts = [file.read_text("utf-8") for file in random.Random(0).sample(files, 200)]
+    for text in texts:
+        with contextlib.suppress(specdec.SpecdecError):
+            watch = clock.Stopwatch()
+            batching.prepare(target, [specdec.processors.JsonSchema(text)], target.info.eos_ids)
+            seconds.append(watch.seconds)
+    yield {"schemas": len(texts), "accepted": len(seconds), "median, ms": 1e3 * np.median(seconds)}
+
+
+def edit(experiment: Experiment) -> Iterator[Row]:
+    """A file is written again with one function renamed. Prefill is not timed."""
+    config, timings = experiment.config, collections.defaultdict(list)
+    answers: dict[str, list[list[int]]] = collections.defaultdict(list)
+    with _engine(experiment, capacity=config.edit_capacity) as engine:
+        for seed in range(config.edit_prompts):
+            old, name = _source_file(seed, config.edit_functions)
+            prompt = f"{old}Rename `{name}` to `compute`. Write the whole file again, and no more."
+            engine.submit(prompt, max_new_tokens=1).result()  # Now the prompt can be reused.
+            for way, given in _in_turn({"plain": None, "predicted": old}, seed):
+                watch = clock.Stopwatch()
+                handle = engine.submit(prompt, prediction=given, max_new_tokens=config.edit_tokens)
+                answers[way].append(handle.result().tokens)
+                timings[way].append((len(answers[way][-1]), watch.seconds))
+    for way in ("plain", "predicted"):
+        tokens, seconds = np.sum(timings[way], 0)
+        same = sum(x == y for x, y in zip(answers[way], answers["plain"], strict=True))
+        row = {"answer": way, "tokens": int(tokens), "same answers": same}
+        speedup = tables.speedup_columns(timings[way], timings["plain"])
+        yield row | {"tokens/s": tokens / seconds} | speedup
+
+
+def _source_file(seed: int, functions: int) -> tuple[str, str]:
+    """A block of Python with four lines to a function, and the name of one of them."""
+    rng, lines = random.Random(seed), []
+    names = [f"{verb}_{noun}" for verb in _VERBS for noun in _NOUNS]
+    for name in (names := rng.sample(names, functions)):
+        first, second = rng.sample(_NOUNS, 2)
+        lines += [
+            f"def {name}({first}, {second}):",
+            f"    total = {first} {rng.choice('+-*')} {rng.randrange(2, 99)}",
+            f"    return {rng.choice(['min', 'max'])}(total, {second})",
+            "",
+        ]
+    return "\n".join(["```python", *lines[:-1], "```", ""]), rng.choice(names)
 
 
 def load(experiment: Experiment) -> Iterator[Row]:
@@ -259,6 +318,8 @@ PARTS = [
     Part(uneven, "batches", [["tokens/s"]]),
     Part(second_turn, "prefix reuse", [["first token, ms"]]),
     Part(schema, "text", [["tokens/s"]]),
+    Part(accepted, "schemas", [["median, ms"]]),
+    Part(edit, "answer", [["tokens/s"]]),
     Part(load, "clients", [["tokens/s"], ["answer, median s"]], by="method"),
     Part(soak, "requests", [["memory, MB"]]),
 ]

@@ -1,6 +1,7 @@
 """Rewrites a JSON schema for llguidance. All that is valid under the result was valid before."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ _TYPES = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
 }
+_TYPE_OF = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _INSIDE = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _COMBINING = ("anyOf", "oneOf", "allOf", "$ref")
@@ -72,16 +74,25 @@ def _simplify(part: Schema, root: Schema) -> None:
             del part[key]
     if part.get("format") not in _FORMATS:  # To JSON Schema, an unknown format is an annotation.
         part.pop("format", None)
+    # llguidance lets a whole bound itself through if the other bound is less than 1 away.
+    for key, inward in (("exclusiveMinimum", 1e-9), ("exclusiveMaximum", -1e-9)):
+        is_number = type(part.get(key)) in (int, float) and part.get("type") != "integer"
+        if is_number and abs(part[key]) < 1e6 and part[key] % 1 == 0:
+            part[key] += inward
     for start, same in _LOOKAHEADS.items():
         if str(part.get("pattern")).startswith(start) and "allOf" not in part:
             part["pattern"] = "^" + part["pattern"].removeprefix(start)
             part["allOf"] = [{"pattern": same}]
+    with contextlib.suppress(AttributeError, LookupError, TypeError):  # llguidance will judge it.
+        # It cannot see through references, which pydantic's tagged unions have.
+        options = [_followed(option, root) for option in part["oneOf"]]
+        pairs = itertools.combinations(options, 2)
+        if "anyOf" not in part and len(options) <= 256 and all(_differ(*x, root) for x in pairs):
+            part["anyOf"] = part.pop("oneOf")
     names = part.get("propertyNames")
     if isinstance(names, dict) and not part.keys() & {"properties", "patternProperties"}:
         with contextlib.suppress(LookupError, TypeError, ValueError):  # It is then refused.
-            if names.keys() == {"$ref"}:
-                _, folder, name = str(names["$ref"]).split("/")
-                names = dict(root[folder][name])
+            names = dict(_followed(names, root))
             values = part.get("additionalProperties", True)
             (key,) = names.keys() - {"type", "title", "description"}
             if key == "enum":
@@ -90,6 +101,42 @@ def _simplify(part: Schema, root: Schema) -> None:
                 part["patternProperties"] = {names["pattern"]: values}
             part["additionalProperties"] = False
             del part["propertyNames"]
+
+
+def _followed(schema: Any, root: Schema) -> Any:
+    """What a lone reference into the root's definitions stands for."""
+    if isinstance(schema, dict) and schema.keys() - {"title", "description"} == {"$ref"}:
+        match str(schema["$ref"]).split("/"):
+            case ["#", folder, name]:
+                return root[folder][name]
+    return schema
+
+
+def _differ(first: Schema, second: Schema, root: Schema | None) -> bool:
+    """Whether they surely share no value, by type, by constants or by a required tag."""
+    if "$ref" in first or "$ref" in second:  # Older drafts ignore what stands beside it.
+        return False
+    ours, theirs = ([x["const"]] if "const" in x else x.get("enum") for x in (first, second))
+    if ours and theirs:
+        return not any(value in theirs for value in ours)
+    if not (shared := _types(first) & _types(second)):
+        return True
+    if shared != {"object"} or root is None:
+        return False
+    tags = {*first.get("required", ())} & {*second.get("required", ())}
+    own, other = (
+        {tag: _followed(x["properties"].get(tag, {}), root) for tag in tags}
+        for x in (first, second)
+    )
+    return any(_differ(own[tag], other[tag], None) for tag in tags)
+
+
+def _types(part: Schema) -> set[str]:
+    """Those that a valid value can have, where integers count as numbers."""
+    names = part.get("type", [*_TYPES, "boolean", "null"])
+    if "enum" in part or "const" in part:
+        names = [_TYPE_OF.get(type(x), "number") for x in part.get("enum", [part.get("const")])]
+    return {x.replace("integer", "number") for x in ([names] if isinstance(names, str) else names)}
 
 
 def _intersects(part: Schema) -> bool:

@@ -66,7 +66,7 @@ def whole(form: Form, rows: Mapping[int, Sequence]) -> tuple[Inputs, Anchors]:
     """New sequences with their constraints, for a loop that runs without a scheduler."""
     inputs, anchors = form.pack(rows, form.rows), _anchors(rows, form.rows)
     stages = inputs.processors.stages + ((masks.stage(anchors, 0),) if form.constrains else ())
-    return dataclasses.replace(inputs, processors=Processors(stages)), anchors
+    return dataclasses.replace(inputs, processors=Processors(stages), written=None), anchors
 
 
 def _anchors(rows: Mapping[int, Sequence], width: int) -> Anchors:

@@ -347,7 +347,7 @@ def test_accelerator():
 @pytest.fixture
 def bare_image(tmp_path_factory, monkeypatch):
     """Hides the packages that an offline GPU image lacks. Gives the file that does it."""
-    lacking = "av chardet fastapi ijson ml_collections outlines_core pydivsufsort pymoo"
+    lacking = "av chardet fastapi ijson llguidance ml_collections pydivsufsort pymoo"
     hook = tmp_path_factory.mktemp("image") / "sitecustomize.py"
     hook.write_text(f"import os, sys\nsys.modules.update(dict.fromkeys({lacking.split()}))\n")
     monkeypatch.setenv("PYTHONPATH", str(hook.parent))

@@ -33,7 +33,7 @@ def test_answers_obey_the_flags(tmp_path, capsys):
     [
         (["--regex=a", "--choice=b"], "Give one"),
         (["--json_schema=missing.json"], "Cannot read the schema 'missing.json'"),
-        (['--json_schema={"not": {}}'], "'not' is not supported"),
+        (['--json_schema={"not": {}}'], '["not"]'),
         ([f"--json_schema={__file__}"], "test_command.py: The schema is not JSON"),
         (["--top_logprobs=2"], "only with --json"),
     ],

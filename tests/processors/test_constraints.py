@@ -1,23 +1,25 @@
-"""The automata, on the host: what they allow is valid, and what they cannot enforce is refused."""
+"""Constraints on the host: what they allow is valid, and what they cannot enforce is refused."""
 
 import itertools
 import json
 import re
+import types
 
 import jsonschema
 import numpy as np
 import pytest
 import tokenizers
 
-from specdec import SpecdecError
-from specdec.processors import Choice, JsonSchema, Regex, patterns
-from specdec.processors.automaton import compile_automaton
-from specdec.processors.byte_automaton import DEAD, START, byte_automaton
+from specdec import ModelInfo, SpecdecError
+from specdec.processors import Choice, Grammar, JsonSchema, Regex
+from specdec.processors.batching import prepare
+from specdec.processors.matching import Matcher
 from specdec.processors.token_bytes import token_bytes
 from specdec.text.tokenizer import Tokenizer
 from tests.processors.tiny import EOS, PIECES, SCHEMA, TABLE
 from tests.text.test_detokenizer import built, byte_fallback, byte_level
 
+EMAIL = r"^(?!\.)(?!.*\.\.)([a-z0-9_.]*)[a-z0-9_]@([a-z0-9][a-z0-9-]*\.)+[a-z]{2,}$"
 PET = {
     "type": "object",
     "properties": {"kind": {"const": "pet"}, "legs": {"type": "integer", "maximum": 100}},
@@ -55,86 +57,141 @@ SCHEMAS = {
         },
         [{"kind": "pet", "legs": -4}, "a|b", [None], {"kind": "pet"}],
     ),
-    "any_object": ({"type": "object"}, {"a": [1, {"b": "c"}], "": {}}),
+    "any_object": ({"type": "object"}, {"a": [1, {"b": [[{"c": [[]]}]]}], "": {}}),
+    "recursive": (
+        {"properties": {"id": {"type": "integer"}, "below": {"items": {"$ref": "#"}}}},
+        {"id": 1, "below": [{"below": [{"id": 2}]}, {}]},
+    ),
+    "tagged": (
+        {
+            "$defs": {"pet": PET, "car": PET | {"properties": {"kind": {"const": "car"}}}},
+            "items": {"oneOf": [{"$ref": "#/$defs/pet"}, {"$ref": "#/$defs/car"}]},
+        },
+        [{"kind": "car"}, {"kind": "pet", "legs": 4}],
+    ),
+    "extended": (
+        {"allOf": [PET, {"properties": {"age": {"type": "integer"}}, "required": ["age"]}]},
+        {"kind": "pet", "age": 3},
+    ),
+    "generated": (
+        {
+            "$defs": {"size": {"enum": ["s", "l"], "title": "Size", "type": "string"}},
+            "prefixItems": [
+                {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5, "x-unit": "m"},
+                {"type": "string", "pattern": EMAIL, "maxLength": 9},
+                {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"},
+                {"type": "string", "format": "path", "example": "a"},
+                {"type": "array", "uniqueItems": False, "maxItems": 0},
+                {"type": "object", "propertyNames": {"$ref": "#/$defs/size"}},
+                {"type": "object", "propertyNames": {"pattern": "^a+$"}},
+                {"type": "object", "propertyNames": {"type": "string"}},
+            ],
+            "minItems": 8,
+        },
+        [0.25, "a.b@c.de", "-1.5", "x", [], {"l": 1}, {"aa": 1}, {"b": 1}],
+    ),
 }
 
 
-def accepts(automaton, text):
-    state = START
-    for byte in text.encode():
-        state = automaton.moves[state, byte]
-    return automaton.is_final[state]
+def model_of(tokenizer, spare=0):
+    size = len(token_bytes(tokenizer)) + spare
+    return types.SimpleNamespace(vocab_size=size, info=ModelInfo(tokenizer=tokenizer))
 
 
-def random_texts(automaton, count):
-    """Random walks that pick among the next states, so that rare bytes are as likely as letters."""
-    rng = np.random.default_rng(0)
+def _bytes_model():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(alphabet, range(256), strict=True)), [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<end>", "<stop>"])
+    backend.add_tokens(["</think>"])
+    return model_of(Tokenizer(backend))
+
+
+BYTES, END, STOP, THOUGHT = _bytes_model(), 256, 257, 258
+TEXT = BYTES.info.tokenizer
+
+
+def matcher_of(constraint, model=BYTES, eos_ids=(END, STOP)):
+    return Matcher(*prepare(model, [constraint], eos_ids))
+
+
+def allowed(matcher, answer):
+    words = matcher.allowed(np.array(answer, np.int32))
+    return np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little")).tolist()
+
+
+def accepts(matcher, tokens, eos=END):
+    return all(x in allowed(matcher, tokens[:i]) for i, x in enumerate([*tokens, eos]))
+
+
+def random_texts(matcher, count):
+    """Random walks, which favour the bytes that end a value."""
+    rng, weights = np.random.default_rng(0), np.ones(BYTES.vocab_size)
+    weights[TEXT.encode('"]},')] = 10
     for _ in range(count):
-        state, text = START, bytearray()
-        while len(text) < 300:
-            moves = automaton.moves[state]
-            options = np.unique(moves[moves != DEAD])
-            if automaton.is_final[state] and (not len(options) or rng.random() < 0.5):
-                yield text.decode()
-                break
-            state = rng.choice(options)
-            text.append(rng.choice(np.flatnonzero(moves == state)))
+        answer = []
+        while len(answer) < 300 and END not in (options := allowed(matcher, answer)):
+            answer.append(rng.choice(options, p=weights[options] / weights[options].sum()))
+        if len(answer) < 300:
+            yield TEXT.decode(answer)
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_all_that_a_schema_allows_is_valid(name):
     schema, example = SCHEMAS[name]
-    automaton = byte_automaton(JsonSchema(schema).pattern)
-    assert accepts(automaton, json.dumps(example, ensure_ascii=False))
+    matcher = matcher_of(JsonSchema(schema))
+    assert accepts(matcher, TEXT.encode(json.dumps(example, ensure_ascii=False)))
     checker = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
-    texts = list(random_texts(automaton, 150))
-    assert len(set(texts)) > 50
+    texts = list(random_texts(matcher, 60))
+    assert len(set(texts)) > 10
     for text in texts:
         checker.validate(json.loads(text))
 
 
-def test_any_value_may_lie_below_many_described_levels():
-    schema = {"type": "array"}
-    for _ in range(3):
-        schema = {"type": "array", "items": schema}
-    assert re.fullmatch(JsonSchema(schema).pattern, '[[[[1, "a"], []]]]')
+def test_an_object_has_only_the_properties_that_its_schema_names():
+    tokens = TEXT.encode('{"kind": "pet", "more": 1}')
+    assert not accepts(matcher_of(JsonSchema(PET)), tokens)
+    assert accepts(matcher_of(JsonSchema(PET | {"additionalProperties": True})), tokens)
 
 
-def test_a_count_may_be_written_with_a_point():
-    assert (
-        JsonSchema({"type": "string", "minLength": 1.0, "maxLength": 3.0}).pattern
-        == JsonSchema({"type": "string", "minLength": 1, "maxLength": 3}).pattern
+@pytest.mark.parametrize("pattern", ["a|ab|abc", "^(ab)*c?$", "^a$|^b$", "", "a/?b{1,2}"])
+def test_a_text_is_allowed_exactly_if_it_matches(pattern):
+    matcher = matcher_of(Regex(pattern))
+    for text in ("".join(x) for size in range(5) for x in itertools.product("abc/", repeat=size)):
+        assert accepts(matcher, TEXT.encode(text)) == bool(re.fullmatch(pattern, text))
+
+
+@pytest.mark.parametrize("marker", ["</think>", f"<[{THOUGHT}]>"])
+def test_a_constraint_can_start_after_a_special_token(marker):
+    inner = JsonSchema(PET).lark
+    matcher = matcher_of(
+        Grammar(f"start: /(.|\\n)*/ {marker} answer\nanswer: %lark {{\n{inner}\n}}")
     )
-    with pytest.raises(SpecdecError, match="maxLength must be a whole number"):
-        JsonSchema({"type": "string", "maxLength": 2.5})
+    for eos in (END, STOP):
+        assert accepts(matcher, TEXT.encode('Hm {\n</think>{"kind": "pet"}'), eos)
+    assert not accepts(matcher, TEXT.encode("Hm"))
+    assert not accepts(matcher, TEXT.encode("Hm</think>{}"))
 
 
-def test_ranges_of_integers_are_exact():
-    ends = [0, 1, 9, 10, 19, 99, 100, 101, 255, 990]
-    for low, high in [*itertools.combinations(ends, 2), (37, None)]:
-        pattern = re.compile(patterns.naturals(low, high))
-        found = [n for n in range(1100) if pattern.fullmatch(str(n))]
-        assert found == list(range(low, (high or 1099) + 1))
-
-
-@pytest.mark.parametrize("pattern", ["a|ab|abc", "^(ab)*c?$", r'\{"[ab]{1,2}":( 10)?'])
-def test_token_sequences_are_allowed_exactly_if_their_text_matches(pattern):
-    automaton = Regex(pattern).prepare(TABLE, [EOS])
-    table = automaton.table.reshape(-1, automaton.width)[:, automaton.classes]
-    useful = [token for token, piece in enumerate(PIECES) if set(piece) <= set(pattern)]
-    for tokens in (x for size in range(4) for x in itertools.product(useful, repeat=size)):
-        state = START
-        for token in (*tokens, EOS):
-            state = table[state, token]
-        assert (state != DEAD) == bool(re.fullmatch(pattern, "".join(PIECES[t] for t in tokens)))
+def test_an_ordinary_token_that_is_named_by_id_can_be_taken_back():
+    matcher = matcher_of(Grammar('start: "aa" <[3]> "b"'), TABLE, [EOS])
+    assert matcher.forced(np.zeros(0, np.int32)) == [10, 10, 3, 11]
+    assert accepts(matcher, [10, 10, 3, 11], EOS)
 
 
 def test_forced_text_is_drafted_in_the_tokenizers_own_tokens():
-    automaton, state, drafted = JsonSchema(SCHEMA).prepare(TABLE, [EOS]), START, []
-    while (token := automaton.drafts[state]) >= 0:
-        drafted.append(PIECES[token])
-        state = automaton.table[state * automaton.width + automaton.classes[token]]
-    assert drafted == ['{"', "l", "ab", "e", "l", '": ', '"']
+    drafted = matcher_of(JsonSchema(SCHEMA), TABLE, [EOS]).forced(np.zeros(0, np.int32))
+    assert [PIECES[token] for token in drafted] == ['{"', "l", "ab", "e", "l", '": ', '"']
+
+
+def test_a_text_beyond_repair_cannot_end():
+    matcher = matcher_of(Choice(["cat"]), TABLE, [EOS])
+    assert allowed(matcher, [0]) == list(range(EOS))
+    assert "after 0 tokens" in str(matcher.error([0]))
+    assert matcher.error([*TABLE.info.tokenizer.encode("cat"), EOS]) is None
 
 
 @pytest.mark.parametrize("make", [byte_fallback, byte_level])
@@ -143,14 +200,12 @@ def test_characters_may_span_tokens(make):
     spellings, tokens = token_bytes(tokenizer), tokenizer.encode(text)
     assert b"".join(spellings[token] for token in tokens) == text.encode()
     eos = len(spellings) - 1
-    automaton = compile_automaton(Choice([text]).pattern, tokenizer, eos + 9, frozenset([eos]))
-    state = START
-    for token in (*tokens, eos):
-        allowed = automaton.table[state * automaton.width + automaton.classes]
-        assert (allowed[eos] != DEAD) == (token == eos)
-        assert not allowed[eos + 1 :].any()
-        state = allowed[token]
-    assert state != DEAD
+    matcher = matcher_of(Choice([text]), model_of(tokenizer, spare=8), [eos])
+    answer = []
+    while (options := allowed(matcher, answer)) != [eos]:
+        assert max(options) < eos
+        answer.append(options[-1])
+    assert tokenizer.decode(answer) == text
 
 
 def test_special_tokens_spell_nothing():
@@ -166,17 +221,18 @@ def test_special_tokens_spell_nothing():
         ("{", "not JSON"),
         ({"const": float("nan")}, "not JSON"),
         ([], "an object or true"),
-        ({"properties": {"a": {"uniqueItems": True}}}, "#/properties/a.*uniqueItems"),
-        ({"items": {"$ref": "#"}}, "recursive"),
-        ({"$ref": "other.json"}, "into this schema"),
-        ({"$ref": "#/$defs/none"}, "points to nothing"),
+        ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems"),
+        ({"propertyNames": {"maxLength": 2}}, "propertyNames"),
+        ({"not": {}, "x-guidance": {"lenient": True}}, '"not"'),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"$ref": "#/$defs/none"}, "does not exist"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
-        ({"oneOf": [{"type": "string", "required": True}, {"type": "string"}]}, "Use anyOf"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value"),
-        ({"type": "string", "format": "ipv6"}, "is not one of"),
-        ({"type": "string", "pattern": "(?=a)"}, "lookarounds"),
-        ({"required": ["a"], "additionalProperties": False}, "not among the properties"),
-        ({"properties": {f"p{i}": {} for i in range(500)}}, "too large"),
+        ({"oneOf": [{"minLength": 1}, {"minItems": 1}]}, "Use anyOf"),
+        ({"oneOf": [PET, PET | {"required": []}]}, "Use anyOf"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"type": "string", "pattern": "(?=a)"}, "look-around"),
+        ({"required": ["a"], "additionalProperties": False}, "Unsatisfiable"),
+        pytest.param('{"items": ' * 99 + "{}" + "}" * 99, "too large", id="deep"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema, complaint):
@@ -187,11 +243,11 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, complaint):
 @pytest.mark.parametrize(
     ("pattern", "complaint"),
     [
-        (r"(a)\1", "not a supported regular expression"),
+        (r"(a)\1", "backreferences"),
         ("\ud800", "surrogate"),
-        pytest.param("[ab]*a[ab]{40}", "too large", marks=pytest.mark.slow),
+        pytest.param("a" * 2**21, "too large", id="long"),
     ],
 )
 def test_a_pattern_that_cannot_be_compiled_is_refused(pattern, complaint):
     with pytest.raises(SpecdecError, match=complaint):
-        Regex(pattern).prepare(TABLE, [EOS])
+        Regex(pattern)

@@ -1,6 +1,7 @@
 """Processors inside the loop: with every drafter and verifier, and in an engine."""
 
 import collections
+import gc
 
 import jax
 import numpy as np
@@ -10,8 +11,8 @@ import specdec
 from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
 from specdec.decoding import compiling, loop
 from specdec.ops import platforms
-from specdec.processors import Choice, LogitBias, MinTokens, Penalties, Regex
-from specdec.runtime import jobs
+from specdec.processors import Choice, Grammar, LogitBias, MinTokens, Penalties, Regex
+from specdec.runtime import inline, jobs
 from tests.drafters.table import DRAFTERS, NEED_A_TRANSFORMER
 from tests.processors.cases import EACH, PROMPTS, assert_obeyed, assert_plain_decodings, processed
 from tests.processors.tiny import EOS, TABLE, Hopping, with_text
@@ -95,6 +96,47 @@ def test_without_processors_the_program_has_none_of_their_parts():
     bare = loop.run.lower(job.decoder, job.inputs).as_text()
     assert program() == program(processors=[], top_logprobs=0) == bare
     assert program(processors=[MinTokens(1)]) != bare
+    assert "specdec_host" not in bare
+    assert "specdec_host" in program(processors=[Regex("a")])
+
+
+def test_a_dead_end_fails_its_own_request_alone():
+    with pytest.raises(SpecdecError, match="after 1 tokens.*cannot spell") as caught:
+        processed(TABLE, [[Regex("az")], *EACH[1:]])
+    assert_same(caught.value.results[1:], processed(TABLE)[1:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forms", ["cpu", "gpu"])
+def test_decode_keeps_its_constraints_under_jit(forms):
+    """With an accelerator's forms, the masks come through JAX's own callback."""
+    nested = Grammar('start: "[" start "]" | "[" "cat" "]"')
+
+    @jax.jit
+    def continued(prompts):
+        options = dict(drafter=drafters.Lookup(3, 2), eos_ids=[EOS], max_new_tokens=12)
+        return specdec.decode(TABLE, prompts, processors=[[nested], [Regex("ab?c")]], **options)
+
+    for prompts in ([[4], [9]], [[1], [2]]):
+        with platforms.tuned(forms=forms):
+            decoded = continued(np.array(prompts))
+        gc.collect()
+        plain = run(TABLE, prompts, processors=[[nested], [Regex("ab?c")]], max_new_tokens=12)
+        for row, result in enumerate(plain):
+            assert decoded.tokens[row, : decoded.lengths[row]].tolist() == result.tokens
+        assert plain[1].text in ("ac", "abc")
+
+
+@pytest.mark.slow
+def test_a_constraint_holds_after_a_preemption():
+    options = dict(processors=EACH[0], max_new_tokens=50)
+    (sequence,), scheduler = inline.schedule(TABLE, PROMPTS[:1], **options)
+    while scheduler.is_busy:
+        scheduler.step(rounds=3)
+        if not sequence.has_ended:
+            scheduler.remove(sequence)
+            scheduler.add(sequence)
+    assert sequence.tokens == processed(TABLE)[0].tokens
 
 
 @pytest.mark.slow
@@ -127,6 +169,12 @@ def test_an_engine_mixes_requests_and_compiles_nothing_for_new_settings(monkeypa
         try:
             requests = [engine.submit([1, 2], **each) for each in options[:-2]]
             results = [request.result(120) for request in requests]
+            for count in (1, 2):
+                for wish in ({"prediction": results[1].tokens}, {"speculate": False}):
+                    handles = [engine.submit([1, 2], **options[1], **wish) for _ in range(count)]
+                    for result in (handle.result(120) for handle in handles):
+                        assert result.tokens == results[1].tokens
+                        assert (result.stats.accepted > 0) == ("prediction" in wish)
             assert compiled == []
             requests += [engine.submit([1, 2], **each) for each in options[-2:]]
             results += [request.result(120) for request in requests[-2:]]
@@ -202,6 +250,7 @@ def test_bad_requests_are_refused(options, complaint):
         lambda: MinTokens(-1),
         lambda: Choice("ab"),
         lambda: Regex("a)("),
+        lambda: Grammar("start: missing"),
     ],
 )
 def test_bad_settings_are_refused(make):
