@@ -261,7 +261,7 @@ def test_drafter_speeds():
 def test_serving():
     quick("serving")
     uneven, second_turn, (_, constrained), load, soak = parts(
-        "serving", "uneven", "second_turn", "schema", "load", "soak"
+        "serving", "uneven", "second_turn", "schema", "accepted", "edit", "load", "soak"
     )
     assert column(uneven, "same answers") == [4, 4]
     assert second_turn[0]["reused"] == 0 and second_turn[1]["reused"] > 64

@@ -66,6 +66,7 @@ SCHEMAS = {
         {
             "$defs": {"pet": PET, "car": PET | {"properties": {"kind": {"const": "car"}}}},
             "items": {"oneOf": [{"$ref": "#/$defs/pet"}, {"$ref": "#/$defs/car"}]},
+            "minItems": 2,
         },
         [{"kind": "car"}, {"kind": "pet", "legs": 4}],
     ),
