@@ -261,7 +261,7 @@ def test_drafter_speeds():
 def test_serving():
     quick("serving")
     uneven, second_turn, (_, constrained), load, soak = parts(
-        "serving", "uneven", "second_turn", "schema", "load", "soak"
+        "serving", "uneven", "second_turn", "schema", "accepted", "edit", "load", "soak"
     )
     assert column(uneven, "same answers") == [4, 4]
     assert second_turn[0]["reused"] == 0 and second_turn[1]["reused"] > 64
@@ -349,7 +349,7 @@ def test_accelerator():
 @pytest.fixture
 def bare_image(tmp_path_factory, monkeypatch):
     """Hides the packages that an offline GPU image lacks. Gives the file that does it."""
-    lacking = "av chardet fastapi ijson ml_collections outlines_core pydivsufsort pymoo"
+    lacking = "av chardet fastapi ijson llguidance ml_collections pydivsufsort pymoo"
     hook = tmp_path_factory.mktemp("image") / "sitecustomize.py"
     hook.write_text(f"import os, sys\nsys.modules.update(dict.fromkeys({lacking.split()}))\n")
     monkeypatch.setenv("PYTHONPATH", str(hook.parent))
