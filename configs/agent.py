@@ -41,7 +41,7 @@ def get_config() -> ConfigDict:
             "seed": 0,
             "max_new_tokens": 1024,
         },
-        "tools_clients": ("openai", "LangChain"),
+        "tools_clients": ("openai", "pydantic-ai", "LangChain"),
         "reasoned_answer": "42",
     }
     return ConfigDict(full | {"quick": quick})

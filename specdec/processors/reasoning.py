@@ -9,8 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Model, Processor
 from specdec.errors import SpecdecError, set_integer
+from specdec.processors.constraints import Grammar
 from specdec.pytrees import pytree, replace_unchecked
-from specdec.text.syntax import Syntax
+from specdec.text.syntax import HARMONY, Syntax
+from specdec.text.turn_grammar import after_reasoning, names_reasoning
 
 _LEAD = 3
 """After so many tokens of an answer's words, an opening tag is only one of them."""
@@ -62,11 +64,14 @@ class ThinkingBudget(Processor):
 
 
 def fitted(processor: Any, syntax: Syntax | None) -> Any:
-    """`processor` for the answer to one prompt."""
+    """`processor` for the answer to one prompt. A constraint starts after the reasoning."""
     if syntax is None:
         return processor
     tags, ids = syntax.thinking, syntax.ids
     if isinstance(processor, ThinkingBudget) and tags and {tags.opening, tags.closing} <= {*ids}:
         own = {"_opening": ids[tags.opening], "_closing": ids[tags.closing]}
         return replace_unchecked(processor, _is_open=syntax.starts_in_reasoning, **own)
+    if isinstance(processor, Grammar) and (tags or syntax.calls is HARMONY):
+        is_whole = type(processor) is Grammar and names_reasoning(processor.lark, syntax)
+        return processor if is_whole else Grammar(after_reasoning(processor.lark, syntax))
     return processor

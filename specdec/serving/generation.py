@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator, Hashable
 from typing import Any
 
 from specdec.errors import SpecdecError
+from specdec.processors import Grammar
 from specdec.results import Piece
 from specdec.runtime import inputs, scoring
 from specdec.runtime.handle import RequestHandle
+from specdec.serving.call_grammars import call_grammar
 from specdec.serving.choices import Choice, Delta, Token, offsets_in
 from specdec.serving.errors import ApiError, shutting_down
 from specdec.serving.parameters import ChatParameters, Parameters
@@ -85,7 +87,7 @@ class Generation:
     def _submit(self) -> None:
         engine, defaults = self._service.engine, self._service.defaults
         parameters, encoded = self._parameters, self._encode()
-        asked = parameters.processors()
+        asked = self._processors(encoded[0])
         shared = {
             "sampling": parameters.sampling(defaults.sampling),
             "processors": [x for x in defaults.processors if type(x) not in map(type, asked)]
@@ -93,6 +95,8 @@ class Generation:
             "top_logprobs": parameters.top_count or 0,
             "stop": defaults.stop if parameters.stop is None else parameters.stop,
             "eos_ids": () if parameters.ignore_eos else defaults.eos_ids,
+            "prediction": parameters.predicted,
+            "speculate": parameters.speculate,
             "scope": (self._key, *parameters.labels),
             "skip_special_tokens": defaults.skip_special_tokens,
         }
@@ -105,6 +109,15 @@ class Generation:
                 if self._is_cancelled:  # `close` may have run before the line above.
                     request.cancel()
                     return
+
+    def _processors(self, prompt: list[int]) -> list[Any]:
+        parameters, asked = self._parameters, self._parameters.processors()
+        if not (isinstance(parameters, ChatParameters) and parameters.offers_tools):
+            return asked
+        content = next((each for each in asked if isinstance(each, Grammar)), None)
+        syntax = inputs.syntax_of(self._service.engine.target, prompt)
+        grammar = call_grammar(parameters, syntax, content)
+        return [each for each in asked if each is not content] + ([grammar] if grammar else [])
 
     def _encode(self) -> list[list[int]]:
         service, parameters = self._service, self._parameters

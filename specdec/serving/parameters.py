@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -17,7 +18,8 @@ from specdec.serving.errors import ApiError, unsupported
 MOST_SAMPLES = 16
 MOST_TOP_LOGPROBS = 20
 _MOST_STOPS, _LONGEST_STOP = 16, 256
-_MOST_MESSAGES = 10_000
+_MOST_MESSAGES, _MOST_TOOLS = 10_000, 512
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,256}")
 _LOWEST_TOP_P = 1e-9
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -72,6 +74,19 @@ class _ResponseFormat(_Object):
     json_schema: _NamedSchema | None = None
 
 
+class _TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class _Prediction(_Object):
+    type: Literal["content"]
+    content: Annotated[
+        list[_TextPart],
+        BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x),
+    ]
+
+
 class Parameters(_Object):
     """What both routes take. None stands for the server's own setting."""
 
@@ -93,6 +108,8 @@ class Parameters(_Object):
     frequency_penalty: _Penalty = 0.0
     logit_bias: _Biases = Field(default_factory=dict)
     response_format: _ResponseFormat = _ResponseFormat(type="text")
+    prediction: _Prediction | None = None
+    speculate: bool = True
     prompt_cache_key: str = ""
     cache_salt: str = ""
     user: str = ""
@@ -140,6 +157,10 @@ class Parameters(_Object):
         return False
 
     @property
+    def predicted(self) -> str | None:
+        return "".join(part.text for part in self.prediction.content) if self.prediction else None
+
+    @property
     def is_constrained(self) -> bool:
         return self.response_format.type != "text"
 
@@ -160,7 +181,7 @@ class Parameters(_Object):
             chosen.append(processors.Penalties(self.presence_penalty, self.frequency_penalty))
         if self.min_tokens:
             chosen.append(processors.MinTokens(self.min_tokens))
-        if self.is_constrained:
+        if self.response_format.type != "text":
             named = self.response_format.json_schema
             chosen.append(processors.JsonSchema(named.schema_ if named else {"type": "object"}))
         return chosen
@@ -211,7 +232,7 @@ class ChatParameters(Parameters):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=_MOST_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
@@ -238,8 +259,34 @@ class ChatParameters(Parameters):
 
     @property
     def chat_options(self) -> dict[str, Any]:
-        offers_tools = self.tools and self.tool_choice != "none"
-        return self.chat_template_kwargs | ({"tools": self.tools} if offers_tools else {})
+        return self.chat_template_kwargs | ({"tools": self.tools} if self.offers_tools else {})
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def named_tool(self) -> str | None:
+        match self.tool_choice:
+            case {"type": "function", "function": {"name": str(name)}}:
+                return name
+        return None
+
+    @property
+    def tool_demand(self) -> str | None:
+        """A parameter that asks more of the calls than a model keeps to by itself."""
+        demands = {
+            "tool_choice": self.tool_choice != "auto",
+            "strict": any(tool["function"].get("strict") for tool in self.tools),
+            "parallel_tool_calls": not self.parallel_tool_calls,
+        }
+        return next(
+            (name for name, is_made in demands.items() if is_made and self.offers_tools), None
+        )
+
+    @property
+    def is_constrained(self) -> bool:
+        return super().is_constrained or self.tool_demand is not None
 
     def _check(self) -> None:
         super()._check()
@@ -257,13 +304,21 @@ class ChatParameters(Parameters):
         self._check_tools()
 
     def _check_tools(self) -> None:
-        """The model writes its tool calls freely, so nothing about them can be promised."""
-        if self.tool_choice not in ("auto", "none"):
-            raise unsupported("tool_choice", 'tool_choice, other than as "auto" or "none"')
-        if "tools" in self.chat_options and not self.parallel_tool_calls:
-            raise unsupported("parallel_tool_calls", "parallel_tool_calls, other than as true")
+        names = set()
         for index, tool in enumerate(self.tools):
             if tool.get("type") != "function" or not isinstance(tool.get("function"), dict):
                 raise unsupported(f"tools.{index}", "tools other than functions")
-            if tool["function"].get("strict"):
-                raise unsupported(f"tools.{index}.function.strict", "strict tools")
+            name, param = tool["function"].get("name"), f"tools.{index}.function"
+            if not (isinstance(name, str) and _TOOL_NAME.fullmatch(name)) or name in names:
+                message = "A function needs a name of its own, of letters, digits and _.:/-."
+                raise ApiError(400, message, f"{param}.name")
+            if not isinstance(tool["function"].get("parameters"), dict | None):
+                message = "A function's parameters must be a JSON schema, as an object."
+                raise ApiError(400, message, f"{param}.parameters")
+            names.add(name)
+        if self.tool_choice not in ("auto", "none", "required") and self.named_tool is None:
+            what = 'tool_choice, other than as "auto", "none", "required" or a function'
+            raise unsupported("tool_choice", what)
+        is_missing = self.named_tool not in (None, *names) or not names
+        if is_missing and self.tool_choice not in ("auto", "none"):
+            raise ApiError(400, "tool_choice asks for a function that tools lacks.", "tool_choice")

@@ -52,7 +52,7 @@ def xml(body: str, tools: Tools) -> list[ToolCall]:
     schema, arguments = tools.get(name), {}
     for parameter in parameters:
         key, text = _groups(r"\s*<parameter=([^>\n]+)>\n?(.*)", parameter, strip=False)
-        own = _at(schema, "properties", key)
+        own = value_at(schema, "properties", key)
         arguments[key] = _typed(text.removesuffix("\n"), types_of(own, schema))
     return [_call(name, arguments)]
 
@@ -88,7 +88,7 @@ def types_of(schema: Any, root: Any) -> set[str]:
         found |= {_TYPES.get(type(value), "object") for value in values}
         waiting += [x for key in ("anyOf", "oneOf", "allOf") for x in _listed(each.get(key))]
         if "$ref" in each:
-            waiting.append(_at(root, *str(each["$ref"]).split("/")[1:]))
+            waiting.append(value_at(root, *str(each["$ref"]).split("/")[1:]))
     return found
 
 
@@ -114,7 +114,7 @@ def _groups(pattern: str, text: str, strip: bool = True) -> tuple[str, ...]:
     return found.groups()
 
 
-def _at(value: Any, *keys: str) -> Any:
+def value_at(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, Mapping) else None
     return value

@@ -67,7 +67,7 @@ HARMONY = CallFormat(
     "<|channel|>",
     "<|end|>",
     call_bodies.harmony,
-    ("<|message|>", "<|constrain|>", "<|call|>", "<|return|>"),
+    ("<|start|>", "<|message|>", "<|constrain|>", "<|call|>", "<|return|>"),
     histories.for_harmony,
 )
 _CALL_FORMATS = (HARMONY, GEMMA, QWEN_XML, HERMES, MISTRAL, MISTRAL_LIST, LLAMA)

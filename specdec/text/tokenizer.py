@@ -196,7 +196,7 @@ class Tokenizer:
         syntax = Syntax(calls, thinking, tools)
         ids = {x: token for x in syntax.markers if (token := self._id_of(x)) is not None}
         # Earlier turns may have the tags too, even unclosed ones from a user.
-        bounds = set(map(self._id_of, self._markers.reserved - ids.keys()))
+        bounds = set(map(self._id_of, self._markers.reserved - (ids.keys() - {"<|start|>"})))
         starts = (i for i in range(len(prompt), 0, -1) if prompt[i - 1] in bounds)
         begun = self.decode(prompt[next(starts, -_OPENING_TOKENS) :], skip_special_tokens=False)
         return dataclasses.replace(syntax, ids=ids, begun=begun)

@@ -275,8 +275,8 @@ def test_serving():
 def test_agent():
     quick("agent")
     (first, second), soak, tools = parts("agent", "conversation", "soak", "tools")
-    assert column(tools, "right") == [True] * 3 and column(tools, "requests") == [2, 2, 1]
-    assert column(tools, "compilations") == [0] * 3
+    assert column(tools, "right") == [True] * 4 and column(tools, "requests") == [2, 2, 2, 1]
+    assert column(tools, "compilations") == [0] * 4
     assert first["compilations before ready"] > second["compilations before ready"]
     for row in (first, second):
         assert row["in the turns"] == row["in the other requests"] == 0

@@ -94,7 +94,25 @@ def test_a_budget_holds_in_reasoning_that_the_prompt_opened(engine):
     assert result.reply.reasoning == scripted_model.REASONING[0]
 
 
-@pytest.mark.parametrize("name", ["openai", "LangChain"])
+def test_a_call_can_be_forced_where_the_model_would_answer(client):
+    called = chat(client).choices[0].message
+    result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "14:32"}
+    for choice in ("required", {"type": "function", "function": {"name": "high_water"}}):
+        reply = chat(client, messages=[*ASKED, called, result], tool_choice=choice)
+        calls = calls_of(reply.choices[0].message)
+        assert {call.name for call in calls} == {"high_water"}
+        assert {call.arguments["harbour"] for call in calls} <= {"Eastquay", "Westquay"}
+
+
+def test_a_schema_holds_after_reasoning_within_its_budget(client):
+    wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+    budget = {"thinking_token_budget": 2}
+    message = chat(client, tools=[], response_format=wanted, extra_body=budget).choices[0].message
+    assert message.reasoning_content == "".join(scripted_model.REASONING[:2])
+    assert list(json.loads(message.content)) == ["harbour"]
+
+
+@pytest.mark.parametrize("name", tool_loops.LOOPS)
 def test_a_client_runs_a_tool_and_gets_the_answer(client, name):
     asked = []
     answer = tool_loops.LOOPS[name](str(client.base_url), MODEL, tool_loops.recording_tool(asked))

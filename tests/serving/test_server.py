@@ -190,6 +190,18 @@ def test_a_schema_is_enforced_for_the_clients_own_parser(client):
     assert [type(choice.message.parsed) for choice in reply.choices] == [Verdict] * 3
 
 
+def test_a_prediction_is_drafted_from_and_drafting_can_be_turned_off(client, engine):
+    letters = {id_of(engine, letter): 100 for letter in "abcdefghijklmnop"}
+    options = dict(seed=1, max_tokens=40, logit_bias=letters)
+    plain = chat(client, extra_body={"speculate": False}, **options)
+    text, counts = plain.choices[0].message.content, plain.usage.completion_tokens_details
+    assert counts.accepted_prediction_tokens == counts.rejected_prediction_tokens == 0
+    for content in (text, [{"type": "text", "text": part} for part in (text[:9], text[9:])]):
+        reply = chat(client, prediction={"type": "content", "content": content}, **options)
+        assert reply.choices[0].message.content == text
+        assert reply.usage.completion_tokens_details.accepted_prediction_tokens >= 30
+
+
 def test_json_mode_gives_an_object(client, engine):
     closing = {id_of(engine, "}"): 100}
     reply = chat(client, response_format={"type": "json_object"}, logit_bias=closing)
@@ -214,7 +226,10 @@ def schema_format(schema):
 CALL = {"role": "assistant", "tool_calls": [TOOL]}
 REFUSED = [
     (chat, {"best_of": 2}, "best_of", "does not implement"),
-    (chat, {"prediction": {"type": "content"}}, "prediction", "does not implement"),
+    (chat, {"prediction": {"type": "content"}}, "prediction.content", "required"),
+    (chat, {"tool_choice": "required"}, "tool_choice", "tools lacks"),
+    (chat, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice", "does not implement"),
+    (chat, {"tools": [TOOL, TOOL]}, "tools.1.function.name", "name of its own"),
     (chat, {"store": True}, "store", "does not implement"),
     (chat, {"stream_options": {"fast": 1}}, "stream_options.fast", "does not implement"),
     (chat, {"tools": [TOOL], "tool_choice": "required"}, "tool_choice", "does not implement"),
