@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from specdec.errors import SpecdecError
+from specdec.errors import SpecdecError, check_type
 from specdec.processors import JsonSchema
 from specdec.text.call_bodies import GEMMA_QUOTE, value_at
 from specdec.text.turn_grammar import Rules, literal
@@ -18,6 +18,7 @@ _BEYOND = {
     "object": {"patternProperties", "propertyNames", "minProperties", "maxProperties"},
 }
 """Keywords that are enforced only in JSON."""
+_IDLE = {"type", "title", "description", "default", "examples", "$schema", "$defs", "definitions"}
 _MOST_OPTIONS = 10_000
 
 
@@ -39,14 +40,13 @@ class _Arguments:
             if (each := waiting.pop()) is False:
                 continue
             each = {} if each is True else each
+            check_type("What a $ref or items gives", each, dict, "a schema")
             self._check(each, "any")
             if key := next((x for x in ("$ref", "anyOf", "oneOf") if x in each), None):
-                if beside := each.keys() & {"properties", "required", "items", "enum", "const"}:
+                if beside := each.keys() - _IDLE - {key}:
                     self._refuse(f"{min(beside)} beside {key}")
                 own = each[key]
                 waiting += [value_at(self._root, *own.split("/")[1:])] if key == "$ref" else own
-                if waiting[-1] is None:
-                    raise SpecdecError(f"The schema's $ref {own!r:.60} is no path of names.")
             elif "const" in each or "enum" in each:
                 yield from ({"const": x} for x in each.get("enum", [each.get("const")]))
             else:
@@ -62,7 +62,8 @@ class _Arguments:
         return {x: (named.get(x, others), x in required) for x in (*named, *required)}
 
     def _json(self, schema: Schema) -> str:
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+        keys = ("$defs", "definitions") if '"$ref"' in literal(schema) else ()
+        shared = {key: self._root[key] for key in keys if key in self._root}
         if '"$ref": "#"' in literal([schema, shared]):
             raise SpecdecError("A $ref to the whole schema cannot be enforced. Move it to $defs.")
         return self._rules.nested(JsonSchema(schema | shared).lark)
@@ -102,7 +103,7 @@ class XmlArguments(_Arguments):
             self._check(strings[0], "string")
             # Raw text could spell any other option's type, without keeping to its keywords.
             for other in (x for x in options if x.get("type") not in ("string", "null")):
-                if keywords := other.keys() - {"type", "title", "description", "default"}:
+                if keywords := other.keys() - _IDLE:
                     self._refuse(f"{min(keywords)} beside a string")
             return rf'{self._rules.until("</parameter>")} "\n"'
         values = [

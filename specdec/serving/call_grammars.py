@@ -86,7 +86,7 @@ def _call(rules: Rules, function: dict[str, Any], param: str) -> str:
     }.get(calls or formats.HERMES, lambda x: rules.nested(JsonSchema(x).lark))
     try:
         arguments = translate(schema)
-    except SpecdecError as error:
+    except (SpecdecError, RecursionError) as error:
         if is_strict:
             raise ApiError(400, f"{param}: {error}", param) from None
         arguments = translate({"type": "object"})

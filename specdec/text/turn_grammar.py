@@ -2,11 +2,13 @@
 
 import json
 
+from specdec.errors import SpecdecError
 from specdec.text.syntax import HARMONY, Syntax
 
 TEXT = "/(?s:.*)/"
 """Any text. No token of a tag is text."""
 literal = json.dumps
+_LONGEST = 1 << 20
 
 
 class Rules:
@@ -15,6 +17,7 @@ class Rules:
     def __init__(self, syntax: Syntax) -> None:
         self.syntax, self._rules = syntax, list[str]()
         self._is_in_message = "<|message|>" in syntax.begun
+        self._size = 0
 
     def add(self, body: str = "", option: str = "") -> str:
         """A rule without a body is to be `define`d later, so that it can be recursive."""
@@ -26,6 +29,9 @@ class Rules:
         self._rules[int(name[1:])] += body
 
     def nested(self, lark: str) -> str:
+        self._size += len(lark)
+        if self._size > _LONGEST:  # Before more of them are translated.
+            raise SpecdecError(f"The schemas are too large, with over {_LONGEST:,} characters.")
         return self.add(f"%lark {{\n{lark}\n}}")
 
     def marker(self, marker: str) -> str:

@@ -67,10 +67,13 @@ def replies(tokenizer, grammar, count=25):
     """Random walks, which favour the tokens that end something."""
     matcher, rng = matcher_of(tokenizer, grammar), random.Random(0)
     ending = {*tokenizer.added_ids, *tokenizer.encode('"]}')}
+    exponents = {*tokenizer.encode("eE")}
     for _ in range(count):
         answer, favoured = [], []
         while answer[-1:] != [tokenizer.eos_id]:
             options = allowed(matcher, answer)
+            if len(options) < 100 and exponents <= {*options}:  # It would overflow a float.
+                options = sorted({*options} - exponents)
             if len(options) > 100 and not favoured and rng.random() < 0.3:
                 favoured = tokenizer.encode("</parameter>")
             weights = [len(options) ** 0.8 if token in ending else 1 for token in options]
