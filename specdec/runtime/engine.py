@@ -21,6 +21,7 @@ from specdec.runtime.request import REQUEST_OPTIONS, Options, check_options, one
 from specdec.runtime.scheduler import Scheduler
 from specdec.runtime.sequence import Sequence
 from specdec.runtime.transcriptions import sequence_for
+from specdec.storage import programs
 
 
 class Engine:
@@ -158,14 +159,21 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compiles the batch's programs, so that the first requests need not wait for that."""
-        wishes: list[dict[str, Any]] = [{}, {"speculate": False}, {"prediction": [0]}]
-        for wish in wishes:  # Each takes another program for its rounds.
+
+        def run(**wish: Any) -> None:
             like = dataclasses.replace(self._blank, **wish)
             for group in warming.blanks(self._scheduler, like, self.capacity, is_brief=bool(wish)):
                 with self._lock:  # They must arrive together, to need that many rows.
                     handles = [self._queue(sequence) for sequence in group]
                 for handle in handles:
                     handle.result()
+
+        def guided() -> None:
+            """Each takes another program for its rounds, and the first serves constraints too."""
+            run(speculate=False)
+            run(prediction=[0])
+
+        programs.warm_up(run, guided)
 
     def close(self) -> None:
         """Cancels the requests that have not ended, and frees the caches."""

@@ -41,6 +41,8 @@ class _Launch:
         self.preloaded: dict[str, Future[Compiled | None]] = {}
         self.key: str | None = None
         self.used: list[str] = []
+        self.entries: list[str] = []
+        """The key and the name of each program that it has obtained."""
 
 
 _launch = _Launch()
@@ -64,6 +66,23 @@ def preload(command: Sequence[str]) -> None:
         for name in store.read("programs", _launch.key) or ():
             _launch.preloaded[name] = pool.submit(_load, name)
         pool.shutdown(wait=False)
+
+
+def warm_up(usual: Callable[[], None], rare: Callable[[], None]) -> None:
+    """Calls both, for their programs. Those of `rare` stay on the disk if they are there."""
+
+    def obtained(work: Callable[[], None]) -> list[str]:
+        start = len(_launch.entries)
+        work()
+        return sorted(_launch.entries[start:])
+
+    entries = obtained(usual)
+    key = keys.digest("after", *entries)
+    kept = store.read("programs", key) if entries else None
+    if kept and all(store.has("programs", each) for each in kept):
+        return
+    if (later := obtained(rare)) and entries:
+        store.write("programs", key, later)
 
 
 def count() -> int:
@@ -140,6 +159,7 @@ class _Program:
         if _launch.key and len(_launch.used) < _MOST_PRELOADED and name not in _launch.used:
             _launch.used.append(name)
             store.write("programs", _launch.key, _launch.used)
+        _launch.entries += key, name
         return compiled, structure
 
     def _lower(self, static: tuple, tree: Any, leaves: list[Any]) -> tuple[jax.stages.Lowered, Any]:

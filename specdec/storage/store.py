@@ -71,6 +71,15 @@ def read(kind: str, key: str) -> Any:
     return pickle.loads(pickled)
 
 
+def has(kind: str, key: str) -> bool:
+    """Whether there is such an entry. Asking counts as using it."""
+    try:
+        os.utime(cache_folder(kind) / key)
+    except OSError:
+        return False
+    return True
+
+
 def write(kind: str, key: str, value: Any) -> None:
     """Replaces the entry in one step, so that any number of processes may read and write."""
     folder, pickled = cache_folder(kind), pickle.dumps(value)

@@ -260,12 +260,14 @@ def test_drafter_speeds():
 
 def test_serving():
     quick("serving")
-    uneven, second_turn, (_, constrained), load, soak = parts(
+    uneven, second_turn, (_, constrained), accepted, edit, load, soak = parts(
         "serving", "uneven", "second_turn", "schema", "accepted", "edit", "load", "soak"
     )
     assert column(uneven, "same answers") == [4, 4]
     assert second_turn[0]["reused"] == 0 and second_turn[1]["reused"] > 64
     assert constrained["valid"] == constrained["ended"] > 0
+    assert column(accepted, "accepted") == [1]
+    assert column(edit, "same answers") == [2, 2]
     assert column(load, "same answers") == [1, 1, 2, 2]
     assert (soak[-1]["requests"], soak[-1]["lost"], soak[-1]["left in the server"]) == (40, 0, 0)
     assert min(soak[-1][kind] for kind in ("answered", "refused", "abandoned")) > 0

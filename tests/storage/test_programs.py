@@ -15,6 +15,7 @@ from specdec.contracts import History, ModelInfo
 from specdec.decoding import compiling
 from specdec.methods import plugins
 from specdec.storage import environment, keys, programs, store
+from tests.processors.tiny import with_text
 
 last = programs.jit(History.last, static_argnums=1)
 
@@ -42,6 +43,31 @@ def test_a_later_launch_neither_traces_nor_compiles(work):
         assert last(history(), 2).tolist() == [[1, 2]]
         programs.clear()
     assert work == ["_lower", "_compile"]
+
+
+@pytest.mark.slow
+def test_a_program_that_asks_the_host_for_masks_is_kept(work, target):
+    options = {"processors": [specdec.processors.Choice(["cat"])], "max_new_tokens": 8}
+    assert specdec.generate(with_text(target), [1], **options).text == "cat"
+    assert "_compile" in work
+    work.clear()
+    programs.clear()
+    assert specdec.generate(with_text(target), [1], **options).text == "cat"
+    assert work == []
+
+
+def test_warming_up_leaves_rare_programs_on_the_disk(cache, work):
+    def loaded():
+        programs.clear()
+        programs.warm_up(lambda: last(history(), 1), lambda: last(history(), 2))
+        return programs.count()
+
+    assert [loaded(), loaded()] == [2, 1]
+    work.clear()
+    last(history(), 2)
+    assert work == []
+    (cache / "programs" / programs._launch.entries[-1]).unlink()
+    assert loaded() == 2
 
 
 def test_programs_from_the_disk_are_dropped_when_mappings_run_short(monkeypatch):
