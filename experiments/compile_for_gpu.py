@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from absl import app, flags, logging
 from common import gpu_programs, programs, slices
+from common.slices import Call
 from device_checks.models import block_head
 from jax.experimental import topologies
 
@@ -30,7 +31,6 @@ from specdec.models.devices import assuming, device_facts
 from specdec.models.shapes import SHAPES
 from specdec.ops.platforms import tuned
 from specdec.pytrees import tree_bytes
-from specdec.runtime.batch import Call
 
 CARDS = Path(__file__).resolve().parents[1] / "configs" / "gpus"
 TARGETS = {"h100": "llama-3-8b", "t4": "llama-3-1b"}

@@ -20,6 +20,7 @@ from absl import app, flags
 from common import programs, slices
 from common.experiment import Experiment
 from common.launcher import launch
+from common.slices import Call
 from jax.experimental import topologies
 from jax.sharding import Mesh
 
@@ -30,7 +31,6 @@ from specdec.models.devices import assuming, device_facts
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
 from specdec.ops.platforms import tuned
-from specdec.runtime.batch import Call
 
 
 class Chip(NamedTuple):

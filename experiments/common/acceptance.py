@@ -11,8 +11,9 @@ from jaxtyping import Array, Float, Int
 from scipy import sparse
 
 from specdec.contracts import History, Model, Sampling
+from specdec.decoding.scoring import summarize_logits
 from specdec.results import Result
-from specdec.runtime.scoring import as_history, summarize_logits
+from specdec.runtime.scoring import as_history
 
 _SIZE_STEP = 32
 

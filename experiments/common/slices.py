@@ -3,13 +3,28 @@
 import dataclasses
 from typing import Any
 
+import jax
+import numpy as np
+
 from specdec import Model, SpecdecError, clock
-from specdec.decoding import top_logprobs
+from specdec.decoding import slices, top_logprobs
+from specdec.models.sharding import mesh_of
 from specdec.processors.batching import Layout
 from specdec.runtime import inline, sizing
-from specdec.runtime.batch import Batch, Call
+from specdec.runtime.batch import Batch
 from specdec.runtime.jobs import Job
 from specdec.runtime.sequence import Sequence
+
+
+class Call(NamedTuple):
+    """The arguments of `parallel.step`."""
+
+    program: Any
+    mesh: Any
+    common: Any
+    pools: Any
+    state: Any
+    given: Any
 
 
 def call_for(
@@ -24,7 +39,19 @@ def call_for(
         form = dataclasses.replace(form, **stages)
     sample = Sequence(decoder, requests[0], capacity if engine_bytes else target.max_context)
     sizes = sizing.fit(decoder, form, sample, engine_bytes, is_open=bool(engine_bytes))
-    return Batch(decoder, *sizes).slice_call(sample)
+    form, memory = sizes
+
+    def filled(decoder: Any) -> tuple[Any, ...]:
+        batch, rows = Batch(decoder, form, memory), {0: sample}
+        given, reuse = form.pack(rows, batch.shards), np.zeros((batch.shards, 3), np.int32)
+        shared = batch.new_shared() if memory.scopes else None
+        prefilled = batch.begin(rows, given, None, reuse)
+        batch.insert(batch.start(rows, given, prefilled, shared, None), {})
+        return batch.pools, (batch.state, shared)
+
+    given = Batch(decoder, form, memory).table({}, form.rows), np.ones(form.rows, bool)
+    pools, state = jax.eval_shape(filled, decoder)
+    return Call(slices.advance, mesh_of(decoder), (decoder, 1, False), pools, state, given)
 
 
 def round_seconds(job: Job, rounds: int, step: int) -> float:

@@ -199,6 +199,7 @@ class Drafter(abc.ABC):
     def kept(self, state: State) -> State:
         """The part of a state that `reuse_prefix` reads, which is stored with each cached prefix.
 
+        Keep the structure and put None for the rest, since `reuse_prefix` may get a whole state.
         By default it is all of it if the class overrides `reuse_prefix`, and else None.
         """
         return None if type(self).reuse_prefix is Drafter.reuse_prefix else state
@@ -317,10 +318,10 @@ class DrafterWrapper(Drafter):
         self.drafter.check(target)
 
     def reuse_prefix(self, state: State, earlier: State, context: Context, length: Array) -> State:
-        return self.drafter.reuse_prefix(state[0], earlier, context, length), state[1]
+        return self.drafter.reuse_prefix(state[0], earlier[0], context, length), state[1]
 
     def kept(self, state: State) -> State:
-        return self.drafter.kept(state[0])
+        return self.drafter.kept(state[0]), None
 
     def read_prompt(self, state: State, context: Context, stop: Array) -> State:
         return self.drafter.read_prompt(state[0], context, stop), state[1]

@@ -86,7 +86,9 @@ class Prefiller:
         cache = for_texts(self.target, cache, prompts.length, written)
         cache = conditioned(self.target, cache, prompts.source)
         taps = empty_taps(self.target, cache, prompts, self.taps)
-        return Prefilled(cache, pager.paged(taps) if pager else taps, 0 * prompts.length)
+        return Prefilled(
+            cache, pager.paged(taps, self.slots) if pager else taps, 0 * prompts.length
+        )
 
     def read(
         self, before: Prefilled, prompts: History, budgets: Int[Array, " B"], stop: int | Array

@@ -98,12 +98,13 @@ class Merge(Drafter):
     def reuse_prefix(
         self, state: _Merging, earlier: State, context: Context, length: Array
     ) -> State:
-        members = zip(self._members(context), state.states, earlier, strict=True)
+        members = zip(self._members(context), state.states, earlier.states, strict=True)
         states = tuple(x.reuse_prefix(own, old, seen, length) for (x, seen), own, old in members)
         return dataclasses.replace(state, states=states)
 
     def kept(self, state: _Merging) -> State:
-        return tuple(x.kept(own) for x, own in zip(self.drafters, state.states, strict=True))
+        states = tuple(x.kept(own) for x, own in zip(self.drafters, state.states, strict=True))
+        return dataclasses.replace(state, states=states)
 
     def read_prompt(self, state: _Merging, context: Context, stop: Array) -> _Merging:
         members = zip(self._members(context), state.states, strict=True)

@@ -31,7 +31,12 @@ def select(mask: Array, chosen: Array, otherwise: Array) -> Array:
 
 def select_rows(mask: Bool[Array, " B"], chosen: _T, otherwise: _T) -> _T:
     """`select` over two pytrees. An array that both hold, such as a pool, is left as it is."""
-    return jax.tree.map(lambda a, b: a if a is b else select(mask, a, b), chosen, otherwise)
+
+    def choose(a: Array, b: Array) -> Array:
+        # The state of a single row may have scalars.
+        return a if a is b else select(mask if a.ndim else mask[0], a, b)
+
+    return jax.tree.map(choose, chosen, otherwise)
 
 
 def marked_first(marked: Bool[Array, "B N"]) -> Int[Array, "B N"]:

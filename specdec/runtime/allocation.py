@@ -37,13 +37,13 @@ class Allocation:
             # The page of the last reused token is copied, since the row will write to it.
             whole = max(length - 1, 0) // PAGE if self._memory.pools else 0
             shared, pool = prefix.pages[:whole] if prefix else [], self.pools[shard]
+            pool.touch(prefix)
             # With a page left for each running row, it is not preempted at once.
             headroom = counts[shard] * (tokens < sequence.size and bool(self._memory.pools))
             pages = pool.hold(shared, self._memory.pages_for(tokens) - whole, headroom)
             if pages is None:
                 continue
             if prefix:
-                pool.touch(prefix)
                 copy = (prefix.pages[whole], pages[whole]) if pages else (0, 0)
                 entry.prefix, entry.reuse[shard] = prefix, (length, *copy)
             sequence.shard, sequence.pages, entry.sequences[shard] = shard, pages, sequence
@@ -89,8 +89,7 @@ class Allocation:
         forks = [length for other in others if (length := shared_length(text, other)) < len(text)]
         # A chat template may end a prompt with a few tokens that the next turn lacks.
         ending = (len(text) - FEWEST_TOKENS) * is_open
-        marks = {length - length % PAGE for length in (max(forks, default=0), ending)}
-        return {mark for mark in marks if mark > self._find(sequence, sequence.shard)[1]}
+        return {length - length % PAGE for length in (max(forks, default=0), ending)}
 
     def _find(self, sequence: Sequence, shard: int) -> tuple[Prefix | None, int]:
         if not sequence.may_reuse:

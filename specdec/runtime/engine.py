@@ -17,10 +17,12 @@ from specdec.processors.batching import Layout
 from specdec.runtime import inline, inputs, sizing, sources, warming
 from specdec.runtime.form import Form
 from specdec.runtime.handle import RequestHandle
-from specdec.runtime.request import REQUEST_OPTIONS, Options, check_options, one_prompt
+from specdec.runtime.request import REQUEST_OPTIONS, UNLIMITED, Options, check_options, one_prompt
 from specdec.runtime.scheduler import Scheduler
 from specdec.runtime.sequence import Sequence
 from specdec.runtime.transcriptions import sequence_for
+
+_FEWEST_NEW_TOKENS = 1024
 
 
 class Engine:
@@ -85,7 +87,10 @@ class Engine:
             sequence_for(decoder, self._blank, limit),
         )
         form, memory = sizing.fit(decoder, form, sample, budget, is_open=True)
-        self.capacity, self.memory_bytes = min(limit, memory.tokens), memory.budget
+        # Rows that grow take up to half of the pool's memory.
+        grown = min(memory.longest, memory.tokens // 2)
+        self.capacity = min(limit, max(min(form.capacity, memory.tokens), grown))
+        self.memory_bytes = memory.budget
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._handles: dict[Sequence, RequestHandle] = {}
@@ -148,11 +153,16 @@ class Engine:
                 f"{self.capacity:,}, the answer included. Shorten it, or raise the engine's "
                 "capacity and memory."
             )
-        request = dataclasses.replace(request, scope=scope)
+        request, limit = dataclasses.replace(request, scope=scope), self.capacity
+        if request.budget >= UNLIMITED and not self._scheduler.resumes:
+            # It will hold all of its room from the start, so it gets a row's share.
+            batch = self._scheduler.batch
+            share = min(batch.form.capacity, batch.memory.tokens // batch.each)
+            limit = min(limit, max(share, length + _FEWEST_NEW_TOKENS))
         with self._lock:
             if self._max_waiting is not None and self.waiting >= self._max_waiting:
                 raise self.Full(f"{self._max_waiting:,} requests are waiting. Try again later.")
-            return self._queue(sequence_for(self._scheduler.decoder, request, self.capacity))
+            return self._queue(sequence_for(self._scheduler.decoder, request, limit))
 
     def warm_up(self) -> None:
         """Compiles the batch's programs, so that the first requests need not wait for that."""

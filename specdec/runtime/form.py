@@ -20,7 +20,7 @@ from specdec.runtime.sequence import Sequence
 def kind_of(sampling: Sampling) -> Hashable:
     """Settings of different classes cannot be rows of one batch."""
     leaves, structure = jax.tree.flatten(sampling)
-    return structure, *map(np.shape, leaves)
+    return structure, *((np.shape(leaf), np.result_type(leaf).kind) for leaf in leaves)
 
 
 _USUAL_SAMPLING = kind_of(Sampling())

@@ -137,7 +137,7 @@ def gets_template(model: Model, prompt: Any, chat: bool) -> bool:
 
 
 def template_start(model: Model) -> list[int]:
-    """What the chat template puts before a user's first message, such as a default system prompt."""
+    """What the chat template puts before a first message, such as a default system prompt."""
     tokenizer = model.info.tokenizer
     if tokenizer is None or not tokenizer.has_chat_template:
         return []

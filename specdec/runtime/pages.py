@@ -90,7 +90,7 @@ class Pages:
         length = max(length - length % PAGE, public * (public >= FEWEST_TOKENS))
         return length * self._memory.rewinds
 
-    def touch(self, prefix: Prefix) -> None:
+    def touch(self, prefix: Prefix | None) -> None:
         self.prefixes.sort(key=lambda each: each is prefix)
 
     def add(self, key: Hashable, tokens: ArrayLike, pages: list[int], snapshot: Any) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 from specdec.contracts import State
 from specdec.decoding import compiling, hosts
 from specdec.decoding.loop import Decoder
+from specdec.decoding.slices import SLICE_TOKENS
 from specdec.decoding.stopping import Finish
 from specdec.runtime import inputs, sizing
 from specdec.runtime.allocation import Allocation
-from specdec.runtime.batch import SLICE_TOKENS, Batch
+from specdec.runtime.batch import Batch
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 from specdec.runtime.turns import Pace, Prefill
@@ -48,8 +49,8 @@ class Scheduler:
         self.decoder, self._usual, self._is_open = decoder, form, is_open
         self._prefix_bytes, target = prefix_bytes, decoder.target
         # Whether a sequence can be prefilled again, and then goes on as if nothing had happened.
-        self._resumes = decoder.gives_plain_tokens and target.exact and not target.has_encoder
-        self._resumes &= is_open or not memory.has_reports
+        self.resumes = decoder.gives_plain_tokens and target.exact and not target.has_encoder
+        self.resumes &= is_open or not memory.has_reports
         self.waiting: collections.OrderedDict[Sequence, None] = collections.OrderedDict()
         self._entering: list[Prefill] = []
         self._rows: dict[int, Sequence] = {}
@@ -158,7 +159,7 @@ class Scheduler:
         batch, lost = self.batch, self._working
         is_ruined = not batch.is_intact
         if is_ruined or any(sequence in lost for sequence in self._rows.values()):
-            lost += [x for x in self._active if x not in lost and x.tokens and not self._resumes]
+            lost += [x for x in self._active if x not in lost and x.tokens and not self.resumes]
             batch.state = None
             for sequence in reversed([*self._active]):
                 self._preempt(sequence)
@@ -227,7 +228,7 @@ class Scheduler:
         if form == old and tokens <= old.capacity:
             return True
         if entry.sequences or (
-            self._active and not (self._resumes and form.sampling == old.sampling)
+            self._active and not (self.resumes and form.sampling == old.sampling)
         ):
             return False
         if tokens > old.capacity:
@@ -253,12 +254,13 @@ class Scheduler:
             return False
         self._active[sequence] = self.waiting.pop(sequence)
         marks = self.allocation.marks(sequence, self._next, self._is_open)
-        entry.marks += [(mark, sequence.shard) for mark in marks]
+        reused = entry.reuse.get(sequence.shard, (0,))[0]
+        entry.marks += [(mark, sequence.shard) for mark in marks if mark > reused]
         return True
 
     def _reach(self, sequence: Sequence, tokens: int) -> int:
         """The length to have room for. What cannot be preempted needs all of its room at once."""
-        return min(sequence.text_length + tokens, sequence.size) if self._resumes else sequence.size
+        return min(sequence.text_length + tokens, sequence.size) if self.resumes else sequence.size
 
     def _others(self) -> int:
         return min(self.running + len(self.waiting), self.batch.form.rows) - 1

@@ -1,27 +1,20 @@
 """What a model would have predicted at each token of a given text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int
 
-from specdec.contracts import History, Model, Nodes
-from specdec.contracts.model import for_texts
+from specdec.contracts import History, Model
 from specdec.decoding import compiling
 from specdec.decoding import top_logprobs as tops
 from specdec.decoding.decode import check_plugin
-from specdec.decoding.prefill import chunk_size, conditioned, prefill
+from specdec.decoding.scoring import predict_text, score_text
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.models.encoder import refuse_encoder
-from specdec.ops.reductions import at_token, first_argmax, log_normalizer
 from specdec.results import Score
 from specdec.runtime import inputs, sources
-
-_BLOCK = 32
 
 
 class Predictions(NamedTuple):
@@ -61,7 +54,7 @@ def score(
     text, width = as_history(target, [*before, *tokens]), tops.width([top_logprobs])
     compiling.make_room()
     with compiling.announced():
-        found = _score(target, text, len(before), len(before) + len(tokens), width)
+        found = score_text(target, text, len(before), len(before) + len(tokens), width)
     logprobs, greedy, *top = (values[: len(tokens)] for values in jax.device_get(found))
     if np.isnan(logprobs).any():
         raise SpecdecError(
@@ -103,7 +96,7 @@ def predictions(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> P
     text = as_history(model, sources.continued(prompt, answer))
     compiling.make_room()
     with compiling.announced():
-        found = jax.device_get(_predict(model, text, len(prompt), len(prompt) + len(answer)))
+        found = jax.device_get(predict_text(model, text, len(prompt), len(prompt) + len(answer)))
     return Predictions(*(values[: len(answer)] for values in found))
 
 
@@ -111,61 +104,3 @@ def as_history(model: Model, text: Sequence[int]) -> History:
     size = max(len(text), sources.text_length(text))
     capacity = max(inputs.bucket(model, size), size)
     return inputs.stacked([text], capacity)
-
-
-def summarize_logits(
-    model: Model,
-    text: History,
-    first: int,
-    stop: int,
-    summarize: Callable[[Float[Array, "T V"], Int[Array, " T"]], Any],
-    size: int,
-) -> Any:
-    """`summarize(logits, positions)` for the tokens from `first` to `stop` of a one-row text.
-
-    It runs under `jit`, a block at a time, and returns arrays of `size` entries from `first` on.
-    """
-    capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
-    steps = jnp.arange(_BLOCK)
-
-    def part(found: Any, begin: Any, end: Any) -> Any:
-        def read(carry: tuple) -> tuple:
-            position, cache, found = carry
-            tokens = jnp.clip(text.window(position - one, _BLOCK), 0, model.vocab_size - 1)
-            nodes = Nodes.chain(tokens, position - one, one * jnp.minimum(end - position, _BLOCK))
-            scores, cache = model.extend(cache, nodes)
-            news = summarize(scores.logits[0].astype(jnp.float32), position + steps)
-            places = position - first + steps
-            found = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), found, news)
-            return position + _BLOCK, model.commit(cache, nodes.count), found
-
-        cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
-        cache = conditioned(model, for_texts(model, cache, begin * one, begin - first), text.source)
-        # The logits for position `p` come from the token at `p - 1`, so reading starts one earlier.
-        cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (begin < end) * (begin - one))
-        return lax.while_loop(lambda carry: carry[0] < end, read, (begin, cache, found))[2]
-
-    shapes = jax.eval_shape(summarize, jnp.zeros((_BLOCK, model.vocab_size), jnp.float32), steps)
-    empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
-    if (model.rereads_at or capacity) >= capacity:
-        return part(empty, first, stop)
-    turn = jnp.clip(model.rereads_at, first, stop)
-    return part(part(empty, first, turn), turn, stop)
-
-
-@jax.jit(static_argnums=4)
-def _score(model: Model, text: History, first: int, stop: int, width: int) -> tuple[Array, ...]:
-    def summarize(logits: Array, positions: Array) -> tuple[Array, ...]:
-        logprobs = at_token(logits, text.tokens[0, positions]) - log_normalizer(logits)
-        return logprobs, first_argmax(logits), *(tops.likeliest(logits, width) if width else ())
-
-    return summarize_logits(model, text, first, stop, summarize, text.tokens.shape[1])
-
-
-@jax.jit
-def _predict(model: Model, text: History, first: int, stop: int) -> tuple[Array, ...]:
-    def summarize(logits: Array, positions: Array) -> tuple[Array, ...]:
-        logs, real = jax.nn.log_softmax(logits), text.tokens[0, positions]
-        return logs.argmax(-1), jnp.exp(logs.max(-1)), at_token(logs, real)
-
-    return summarize_logits(model, text, first, stop, summarize, text.tokens.shape[1])

@@ -73,9 +73,12 @@ class Sequence:
             self.finish = Finish.CONTEXT
         elif finish != Finish.CONTEXT:
             self.finish = finish
-        if self.request.stops and (transcript := self._read()).stopped:
-            self.length, self.finish = len(transcript.pieces), Finish.STOP
-        elif self.finish == Finish.NOT_FINITE:
+        try:
+            if self.request.stops and (transcript := self._read()).stopped:
+                self.length, self.finish = len(transcript.pieces), Finish.STOP
+        except Exception as error:  # A tokenizer may fail on this answer's tokens alone.
+            self.error = error
+        if self.finish == Finish.NOT_FINITE:
             self.error = SpecdecError(
                 f"{self._decoder.target.info.name} gave NaN or infinite logits at new token "
                 f"{self.length}. Check its weights, or load it with dtype='float32'."

@@ -59,6 +59,8 @@ class Memory:
     scopes: int
     """How many shared states are kept. 0 if the drafter has none."""
     row_bytes: int
+    longest: int
+    """The capacity up to which the rows could grow."""
     pools: paging.Pools = dataclasses.field(repr=False)
     """Their shapes, for a single page."""
     rewinds: bool
@@ -138,13 +140,17 @@ def fit(
     target, shards, needed = decoder.target, shards_of(decoder), form.capacity
     rows = form.rows + shards * (ENTERING if is_open else 1) * (form.rows > shards)
     spare = budget // 2 // rows if budget else _SMALL_BYTES
-    capacity = max(needed, min(_roomy(target, is_open), sample.limit))
-    while True:
-        form = dataclasses.replace(form, capacity=capacity)
-        survey, row_bytes, snapshot_bytes = _surveyed(decoder, form, sample)
-        if row_bytes <= spare or capacity == needed:
+    form = dataclasses.replace(
+        form, capacity=max(needed, min(_roomy(target, is_open), sample.limit))
+    )
+    survey, row_bytes, snapshot_bytes = _surveyed(decoder, form, sample)
+    while row_bytes > spare and form.capacity > needed:
+        halvings = math.ceil(math.log2(row_bytes / max(spare, 1)))
+        shorter = dataclasses.replace(form, capacity=max(needed, form.capacity >> halvings))
+        found = _surveyed(decoder, shorter, sample)
+        if found[1] > 0.8 * row_bytes:  # As with a recurrent state, which is large at any length.
             break
-        capacity = max(needed, capacity >> math.ceil(math.log2(row_bytes / max(spare, 1))))
+        form, (survey, row_bytes, snapshot_bytes) = shorter, found
     memory = Memory(
         budget=budget or default_budget(decoder),
         pages=0,
@@ -153,12 +159,17 @@ def fit(
         snapshot_bytes=snapshot_bytes * shards,
         scopes=0,
         row_bytes=row_bytes,
+        longest=form.capacity * max(spare // row_bytes, 1),
         pools=survey.pools,
         rewinds=survey.rewound is not None,
         has_reports=bool(survey.reports),
     )
     if shared_bytes := tree_bytes(survey.shared) * shards:
-        scopes = np.clip(memory.budget // 8 // shared_bytes, 1, _MOST_SCOPES) if is_open else 1
+        scopes = (
+            np.clip(memory.budget // 8 // shared_bytes, form.rows, max(form.rows, _MOST_SCOPES))
+            if is_open
+            else 1
+        )
         memory = dataclasses.replace(memory, scopes=int(scopes))
     # A pass's logits, and a copy for the logits processors.
     logits = 8 * form.rows * (decoder.drafter.slots + 1) * target.vocab_size
@@ -168,14 +179,7 @@ def fit(
         advice = ", or raise memory_bytes or --memory_gb." if budget else " or max_new_tokens."
         raise _too_large(form.rows, needed, least, most, advice)
     memory = dataclasses.replace(memory, budget=max(memory.budget, least))
-    return form, _with_pool(
-        memory, form, target, (memory.budget - least) // shards, shards, needed, is_open
-    )
-
-
-def _with_pool(
-    memory: Memory, form: Form, target: Model, left: int, shards: int, needed: int, is_open: bool
-) -> Memory:
+    left = (memory.budget - least) // shards
     # A lossy model's cache can depend on how a token was read, and an encoder's on its source.
     reuses = target.exact and not target.has_encoder
     share = left // 4 if memory.pools else left
@@ -183,7 +187,7 @@ def _with_pool(
     pages = (left - prefixes * memory.snapshot_bytes) // max(memory.page_bytes, 1)
     texts = form.rows // shards + (prefixes if is_open else form.rows > 1)
     pages = min(pages + memory.pages_for(needed), texts * memory.pages_for(form.capacity))
-    return dataclasses.replace(memory, pages=pages, prefixes=prefixes)
+    return form, dataclasses.replace(memory, pages=pages, prefixes=prefixes)
 
 
 def _roomy(target: Model, is_open: bool) -> int:
@@ -217,10 +221,8 @@ def _survey(decoder: Decoder, given: Inputs) -> _Survey:
     """Under `jit` only so that each shape is traced once."""
     rows, capacity = given.prompts.tokens.shape
     pager = paging.Pager(None, jnp.zeros((rows, capacity // PAGE + 2), jnp.int32))
-    prefilled, shared = (
-        decoder.prefiller(capacity).allocate(given.prompts, pager=pager),
-        decoder.init_shared(),
-    )
+    prefilled = decoder.prefiller(capacity).allocate(given.prompts, pager=pager)
+    shared = decoder.init_shared()
     whole = decoder.begin(given, prefilled, shared, pager)
     pools, state = paging.split(dataclasses.replace(whole, shared=None))
     paging.check_owned(pools, pager, decoder.drafter)

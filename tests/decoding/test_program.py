@@ -9,10 +9,10 @@ import pytest
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters
-from specdec.decoding import compiling, loop, parallel
+from specdec.decoding import compiling, loop, parallel, slices
 from specdec.models import TransformerConfig, random_transformer
 from specdec.processors import LogitBias, MinTokens, Penalties
-from specdec.runtime import batch, jobs
+from specdec.runtime import jobs
 from tests.drafters.table import DRAFTERS
 from tests.scripts import run
 
@@ -68,10 +68,10 @@ def test_no_program_copies_a_pool_or_weights(name, monkeypatch):
 
     monkeypatch.setattr(parallel, "step", spy)
     specdec.generate(model, [[1] * 40] * 2, drafter=drafter, max_new_tokens=2, batch_size=1)
-    assert {batch._begin, batch._read, batch._advance} <= programs.keys()
+    assert {slices.begin, slices.read, slices.advance} <= programs.keys()
     for program, each in programs.items():
         # Only the first one makes the pools.
-        hlo = each.compile().as_text().replace("ENTRY", "ENTRY" * (program is batch._allocate))
+        hlo = each.compile().as_text().replace("ENTRY", "ENTRY" * (program is slices.allocate))
         assert moved_inside_loops(hlo, 1024 * 1024) == []
     if name == "draft":
         whole = lowered(model, drafter, budget=1000).compile().as_text()

@@ -87,6 +87,17 @@ def small_scheduler(target, drafter, pages=16, verifier=None):
     return Scheduler(decoder, form, dataclasses.replace(memory, pages=pages), is_open=True)
 
 
+def answers(scheduler, *prompts):
+    """Greedy answers of four tokens to prompts that arrive together."""
+    requests = Options(max_new_tokens=4).requests(scheduler.decoder.target, prompts)
+    sequences = [Sequence(scheduler.decoder, request, CONTEXT) for request in requests]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    while scheduler.is_busy:
+        scheduler.step(1)
+    return [sequence.result() for sequence in sequences]
+
+
 def play(scheduler, seed):
     """Submits, cancels and steps at random. Returns what was not cancelled, with its options."""
     rng, decoder = np.random.default_rng(seed), scheduler.decoder

@@ -251,6 +251,20 @@ def test_the_drafter_learns_within_a_scope_and_never_across():
 
 
 @specdec.pytree
+class Boosted(Sampling):
+    boost: float = 0
+
+    def penalized(self, logits, history, path):
+        return super().penalized(logits.at[:, 7].add(99 * self.boost), history, path)
+
+
+def test_the_fields_of_a_users_sampling_keep_their_types():
+    sampling = [Boosted(boost=0), Boosted(boost=0.9)]
+    plain, boosted = specdec.generate(MODEL, [[1]] * 2, sampling=sampling, max_new_tokens=4)
+    assert boosted.tokens == [7] * 4 != plain.tokens
+
+
+@specdec.pytree
 class Faulty(specdec.Drafter):
     keeps_cache: bool = specdec.static(default=False)
     slots = 1

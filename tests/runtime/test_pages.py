@@ -7,7 +7,9 @@ from specdec.runtime.sizing import Memory
 
 
 def pool(pages=8, prefixes=8, prefix_bytes=None, rewinds=True, public=()):
-    sizes = dict(budget=0, page_bytes=100, snapshot_bytes=1, scopes=0, row_bytes=0, pools={})
+    sizes = dict(
+        budget=0, page_bytes=100, snapshot_bytes=1, scopes=0, row_bytes=0, longest=0, pools={}
+    )
     memory = Memory(pages=pages, prefixes=prefixes, rewinds=rewinds, has_reports=False, **sizes)
     return Pages(memory, prefix_bytes, public)
 

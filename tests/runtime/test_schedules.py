@@ -1,5 +1,7 @@
 """A request's tokens depend on its prompt, settings and seed, and on nothing else."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,8 +11,8 @@ from specdec import Engine, Sampling, drafters
 from specdec.decoding import compiling, paging
 from specdec.early_exit import Calm, EarlyExit
 from specdec.models import random_transformer
-from specdec.runtime import jobs
-from specdec.runtime.request import Options
+from specdec.runtime import jobs, sizing
+from specdec.runtime.request import UNLIMITED, Options
 from specdec.runtime.sequence import Sequence
 from tests.drafters.table import DRAFTERS
 from tests.runtime.schedules import (
@@ -20,6 +22,7 @@ from tests.runtime.schedules import (
     SYSTEM,
     WINDOWS,
     Bigrams,
+    answers,
     check_schedules,
     small_scheduler,
 )
@@ -109,6 +112,40 @@ def test_what_is_reused(config, method):
             assert (again.stats.reused_tokens, again.tokens) == (0, result.tokens)
             # The statistics are equal too, so the drafter's cache was right.
             assert again == result or not target.native
+
+
+@pytest.mark.slow
+def test_a_prefix_that_is_evicted_as_it_is_reused_leaves_no_wrong_state():
+    target = random_transformer(WINDOWS)
+    scheduler = small_scheduler(target, None, pages=7)
+    (first,) = answers(scheduler, SYSTEM[:66])
+    (turn,) = answers(scheduler, [*SYSTEM[:66], *first.tokens, 1, 2, 3, 4, 5])
+    (forked,) = answers(scheduler, prompt := [*SYSTEM[:66], 9, 9, 9])
+    assert turn.stats.reused_tokens == 69
+    assert forked.logprobs == pytest.approx(
+        specdec.generate(target, prompt, max_new_tokens=4).logprobs
+    )
+
+
+def test_an_answer_that_cannot_pause_takes_only_its_share_by_default():
+    target = random_transformer(dataclasses.replace(FULL, max_context=2**17))
+    options = dict(verifier=specdec.verifiers.Rejection(), batch_size=4, memory_bytes=2**24)
+    with Engine(target, **options) as engine, engine._lock:
+        engine.submit([1], max_new_tokens=UNLIMITED)
+        (sequence,) = engine._handles
+        assert 1024 < sequence.size <= engine._scheduler.batch.memory.tokens // 4
+        engine._handles[sequence].cancel()
+
+
+def test_a_dense_engine_promises_no_more_than_its_budget_holds():
+    lossy = EarlyExit(
+        random_transformer(dataclasses.replace(FULL, max_context=2**17, layers=2)), Calm(0.5)
+    )
+    engine = Engine(lossy, memory_bytes=2**27)
+    form = dataclasses.replace(engine._scheduler.batch.form, capacity=engine.capacity)
+    sample = Sequence(engine._scheduler.decoder, engine._blank, engine.capacity)
+    grown, _ = sizing.fit(engine._scheduler.decoder, form, sample, 2**27, is_open=True)
+    assert 2048 <= grown.capacity == engine.capacity < 2**17
 
 
 def test_a_lossy_targets_caches_are_not_reused(target):

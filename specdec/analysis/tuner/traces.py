@@ -10,12 +10,12 @@ from jax import lax
 from jaxtyping import Array
 
 from specdec.contracts import Context, History, Model, Noise, Sampling
+from specdec.decoding.scoring import summarize_logits
 from specdec.drafters import DraftTree, Lookup
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.vocabulary import fitted
 from specdec.results import Result
 from specdec.runtime import inputs, sources
-from specdec.runtime.scoring import summarize_logits
 
 LONGEST_DRAFT = 15
 _BLOCK = 32

@@ -1,0 +1,75 @@
+"""Reads a given text block by block, and keeps a summary of the logits at each position."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specdec.contracts import History, Model, Nodes
+from specdec.contracts.model import for_texts
+from specdec.decoding import top_logprobs as tops
+from specdec.decoding.prefill import chunk_size, conditioned, prefill
+from specdec.ops.reductions import at_token, first_argmax, log_normalizer
+
+_BLOCK = 32
+
+
+def summarize_logits(
+    model: Model,
+    text: History,
+    first: int,
+    stop: int,
+    summarize: Callable[[Float[Array, "T V"], Int[Array, " T"]], Any],
+    size: int,
+) -> Any:
+    """`summarize(logits, positions)` for the tokens from `first` to `stop` of a one-row text.
+
+    It runs under `jit`, a block at a time, and returns arrays of `size` entries from `first` on.
+    """
+    capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
+    steps = jnp.arange(_BLOCK)
+
+    def part(found: Any, begin: Any, end: Any) -> Any:
+        def read(carry: tuple) -> tuple:
+            position, cache, found = carry
+            tokens = jnp.clip(text.window(position - one, _BLOCK), 0, model.vocab_size - 1)
+            nodes = Nodes.chain(tokens, position - one, one * jnp.minimum(end - position, _BLOCK))
+            scores, cache = model.extend(cache, nodes)
+            news = summarize(scores.logits[0].astype(jnp.float32), position + steps)
+            places = position - first + steps
+            found = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), found, news)
+            return position + _BLOCK, model.commit(cache, nodes.count), found
+
+        cache = model.init_cache(1, capacity, max(chunk_size(capacity), _BLOCK))
+        cache = conditioned(model, for_texts(model, cache, begin * one, begin - first), text.source)
+        # The logits for position `p` come from the token at `p - 1`, so reading starts one earlier.
+        cache, _ = prefill(model, cache, text, jnp.zeros_like(one), (begin < end) * (begin - one))
+        return lax.while_loop(lambda carry: carry[0] < end, read, (begin, cache, found))[2]
+
+    shapes = jax.eval_shape(summarize, jnp.zeros((_BLOCK, model.vocab_size), jnp.float32), steps)
+    empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
+    if (model.rereads_at or capacity) >= capacity:
+        return part(empty, first, stop)
+    turn = jnp.clip(model.rereads_at, first, stop)
+    return part(part(empty, first, turn), turn, stop)
+
+
+@jax.jit(static_argnums=4)
+def score_text(model: Model, text: History, first: int, stop: int, width: int) -> tuple[Array, ...]:
+    def summarize(logits: Array, positions: Array) -> tuple[Array, ...]:
+        logprobs = at_token(logits, text.tokens[0, positions]) - log_normalizer(logits)
+        return logprobs, first_argmax(logits), *(tops.likeliest(logits, width) if width else ())
+
+    return summarize_logits(model, text, first, stop, summarize, text.tokens.shape[1])
+
+
+@jax.jit
+def predict_text(model: Model, text: History, first: int, stop: int) -> tuple[Array, ...]:
+    def summarize(logits: Array, positions: Array) -> tuple[Array, ...]:
+        logs, real = jax.nn.log_softmax(logits), text.tokens[0, positions]
+        return logs.argmax(-1), jnp.exp(logs.max(-1)), at_token(logs, real)
+
+    return summarize_logits(model, text, first, stop, summarize, text.tokens.shape[1])
