@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from specdec.contracts import Processors
-from specdec.contracts.processor import Stage
 from specdec.decoding.forced import Hints
-from specdec.decoding.loop import Inputs, LoopState
+from specdec.decoding.loop import Inputs
+from specdec.decoding.slices import Guidance
 from specdec.processors import masks
-from specdec.pytrees import pytree
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 
@@ -22,20 +21,6 @@ _PREDICTED = 31
 """The most tokens that one round drafts from a prediction."""
 
 Anchors = list[masks.Anchor | None]
-
-
-@pytree
-class Guidance:
-    constraints: Stage | None = None
-    hints: Hints | None = None
-
-    def added_to(self, state: LoopState) -> LoopState:
-        stages = state.processors.stages + ((self.constraints,) if self.constraints else ())
-        return dataclasses.replace(state, processors=Processors(stages), hints=self.hints)
-
-    def taken_from(self, state: LoopState) -> LoopState:
-        stages = state.processors.stages[: -1 if self.constraints else None]
-        return dataclasses.replace(state, processors=Processors(stages), hints=None)
 
 
 def for_slice(
