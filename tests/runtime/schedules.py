@@ -13,7 +13,7 @@ from specdec.models import TransformerConfig
 from specdec.models.delta_rule import DeltaRule, hybrid
 from specdec.processors import Penalties
 from specdec.processors.batching import Layout
-from specdec.runtime import inline, sizing
+from specdec.runtime import inline, sizing, warming
 from specdec.runtime.form import Form
 from specdec.runtime.request import Options
 from specdec.runtime.scheduler import Scheduler
@@ -87,6 +87,11 @@ def small_scheduler(target, drafter, pages=16, verifier=None):
     return Scheduler(decoder, form, dataclasses.replace(memory, pages=pages), is_open=True)
 
 
+def check_sound(sequence):
+    """After a NaN the scheduler tries again without reuse, which would hide a wrong prefix."""
+    assert sequence.error is None and (sequence.may_reuse or not sequence.budget)
+
+
 def answers(scheduler, *prompts):
     """Greedy answers of four tokens to prompts that arrive together."""
     requests = Options(max_new_tokens=4).requests(scheduler.decoder.target, prompts)
@@ -95,6 +100,8 @@ def answers(scheduler, *prompts):
         scheduler.add(sequence)
     while scheduler.is_busy:
         scheduler.step(1)
+    for sequence in sequences:
+        check_sound(sequence)
     return [sequence.result() for sequence in sequences]
 
 
@@ -114,7 +121,7 @@ def play(scheduler, seed):
             del unfinished[sequence]
         for sequence in scheduler.step(int(rng.choice([1, 1, 1, 3]))):
             if sequence.has_ended:
-                assert sequence.error is None
+                check_sound(sequence)
                 results.append(sequence.result())
                 asked.append(unfinished.pop(sequence))
     assert not scheduler.is_busy and len(results) > 10
@@ -130,12 +137,17 @@ def check_schedules(scheduler, plain):
     def listen(event, *_, **__):
         compiled.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
 
+    (like,) = Options().requests(scheduler.decoder.target, [[1]])
+    for group in warming.blanks(scheduler, like, CONTEXT):
+        for sequence in group:
+            scheduler.add(sequence)
+        while scheduler.is_busy:
+            scheduler.step(1)
     for seed in range(8):
         jax.monitoring.register_event_duration_secs_listener(listen)
         found, asked = play(scheduler, seed)
         jax.monitoring.unregister_event_duration_listener(listen)
-        assert seed == 0 or not compiled, "only the first schedule may compile"
-        compiled.clear()
+        assert not compiled, "warming up must compile everything"
         for result, options in zip(found, asked, strict=True):
             alone = specdec.generate(plain, result.prompt_tokens, **options)
             assert (result.tokens, result.finish_reason) == (alone.tokens, alone.finish_reason)
