@@ -134,8 +134,9 @@ class Merge(Drafter):
 
         twin, parents, probs = _united(tokens, parents, depths, live, odds, *self._copy_slots())
         # The last token that a row has room for will be the bonus token. Score-only nodes, whose
-        # odds are 0, are useful at any depth.
-        probs = jnp.where((depths < context.room[:, None]) | (odds == 0), probs, 0)
+        # odds are 0, are useful at any depth, but not below a node that was cut.
+        fits = (depths < context.room[:, None]) | (odds == 0)
+        probs = jnp.where(fold_paths(jnp.logical_and, fits, parents), probs, 0)
         proposal, order = best_nodes(tokens, parents, probs, self.slots)
         proposal = dataclasses.replace(
             proposal,
