@@ -23,6 +23,7 @@ _TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 _SCRIPTS = [
     ["=", _TAGS[0], *REASONING, *_TAGS[1:3], f"\n{_CALL}\n", _TAGS[3], "<|end|>"],
     [";", ANSWER, "<|end|>"],
+    ['"', "W"],  # A grammar has the call spelled out, and this picks the same harbour.
 ]
 # Like SmolLM3's, it asks for calls but does not print earlier ones.
 _TEMPLATE = (

@@ -99,9 +99,7 @@ def test_a_call_can_be_forced_where_the_model_would_answer(client):
     result = {"role": "tool", "tool_call_id": called.tool_calls[0].id, "content": "14:32"}
     for choice in ("required", {"type": "function", "function": {"name": "high_water"}}):
         reply = chat(client, messages=[*ASKED, called, result], tool_choice=choice)
-        calls = calls_of(reply.choices[0].message)
-        assert {call.name for call in calls} == {"high_water"}
-        assert {call.arguments["harbour"] for call in calls} <= {"Eastquay", "Westquay"}
+        assert calls_of(reply.choices[0].message) == [CALL]
 
 
 def test_a_schema_holds_after_reasoning_within_its_budget(client):
