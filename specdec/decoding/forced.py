@@ -14,8 +14,6 @@ from specdec.pytrees import pytree, static
 
 _LENGTH = 6
 """The most forced tokens a round when there is no drafter."""
-_TRUSTED = 8
-"""So many free tokens replace a drafter's, however well it has done."""
 
 
 @pytree
@@ -24,6 +22,8 @@ class Hints:
 
     tokens: Int[Array, "B K"]
     """A chain to draft, and then -1. `K` may be 0."""
+    is_sure: Bool[Array, " B"]
+    """The rows whose chain replaces the drafter's, however short it is."""
     is_off: Bool[Array, " B"]
     """The rows that draft nothing."""
 
@@ -72,7 +72,8 @@ class _FreeFirst(DrafterWrapper):
         if not self.drafter.slots:
             after = self.drafter.propose(state, context)[1]
             return Proposal.chain(jnp.maximum(tokens, 0), count), (after, jnp.zeros_like(is_off))
-        skips = is_off | ((count > 0) & (count + 1 > jnp.minimum(self.usual, _TRUSTED)))
+        is_sure = self.hints.is_sure if self.hints else False
+        skips = is_off | ((count > 0) & ((count + 1 > self.usual) | is_sure))
         own, after = self._own(state, context, skips)
         if own.head_start is not None and not (self.hints and self.hints.tokens.shape[1]):
             # Work in the target's KV cache holds only for the drafter's own tokens, in every row.

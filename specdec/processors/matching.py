@@ -33,14 +33,15 @@ class Compiled:
         self.digest = hashlib.sha256(repr(described).encode()).digest()
         self.rolls_back = all(map(self._is_special, ",".join(_BY_ID.findall(lark)).split(",")))
         """llguidance loses its place if it takes back an ordinary token that was named by id."""
-        grammar, limits = LLMatcher.grammar_from_lark(lark), LLParserLimits(verbose_errors=False)
-        self._start = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
-        self._start.compute_bitmask()
-        if error := self._start.get_error():
+        limits = LLParserLimits(verbose_errors=False)
+        # A parser that finds forced text allows only one tokenization of it, so it only drafts.
+        self.masking, self.drafting = (
+            LLMatcher(self.vocabulary, LLMatcher.grammar_from_lark(x), log_level=0, limits=limits)
+            for x in (lark + '\n%llguidance {"no_forcing": true}', lark)
+        )
+        self.masking.compute_bitmask()
+        if error := self.masking.get_error():
             raise SpecdecError(f"{name} cannot be enforced on this model: {summary(error)}")
-
-    def start(self) -> Any:
-        return self._start.deep_copy()
 
     def _is_special(self, ids: str) -> bool:
         is_one = ids.isdecimal() and len(ids) < 10 and int(ids) < self.vocabulary.vocab_size
@@ -52,15 +53,16 @@ class Matcher:
 
     def __init__(self, compiled: Compiled) -> None:
         self.compiled, self._lock = compiled, threading.Lock()
-        self._parser, self._read = compiled.start(), np.zeros(0, np.int32)
-        self._failure = "it allows none of the model's tokens."
+        self._masks, self._drafts = (
+            _Cursor(compiled, x) for x in (compiled.masking, compiled.drafting)
+        )
 
     def allowed(self, answer: np.ndarray) -> np.ndarray:
         """A bit for each next token. A text that is beyond repair may get any but an EOS."""
         with self._lock:
-            if self._seek(answer):
-                bits = self._parser.compute_bitmask()
-                if not self._parser.is_error():
+            if self._masks.seek(answer):
+                bits = self._masks.parser.compute_bitmask()
+                if not self._masks.parser.is_error():
                     return np.frombuffer(bits, np.int32)
         words = np.full(-(-self.compiled.vocabulary.vocab_size // 32), 2**32 - 1, np.uint32)
         for token in self.compiled.eos_ids:
@@ -70,38 +72,48 @@ class Matcher:
     def forced(self, answer: np.ndarray) -> list[int]:
         """The tokens of the text that must follow. The last may yet merge with what comes next."""
         with self._lock:
-            certain = self._parser.compute_ff_tokens() if self._seek(answer) else []
-            if not self._seek(np.append(answer, np.array(certain, np.int32))):
+            cursor = self._drafts
+            certain = cursor.parser.compute_ff_tokens() if cursor.seek(answer) else []
+            if not cursor.seek(np.append(answer, np.array(certain, np.int32))):
                 return []
-            rest = self._parser.compute_ff_bytes().partition(b"\xff")[0]  # Starts a special token.
+            rest = cursor.parser.compute_ff_bytes().partition(b"\xff")[0]  # Starts a special token.
             return certain + (self.compiled.vocabulary.tokenize_bytes(rest) if rest else [])
 
     def error(self, answer: Sequence[int]) -> SpecdecError | None:
         """Why the constraint has lost hold of this answer, if it has."""
         has_ended = len(answer) > 0 and answer[-1] in self.compiled.eos_ids
         with self._lock:
-            if self._seek(np.array(answer[: len(answer) - has_ended], np.int32)):
+            if self._masks.seek(np.array(answer[: len(answer) - has_ended], np.int32)):
                 return None
             return SpecdecError(
-                f"The constraint cannot be enforced after {len(self._read):,} tokens: "
-                f"{self._failure} Simplify it."
+                f"The constraint cannot be enforced after {len(self._masks.read):,} tokens: "
+                f"{self._masks.failure} Simplify it."
             )
 
-    def _seek(self, answer: np.ndarray) -> bool:
+
+class _Cursor:
+    """A copy of a parser, and the tokens that it has read."""
+
+    def __init__(self, compiled: Compiled, start: Any) -> None:
+        self._compiled, self._start = compiled, start
+        self.parser, self.read = start.deep_copy(), np.zeros(0, np.int32)
+        self.failure = "it allows none of the model's tokens."
+
+    def seek(self, answer: np.ndarray) -> bool:
         """Takes back and reads tokens. Returns whether the grammar allows all of `answer`."""
-        size = min(len(answer), len(self._read))
-        same = int(np.append(answer[:size] != self._read[:size], True).argmax())
-        if error := self._parser.get_error():
-            self._failure = summary(error)
-        extra = len(self._read) - same
-        if error or (extra and not (self.compiled.rolls_back and self._parser.rollback(extra))):
-            self._parser, same = self.compiled.start(), 0
+        size = min(len(answer), len(self.read))
+        same = int(np.append(answer[:size] != self.read[:size], True).argmax())
+        if error := self.parser.get_error():
+            self.failure = summary(error)
+        extra = len(self.read) - same
+        if error or (extra and not (self._compiled.rolls_back and self.parser.rollback(extra))):
+            self.parser, same = self._start.deep_copy(), 0
         rest = answer[same:].tolist()
-        end = next((i for i, token in enumerate(rest) if token in self.compiled.eos_ids), None)
+        end = next((i for i, token in enumerate(rest) if token in self._compiled.eos_ids), None)
         if rest[:end]:
-            same += self._parser.try_consume_tokens(rest[:end])
-        self._read = answer[:same].copy()
-        return same == len(answer) and not self._parser.is_error()
+            same += self.parser.try_consume_tokens(rest[:end])
+        self.read = answer[:same].copy()
+        return same == len(answer) and not self.parser.is_error()
 
 
 def summary(error: str) -> str:
@@ -136,7 +148,7 @@ class _Tokens:
             self.tokens[token] = b"\xff" + name.encode()
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokens of a part of a text. llguidance allows no others where that part is forced."""
+        """The tokens of a part of a text, as the model most likely writes it."""
         # SentencePiece puts a space in front of what it encodes, but not after a line break.
         for before in ("", "\n"):
             try:

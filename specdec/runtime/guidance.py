@@ -37,13 +37,15 @@ def for_slice(
         return Guidance(), []
     anchors = _anchors(rows, width)
     tokens: Any = np.full((width, _PREDICTED * predicts), -1, np.int32)
+    is_sure: Any = np.zeros(width, bool)
     is_off: Any = np.zeros(width, bool)
     for row, sequence in rows.items():
         is_off[row] = not sequence.request.speculate
         if sequence.prediction:
             draft = sequence.prediction.draft(sequence.tokens)[:_PREDICTED]
             tokens[row, : len(draft)] = draft
-    hints = Hints(tokens, is_off) if predicts or form.pauses else None
+            is_sure[row] = sequence.prediction.is_sure
+    hints = Hints(tokens, is_sure, is_off) if predicts or form.pauses else None
     return Guidance(masks.stage(anchors, room) if form.constrains else None, hints), anchors
 
 

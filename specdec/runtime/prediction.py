@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_LONGEST_MATCH, _TRUSTED_MATCH = 32, 6
+_LONGEST_MATCH, _SURE_MATCH = 32, 4
 _START = [-1] * 4
 """Stands before both texts, so that they match at first."""
 
@@ -16,6 +16,8 @@ class Prediction:
         self._tokens = np.array([*_START, *tokens], np.int32)
         self._shift = len(_START)
         """The place in the prediction minus that in the answer, when they last agreed."""
+        self.is_sure = False
+        """Whether the latest draft follows a match that is too long to be chance."""
 
     def draft(self, answer: Sequence[int]) -> list[int]:
         """What follows the longest match of the answer's end. A longer match gets more tokens."""
@@ -26,11 +28,12 @@ class Prediction:
             if not len(agreeing):
                 break
             places, matched = agreeing, back
+        self.is_sure = matched >= _SURE_MATCH
         if not matched:
             return []
         # Of equally long matches, the nearest to where the text would be without an edit.
         place = int(places[np.abs(places - self._shift - len(answer)).argmin()])
-        if matched >= _TRUSTED_MATCH:
+        if self.is_sure:
             self._shift = place - len(answer)
         draft = self._tokens[place : place + 3 * matched - 1]
         return draft[draft >= 0].tolist()

@@ -188,6 +188,12 @@ def test_forced_text_is_drafted_in_the_tokenizers_own_tokens():
     assert [PIECES[token] for token in drafted] == ['{"', "l", "ab", "e", "l", '": ', '"']
 
 
+def test_forced_text_may_be_spelt_in_any_tokens():
+    matcher = matcher_of(Choice(["abc"]), TABLE, [EOS])
+    for pieces in (["ab", "c"], ["a", "b", "c"]):
+        assert accepts(matcher, [*map(PIECES.index, pieces)], EOS)
+
+
 def test_a_text_beyond_repair_cannot_end():
     matcher = matcher_of(Choice(["cat"]), TABLE, [EOS])
     assert allowed(matcher, [0]) == list(range(EOS))
@@ -202,11 +208,8 @@ def test_characters_may_span_tokens(make):
     assert b"".join(spellings[token] for token in tokens) == text.encode()
     eos = len(spellings) - 1
     matcher = matcher_of(Choice([text]), model_of(tokenizer, spare=8), [eos])
-    answer = []
-    while (options := allowed(matcher, answer)) != [eos]:
-        assert max(options) < eos
-        answer.append(options[-1])
-    assert tokenizer.decode(answer) == text
+    assert accepts(matcher, tokens, eos)
+    assert all(max(allowed(matcher, tokens[:i])) < eos for i in range(len(tokens)))
 
 
 def test_special_tokens_spell_nothing():

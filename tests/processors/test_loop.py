@@ -101,7 +101,7 @@ def test_without_processors_the_program_has_none_of_their_parts():
 
 
 def test_a_dead_end_fails_its_own_request_alone():
-    with pytest.raises(SpecdecError, match="after 1 tokens.*cannot spell") as caught:
+    with pytest.raises(SpecdecError, match=r"after 1 tokens.*cannot spell") as caught:
         processed(TABLE, [[Regex("az")], *EACH[1:]])
     assert_same(caught.value.results[1:], processed(TABLE)[1:])
 

@@ -61,7 +61,7 @@ def test_tokens_are_plain_decodings_in_fewer_rounds(name, target):
     }
     right, edited, usual, off = results = run(model, prompts, drafter=drafter, **options)
     assert [result.tokens for result in results] == [tokens] * 4
-    assert right.stats.rounds <= 4
+    assert right.stats.rounds == 3
     assert edited.stats.rounds <= 11
     assert (off.stats.drafted, off.stats.rounds) == (0, 50)
     if name in ("draft", "self"):
