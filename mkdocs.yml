@@ -21,6 +21,7 @@ nav:
       - engine.md
       - flags.md
       - models.md
+      - quantized.md
       - encoders.md
       - heads.md
       - serving.md

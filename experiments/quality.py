@@ -1,7 +1,7 @@
 """Measures how far each weight format, ours and llama.cpp's, moves a model from float32.
 
     python experiments/quality.py --prompts=FILE
-    python experiments/quality.py --prompts=FILE --only='specdec/*' --out=ours.jsonl
+    python experiments/quality.py --prompts=FILE --only='specdec/int*' --out=ours.jsonl
 
 The float32 model samples an answer to each prompt, and every format then predicts those same
 tokens. llama.cpp needs the `peers` extra, but `--quick` leaves it out if it is not installed. The
@@ -22,6 +22,7 @@ from absl import app, flags
 from common import acceptance, tables
 from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, TINY, launch
+from engines.gguf_files import converted
 from scipy import special
 
 import specdec
@@ -32,11 +33,13 @@ from specdec.analysis.bench.journal import Journal
 from specdec.io.prompts import read_prompts
 from specdec.storage.environment import environment
 
-# ENGINE/WEIGHTS, or ENGINE/WEIGHTS/KV_CACHE for a KV cache that is not the default.
+# ENGINE/WEIGHTS, or ENGINE/WEIGHTS/KV_CACHE for a KV cache that is not the default. Weights in
+# capitals are a GGUF file, which both engines read.
 FORMATS = (
     *("specdec/int16", "specdec/int16/float16", "llama.cpp/F16"),
-    *("specdec/int8", "specdec/int8/float32", "llama.cpp/Q8_0"),
-    *("specdec/int4", "specdec/int4/float32", "llama.cpp/Q4_0", "llama.cpp/Q4_K_M"),
+    *("specdec/int8", "specdec/int8/float32", "specdec/Q8_0", "llama.cpp/Q8_0"),
+    *("specdec/int4", "specdec/int4/float32", "llama.cpp/Q4_0"),
+    *("specdec/Q4_K_M", "llama.cpp/Q4_K_M"),
 )
 SAMPLING = specdec.Sampling(temperature=1.0)
 _QUICK = {"target": TINY, "prompts": QUICK_PROMPTS, "count": 2, "max_new_tokens": 8}
@@ -46,6 +49,7 @@ PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file. First turns are u
 COUNT = flags.DEFINE_integer("count", 8, "Sample this many prompts.", lower_bound=1)
 LONGEST = flags.DEFINE_integer("longest", 160, "A prompt's most characters.", lower_bound=1)
 TOKENS = flags.DEFINE_integer("max_new_tokens", 64, "For each answer.", lower_bound=1)
+GGUF = flags.DEFINE_string("gguf", None, "Its files, as NAME-{}.gguf. A Llama's can be made.")
 ONLY = flags.DEFINE_list("only", "*", "Patterns of the formats to measure, such as */int4.")
 
 
@@ -63,11 +67,12 @@ def chosen_formats(skip_missing: bool) -> list[str]:
     names = [name for name in FORMATS if any(fnmatch.fnmatch(name, each) for each in ONLY.value)]
     if not ops.native_available():  # On XLA, the KV cache's type is no choice.
         names = [name for name in names if name.count("/") == 1]
-    theirs = fnmatch.filter(names, "llama.cpp/*")
-    if theirs and not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
+    made = [] if GGUF.value else fnmatch.filter(names, "specdec/Q*")
+    theirs = fnmatch.filter(names, "llama.cpp/*") + made
+    if theirs and not importlib.util.find_spec("llama_cpp"):
         if not skip_missing:
             raise specdec.SpecdecError(
-                "llama.cpp cannot run. Install the `peers` extra, or pass --only='specdec/*'."
+                "llama.cpp cannot run. Install the `peers` extra, or pass --only='specdec/int*'."
             )
         print("llama.cpp cannot run, because it is not installed. It is left out.\n")
         names = [name for name in names if name not in theirs]
@@ -79,12 +84,14 @@ def chosen_formats(skip_missing: bool) -> list[str]:
 def load_format(name: str, context: int) -> tuple[int, Predict]:
     """The bytes of the weights in that format, and their predictions."""
     engine, kind, *kv_cache = name.split("/")
+    is_file, files = kind.isupper(), GGUF.value or TARGET.value
     if engine == "specdec":
-        model = specdec.load(TARGET.value, quantize=kind, kv_cache=next(iter(kv_cache), None))
+        source, quantize = (converted(files, kind), None) if is_file else (TARGET.value, kind)
+        model = specdec.load(source, quantize=quantize, kv_cache=next(iter(kv_cache), None))
         return model.nbytes, lambda answer: acceptance.distributions(model, answer, SAMPLING)
     from engines.llama_logits import Scorer
 
-    scorer = Scorer(TARGET.value, kind, context)
+    scorer = Scorer(files, kind, context)
     return scorer.nbytes, lambda a: special.softmax(scorer.logits(a.prompt_tokens, a.tokens), 1)
 
 

@@ -94,8 +94,14 @@ def test_xla_defaults_to_float32_on_the_cpu_and_bfloat16_elsewhere(monkeypatch):
 @pytest.mark.parametrize(("quantize", "most_error"), [("int8", 0.05), ("int4", 0.5)])
 def test_quantized_models_are_smaller_and_close(original, quantize, most_error):
     full, small = load(original), load(original, quantize=quantize)
-    assert small.params["layers"][1]["down"]["weight"].format == quantize
-    assert small.params["head"]["weight"].format == "int8"
+    modules = (
+        *map(small.params["layers"][1].get, ("qkv", "out", "up", "down")),
+        small.params["head"],
+    )
+    bits = [int(module["weight"].format[-1]) for module in modules]
+    assert bits == (
+        [8] * 5 if quantize == "int8" else [5, 4, 4, 5, 6] if small.native else [4, 4, 4, 4, 8]
+    )
     assert small.nbytes < full.nbytes / 2
     expected = np.asarray(full_pass(full, TOKENS))
     assert 0 < np.std(np.asarray(full_pass(small, TOKENS)) - expected) < most_error * expected.std()

@@ -15,6 +15,7 @@ from specdec.checkpoints.heads import read_head
 from specdec.models import Transformer, TransformerConfig, random_transformer
 from specdec.models.precision import Precision
 from specdec.models.shapes import SHAPES as PUBLISHED_SHAPES
+from specdec.ops.weights import Affine
 
 SHAPES = PUBLISHED_SHAPES | {"tiny": TransformerConfig(256, 128, 1, 2, 1, 64, 128)}
 BLOCK = 7
@@ -63,7 +64,10 @@ def _filled(shapes: Any, seed: int) -> Any:
         is_table = path[0].key in _TABLES
         seeds = np.array([seed, 0 if is_table else next(numbers)], np.uint32)
         spread = _TABLE_SPREAD if is_table else weight.shape[0] ** -0.5
-        return jax.tree.map(lambda leaf: draw(weight, leaf, seeds, spread), weight)
+        drawn = jax.tree.map(lambda leaf: draw(weight, leaf, seeds, spread), weight)
+        if isinstance(drawn, Affine):  # Its levels are unsigned.
+            return dataclasses.replace(drawn, offsets=-7.5 * drawn.scales)
+        return drawn
 
     def draw(weight: Any, leaf: Any, seeds: np.ndarray, spread: float) -> jax.Array:
         if not isinstance(weight, ops.Quantized):

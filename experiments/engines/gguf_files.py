@@ -7,7 +7,6 @@ import os
 from pathlib import Path
 
 import gguf
-import llama_cpp
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
 from safetensors import safe_open
@@ -22,8 +21,11 @@ def converted(name: str, kind: str) -> Path:
     """The cached file of a checkpoint, in a GGUF type such as F16, Q8_0 or Q4_K_M.
 
     llama.cpp's own quantizer makes the integer types, without an importance matrix. It gives some
-    matrices more bits than `kind` says, such as the output matrix in Q4_0.
+    matrices more bits than `kind` says, such as the output matrix in Q4_0. A name that is a
+    GGUF file already is returned, with `kind` in place of any `{}`.
     """
+    if name.endswith(".gguf"):
+        return Path(name.replace("{}", kind))
     weights = checkpoint_file(name, "model.safetensors")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     stem = f"{_identity(name, weights)}-v{_FORMAT}"
@@ -40,6 +42,8 @@ def converted(name: str, kind: str) -> Path:
 
 
 def _quantize(source: Path, path: Path, kind: str) -> None:
+    import llama_cpp
+
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):

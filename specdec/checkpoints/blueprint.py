@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from specdec.checkpoints.tensors import FLOAT_TYPES, StoredTensor
+from specdec.checkpoints.tensors import FLOAT_TYPES, QuantizedTensor, StoredTensor
 from specdec.contracts import Model, ModelInfo
 from specdec.errors import SpecdecError
-from specdec.models.parameters import Matrices, Parameter
+from specdec.models.parameters import Matrices, Parameter, SourceType, Values
 from specdec.models.placement import Reader, take
 from specdec.models.precision import Precision
+from specdec.ops.grids import Grid, GridFormat, common_format
 
 Tensors = Mapping[str, StoredTensor]
 
@@ -30,15 +31,21 @@ class Recipe:
     """`combine` only reorders the rows of matrices, so a shard can be read without the rest."""
     source_types: ClassVar[tuple[str, ...]] = tuple(FLOAT_TYPES.values())
 
-    def dtype(self, tensors: Tensors | None) -> str:
+    def dtype(self, tensors: Tensors | None) -> SourceType:
         """The type of the values. Without `tensors`, the smallest that they could have."""
         if tensors is None:
             return "bfloat16"
-        dtypes = {tensors[name].dtype for name in self.sources}
+        sources = [tensors[name] for name in self.sources]
+        grid = common_format(x.format if isinstance(x, QuantizedTensor) else None for x in sources)
+        if grid and self.moves_rows and self.parameter.kind in ("matrix", "table", "stack"):
+            return grid
+        dtypes = {source.dtype for source in sources}
         return dtypes.pop() if dtypes in ({"bfloat16"}, {"float16"}) else "float32"
 
-    def make(self, tensors: Tensors) -> np.ndarray | Matrices:
+    def make(self, tensors: Tensors) -> Values:
         dtype = self.dtype(tensors)
+        if isinstance(dtype, GridFormat):
+            return self._grid(tensors, dtype)
         parts = (tensors[name].read().astype(dtype, copy=False) for name in self.sources)
         return self.combine(*parts).reshape(self.parameter.shape)
 
@@ -46,14 +53,15 @@ class Recipe:
         """A function that reads one shard of the parameter."""
         if not self.moves_rows:
             return functools.partial(take, np.asarray(self.make(tensors)))
-        ends = np.cumsum([shape[0] for shape in self.sources.values()])
-        numbers = np.split(np.arange(ends[-1])[:, None], ends[:-1])
-        order = self.combine(*numbers).ravel()
+        if isinstance(dtype := self.dtype(tensors), GridFormat):
+            grid = self._grid(tensors, dtype)
+            return lambda axis, entries: grid.columns(entries) if axis else grid.rows(entries)
+        ends, order = self._order()
 
         def read(axis: int, entries: np.ndarray) -> np.ndarray:
             rows = order[entries] if axis == 0 else order
             width = len(entries) if axis == 1 else self.parameter.shape[1]
-            values = np.empty((len(rows), width), self.dtype(tensors))
+            values = np.empty((len(rows), width), dtype)
             for name, end in zip(self.sources, ends, strict=True):
                 source = tensors[name].view()
                 here = np.flatnonzero((end - len(source) <= rows) & (rows < end))
@@ -62,6 +70,17 @@ class Recipe:
             return values
 
         return read
+
+    def _order(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each source's rows end in a list of all, and the parameter's rows in that list."""
+        ends = np.cumsum([shape[0] for shape in self.sources.values()])
+        numbers = np.split(np.arange(ends[-1])[:, None], ends[:-1])
+        return ends, self.combine(*numbers).ravel()
+
+    def _grid(self, tensors: Tensors, format: GridFormat) -> Grid:
+        sources: list[Any] = [tensors[name] for name in self.sources]
+        grid, order = Grid.concatenate([x.decode() for x in sources], format), self._order()[1]
+        return grid if np.array_equal(order, np.arange(len(grid.levels))) else grid.rows(order)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +112,7 @@ class StackRecipe(Recipe):
         return read
 
     def _matrices(self, tensors: Tensors, make: Callable[[Recipe, Tensors], Any]) -> Matrices:
-        def matrix(index: int) -> np.ndarray:
+        def matrix(index: int) -> np.ndarray | Grid:
             if not self.is_stacked:
                 return make(self.expert(index), tensors)
             return make(
@@ -151,8 +170,8 @@ def check_tensors(recipes: Collection[Recipe], tensors: Tensors) -> None:
 
 def quantized_elsewhere(evidence: str) -> SpecdecError:
     return SpecdecError(
-        f"The checkpoint was quantized by another tool: {evidence}. specdec reads "
-        f"{', '.join(FLOAT_TYPES.values())} weights. Load the original model, with "
+        f"The checkpoint was quantized by another tool, in a form that specdec lacks: {evidence}. "
+        "Use a model in GGUF, AWQ, GPTQ, FP8 or compressed-tensors, or the original one, with "
         "quantize='int8' or 'int4' to make it smaller."
     )
 

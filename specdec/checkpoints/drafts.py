@@ -118,7 +118,7 @@ def with_quantized_output(head: DraftHead, target: Model, quantize: str | None) 
     if head.output_size or not (quantize and isinstance(target, Transformer) and target.native):
         return head
     table = target.params[target.config.output_table]["weight"]
-    if ops.FORMATS[table.format].bits <= ops.FORMATS[quantize].bits:
+    if ops.traits(table.format).bits <= ops.FORMATS[quantize].bits:
         return head
     size = table.shape[1]
     parts: list[Any] = []

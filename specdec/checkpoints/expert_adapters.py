@@ -12,8 +12,8 @@ from specdec.checkpoints.families.gpt_oss import transposed
 from specdec.checkpoints.families.naming import Naming
 from specdec.checkpoints.tensors import ComputedTensor, StoredTensor
 from specdec.errors import SpecdecError
+from specdec.ops.grids import GROUP
 from specdec.ops.packing import decode_mxfp4
-from specdec.ops.weights import GROUP
 
 _MODULES = {"gate_up_proj": "experts_up", "down_proj": "experts_down"}
 """In the order in which peft wraps them, the innermost first."""

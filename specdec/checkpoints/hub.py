@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -28,6 +28,8 @@ from specdec.checkpoints.tensors import (
 )
 from specdec.errors import SpecdecError
 from specdec.io.files import read_json
+
+_T = TypeVar("_T")
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -59,8 +61,7 @@ def find_checkpoint(
     `vet` sees the folder as soon as it has config.json, and can spare a download by raising.
     Shards that hold none of the tensors that `select` wants are not downloaded.
     """
-    if revision is not None and not (isinstance(revision, str) and revision):
-        raise SpecdecError(f"revision must name a branch, tag or commit, not {revision!r:.60}.")
+    check_revision(revision)
     local = os.path.expanduser(name)
     if os.path.isdir(local):
         if revision is not None:
@@ -68,30 +69,26 @@ def find_checkpoint(
         _config_file(files_in(Path(local)), name)
         return Path(local)
     if os.path.exists(local):
-        refuse_gguf([".gguf"] if _is_gguf(local) else [], name)
         raise SpecdecError(f"{name} is a file. Pass the folder with {CONFIG} and the weights.")
     try:
         validate_repo_id(name)
     except hub_errors.HFValidationError as error:
-        # llama.cpp names a file of a repository as "owner/model-GGUF:Q4_K_M", or by its path.
-        refuse_gguf([".gguf"] if re.search(r"(?i)\.gguf$|gguf:", name) else [], name)
         raise SpecdecError(
             f"{name!r:.200} is neither a folder nor a hub name such as 'openai-community/gpt2'. "
             "Check the spelling."
         ) from error
 
     cached = _cached_weights(name, revision, select)
-    if cached and not _lacking(name, cached)[0]:
+    if cached is None:
+        return from_hub(lambda: _download(name, revision, vet, select), name, revision)
+    if not _lacking(name, cached)[0]:
         return cached
     try:
         # A cached copy is completed from its own commit, which spares new weights.
-        commit = cached.name if cached else revision
-        return _retry(lambda: _download(name, commit, vet, select), name)
+        return _retry(lambda: _download(name, cached.name, vet, select), name)
     except SpecdecError:
         raise
     except Exception as error:  # The HTTP client, and so its errors, vary with the hub's version.
-        if not cached:
-            raise _explain(error, name, revision) from error
         if needed := _needed(name, cached):
             raise SpecdecError(
                 f"The cached copy of {name} lacks {needed[0]}, and the hub could not be asked for "
@@ -99,6 +96,26 @@ def find_checkpoint(
                 f"has no such file, pass the folder {cached}."
             ) from error
         return cached
+
+
+def check_revision(revision: object) -> None:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise SpecdecError(f"revision must name a branch, tag or commit, not {revision!r:.60}.")
+
+
+def list_repository(name: str, revision: str | None) -> set[str]:
+    listing = hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return {file.rfilename for file in listing.siblings or ()}
+
+
+def from_hub(download: Callable[[], _T], name: str, revision: str | None) -> _T:
+    """Runs a download that has no cached copy to fall back on, and explains its failure."""
+    try:
+        return _retry(download, name)
+    except SpecdecError:
+        raise
+    except Exception as error:
+        raise _explain(error, name, revision) from error
 
 
 def _lacking(name: str, folder: Path) -> tuple[list[str], bool]:
@@ -162,8 +179,7 @@ def _cached_weights(name: str, revision: str | None, select: Select) -> Path | N
 def _download(
     name: str, revision: str | None, vet: Callable[[Path], object], select: Select
 ) -> Path:
-    listing = hub.HfApi().model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-    present = {file.rfilename for file in listing.siblings or ()}
+    present = list_repository(name, revision)
     folder = Path(hub.hf_hub_download(name, _config_file(present, name), revision=revision)).parent
     if not is_adapter(present):
         vet(folder)
@@ -176,7 +192,7 @@ def _download(
     return folder
 
 
-def _retry(download: Callable[[], Path], name: str) -> Path:
+def _retry(download: Callable[[], _T], name: str) -> _T:
     """Tries again while the hub is busy. Its client does that for only some of the requests."""
     for wait in _WAITS_SECONDS:
         try:
@@ -200,15 +216,6 @@ def _busy_response(error: BaseException) -> Any:
     """The client raises some HTTP errors itself, and others as the cause of a cache miss."""
     responses = (getattr(each, "response", None) for each in (error, error.__cause__))
     return next((r for r in responses if r is not None and r.status_code in _BUSY), None)
-
-
-def _is_gguf(path: str) -> bool:
-    """By its content too, since Ollama's files have no suffix."""
-    with contextlib.suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(4) == b"GGUF" or path.lower().endswith(".gguf")
-    return False
 
 
 def _config_file(present: Collection[str], name: str) -> str:

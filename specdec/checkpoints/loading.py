@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import os
 import time
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
@@ -14,13 +16,23 @@ from jax.sharding import Mesh
 from specdec.checkpoints import saved
 from specdec.checkpoints.adapters import Adapter
 from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors
-from specdec.checkpoints.families import read_blueprint
+from specdec.checkpoints.families import read_blueprint, scheme_of
 from specdec.checkpoints.families.encoder_decoder import EncoderDecoderBlueprint
 from specdec.checkpoints.families.multimodal import text_names
+from specdec.checkpoints.gguf.files import find_gguf, is_gguf_name
 from specdec.checkpoints.heads import refuse_head
 from specdec.checkpoints.hub import CONFIG, find_checkpoint
 from specdec.checkpoints.model_info import read_info
-from specdec.checkpoints.tensors import ADAPTER, ADAPTER_CONFIG, files_in, is_adapter, list_tensors
+from specdec.checkpoints.quantized import join_parts, without_idle_biases
+from specdec.checkpoints.tensors import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    QuantizedTensor,
+    files_in,
+    is_adapter,
+    list_tensors,
+)
+from specdec.contracts import ModelInfo
 from specdec.errors import SpecdecError, check_switch, check_type
 from specdec.io.files import read_json
 from specdec.models import Transformer
@@ -50,13 +62,15 @@ def load(
     """Loads a model, with its tokenizer and EOS ids in `.info`.
 
     Args:
-        name_or_folder: A hub name, or a folder with config.json and safetensors weights. A folder
-            of trained heads gives those heads, for `drafters.Medusa` or `drafters.Eagle`. A peft
-            LoRA adapter gives its base model, with the adapter merged.
+        name_or_folder: A hub name, a folder with config.json and safetensors weights, a GGUF file,
+            or one on the hub as "owner/repo:Q4_K_M". A folder of trained heads gives those heads,
+            for `drafters.Medusa` or `drafters.Eagle`. A peft LoRA adapter gives its base model,
+            with the adapter merged.
         dtype: "float32" or "bfloat16". By default, the checkpoint's precision with the native
             kernels, float32 on a CPU without them, and bfloat16 on an accelerator. A GPU without
             bfloat16, such as a T4, takes float32 if that leaves room.
-        quantize: "int16", "int8" or "int4" weights. With "int4", embedding and head are int8.
+        quantize: "int16", "int8" or "int4" weights. Those that were published quantized keep
+            their values, unless this makes them smaller or `dtype` is "float32".
         revision: A branch, tag or commit on the hub.
         native: False gives plain XLA weights, which can be differentiated. By default, the CPU
             kernels are used where they can run.
@@ -67,7 +81,7 @@ def load(
             in the user's cache, or in the folder given here. On an accelerator, the layers stay in
             host memory and are brought over one at a time.
         kv_cache: "float32" or "float16": the type of keys and values on the CPU kernels. By default
-            it is float16 with int8 and int4 weights, and otherwise float32.
+            it is float16 with weights of 8 bits or fewer, and otherwise float32.
         base: For an adapter, the hub name or folder of its base model, in place of the one that
             it names.
     """
@@ -80,40 +94,40 @@ def load(
     on_host = bool(offload) and not paged
     placement = Placement.choose(dtype, quantize, native, mesh, replicate, on_host)
     precision = placement.precision
-    cache_type = precision.cache_type(kv_cache)
+    precision.cache_type(kv_cache)  # A bad one is refused before any download.
     if saved.holds_heads(name):
         unused = {"revision": revision, "offload": offload, "kv_cache": kv_cache, "base": base}
         for option in filter(unused.get, unused):
             raise SpecdecError(f"{name} is a folder of heads, to which {option} does not apply.")
         return cast(Any, saved.load_heads(name, precision))
-    describe = functools.partial(_describe, name, None if paged else placement, base=base)
-    folder = find_checkpoint(name, revision, vet=describe, select=text_names)
-    found = time.time()
-
-    if is_adapter(files_in(own := folder)):
-        folder, blueprint, tensors = _merge_adapter(name, own, base, placement, paged)
+    if files := find_gguf(name, revision):
+        found = _open_gguf(name, files, base)
     else:
-        blueprint, tensors = describe(folder), list_tensors(folder, text_names)
+        found = _open_folder(name, revision, base, placement, paged)
+    blueprint = found.blueprint
     if mesh is not None and isinstance(blueprint, EncoderDecoderBlueprint):
         raise unsupported("A mesh", name)
-    blueprint, tensors = blueprint.adapt(tensors)
+    blueprint, tensors = blueprint.adapt(found.tensors)
     recipes, structure = jax.tree.flatten(blueprint.recipes())
+    tensors = without_idle_biases(tensors, {name for x in recipes for name in x.sources})
     try:
         check_tensors(recipes, tensors)
     except SpecdecError as error:
         raise SpecdecError(f"Cannot load {name}. {error}") from None
     if not paged:
         placement = _fit(name, blueprint, placement, tensors)
-        precision, cache_type = placement.precision, placement.precision.cache_type(kv_cache)
-    info = read_info(name, folder, blueprint.vocab_size, own)
+    precision = placement.precision
+    cache_type = precision.cache_type(kv_cache, (recipe.dtype(tensors) for recipe in recipes))
+    info = found.info(blueprint.vocab_size)
+    _warn_if_widened(name, recipes, tensors, precision)
 
-    source = _Source(recipes, tensors, precision, own, folder)
+    source = _Source(recipes, tensors, precision, found)
     read = functools.partial(read_weights, recipes, tensors, placement)
     if paged:
         store.forbid("timings")  # A pass may wait for the disk, unlike others of these shapes.
         path = offloading.file_for(None if isinstance(offload, bool) else offload, source.name)
         arrays = offloading.map_weights(path, source.version(), source.shapes(), source.convert)
-    elif _is_kept(placement) and not source.changed_since(found):
+    elif _is_kept(placement) and not source.has_changed():
         arrays = kept_weights.map_or_read(source.name, source.version(), source.shapes(), read)
     else:
         arrays = read()
@@ -128,6 +142,77 @@ def load(
     return cast(Transformer, model)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Checkpoint:
+    """A model whose files have been found, and whose weights are still to be read."""
+
+    path: Path
+    blueprint: Blueprint
+    tensors: Tensors
+    info: Callable[[int], ModelInfo]
+    """From the vocabulary's size."""
+    opened: float
+    files: tuple[Path, ...]
+    """What its settings were read from."""
+    adapter_files: tuple[Path, ...] = ()
+
+
+def _open_gguf(name: str, files: list[Path], base: object) -> _Checkpoint:
+    from specdec.checkpoints.gguf.model import read_model
+
+    _refuse_base(name, base)
+    opened = time.time()
+    blueprint, tensors, info = read_model(name, files)
+    return _Checkpoint(files[0], blueprint, tensors, lambda _: info, opened, tuple(files))
+
+
+def _open_folder(
+    name: str,
+    revision: str | None,
+    base: str | os.PathLike[str] | None,
+    placement: Placement,
+    paged: bool,
+) -> _Checkpoint:
+    describe = functools.partial(_describe, name, None if paged else placement, base=base)
+    own = folder = find_checkpoint(name, revision, vet=describe, select=text_names)
+    opened = time.time()
+    if is_adapter(files_in(own)):
+        folder, blueprint, tensors = _merge_adapter(name, own, base, placement, paged)
+    else:
+        blueprint, tensors = describe(folder), _list_weights(folder)
+
+    def info(vocab_size: int) -> ModelInfo:
+        return read_info(name, folder, vocab_size, own)
+
+    adapter = () if own == folder else (own / ADAPTER_CONFIG, own / ADAPTER)
+    return _Checkpoint(own, blueprint, tensors, info, opened, (folder / CONFIG,), adapter)
+
+
+def _list_weights(folder: Path) -> Tensors:
+    return join_parts(scheme_of(read_json(folder / CONFIG)), list_tensors(folder, text_names))
+
+
+def _warn_if_widened(
+    name: str, recipes: list[Recipe], tensors: Tensors, precision: Precision
+) -> None:
+    """Says what it costs that some quantized weights have no form of their own size."""
+    schemes, published, held = set(), 0, 0
+    for recipe in recipes:
+        sources = [x for x in map(tensors.get, recipe.sources) if isinstance(x, QuantizedTensor)]
+        dtype = recipe.dtype(tensors)
+        if sources and (dtype == "float32" or any(each.is_widened for each in sources)):
+            schemes |= {x.scheme for x in sources if x.is_widened} or {x.scheme for x in sources}
+            published += sum(each.nbytes for each in sources)
+            held += precision.nbytes(recipe.parameter, dtype)
+    if schemes and precision.quantize is None:
+        warnings.warn(
+            f"Some matrices of {name} ({', '.join(sorted(schemes))}) are widened, from "
+            f"{published / 1e6:,.1f} MB to {held / 1e6:,.1f} MB, since specdec has no form of "
+            "their size. quantize='int8' or 'int4' rounds them again, to take less.",
+            stacklevel=3,
+        )
+
+
 def _merge_adapter(
     name: str, folder: Path, given: str | os.PathLike[str] | None, placement: Placement, paged: bool
 ) -> tuple[Path, Blueprint, Tensors]:
@@ -138,10 +223,12 @@ def _merge_adapter(
         raise SpecdecError(f"Cannot use the {ADAPTER_CONFIG} of {name}. {error}") from None
     describe = functools.partial(_describe, adapter.base, None if paged else placement)
     try:
+        if is_gguf_name(adapter.base):
+            raise SpecdecError("It is in GGUF, and adapters are merged only into safetensors.")
         base = find_checkpoint(adapter.base, adapter.base_revision, describe, text_names)
         if is_adapter(files_in(base)):
             raise SpecdecError(f"{adapter.base} is an adapter itself.")
-        blueprint, tensors = describe(base), list_tensors(base, text_names)
+        blueprint, tensors = describe(base), _list_weights(base)
     except SpecdecError as error:
         remedy = " The option `base` names another copy of it." if given is None else ""
         raise SpecdecError(
@@ -176,28 +263,24 @@ class _Source:
     recipes: list[Recipe]
     tensors: Tensors
     precision: Precision
-    checkpoint: Path
-    base: Path
-    """Differs from `checkpoint` if that is an adapter."""
+    checkpoint: _Checkpoint
 
     @property
     def name(self) -> str:
-        return f"{self.checkpoint.resolve()} {self.precision}"
+        return f"{self.checkpoint.path.resolve()} {self.precision}"
 
     @functools.cached_property
     def _stats(self) -> list[tuple[str, os.stat_result]]:
-        files = sorted({self.base / CONFIG, *(tensor.path for tensor in self.tensors.values())})
-        if self.base != self.checkpoint:
-            files += [self.checkpoint / ADAPTER_CONFIG, self.checkpoint / ADAPTER]
-        return [(file.name, file.stat()) for file in files]
+        files = sorted({*self.checkpoint.files, *(each.path for each in self.tensors.values())})
+        return [(file.name, file.stat()) for file in (*files, *self.checkpoint.adapter_files)]
 
     def version(self) -> str:
         sources = [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in self._stats]
         return f"{PANEL_VERSION} {sources}"
 
-    def changed_since(self, moment: float) -> bool:
+    def has_changed(self) -> bool:
         """If so, the recipes may come from older files than `version` names."""
-        return any(stat.st_ctime > moment for _, stat in self._stats)
+        return any(stat.st_ctime > self.checkpoint.opened for _, stat in self._stats)
 
     def shapes(self) -> list[Any]:
         return [self.precision.abstract(x.parameter, x.dtype(self.tensors)) for x in self.recipes]
@@ -224,17 +307,21 @@ def _describe(
     name: str, placement: Placement | None, folder: Path, base: object = None
 ) -> Blueprint:
     """Reads config.json, and refuses all that can be refused without the weights."""
-    if base is not None:
-        raise SpecdecError(f"{name} is a whole model, and `base` applies only to an adapter.")
+    _refuse_base(name, base)
     config = read_json(folder / CONFIG)
     refuse_head(name, config)
     try:
         blueprint = read_blueprint(config)
     except SpecdecError as error:
         raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
-    if placement is not None:
+    if placement is not None and scheme_of(config) is None:
         _fit(name, blueprint, placement, None)
     return blueprint
+
+
+def _refuse_base(name: str, base: object) -> None:
+    if base is not None:
+        raise SpecdecError(f"{name} is a whole model, and `base` applies only to an adapter.")
 
 
 def _fit(

@@ -41,14 +41,24 @@ def read_info(name: str, folder: Path, vocab_size: int, adapter: Path | None = N
 
     tokenizer = Tokenizer.from_folder(holding("tokenizer.json"))
     generation = holding(GENERATION_CONFIG) / GENERATION_CONFIG
+    ends, settings = _configured_eos(generation, folder / CONFIG), read_json(generation)
+    return make_info(name, str(folder.absolute()), tokenizer, ends, settings, vocab_size)
+
+
+def make_info(
+    name: str,
+    folder: str | None,
+    tokenizer: Tokenizer | None,
+    configured_eos: list[int],
+    generation_config: dict[str, Any],
+    vocab_size: int,
+) -> ModelInfo:
     # Many tuned checkpoints keep their base model's configs, which lack the end of a turn.
-    ends = [
-        *_configured_eos(generation, folder / CONFIG),
-        *((tokenizer.turn_end, tokenizer.eos_id) if tokenizer else ()),
-    ]
+    ends = [*configured_eos, *((tokenizer.turn_end, tokenizer.eos_id) if tokenizer else ())]
     eos_ids = tuple(i for i in dict.fromkeys(ends) if i is not None and 0 <= i < vocab_size)
-    sampling = _sampling_settings(read_json(generation))
-    return ModelInfo(name, tokenizer, eos_ids, str(folder.absolute()), sampling or None)
+    return ModelInfo(
+        name, tokenizer, eos_ids, folder, _sampling_settings(generation_config) or None
+    )
 
 
 def checkpoint_settings(info: ModelInfo) -> tuple[Sampling, list[Processor]]:

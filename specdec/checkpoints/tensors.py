@@ -12,6 +12,7 @@ import safetensors
 
 from specdec.errors import SpecdecError
 from specdec.io.files import damaged, read_json
+from specdec.ops.grids import Grid, GridFormat, as_floats
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -72,6 +73,26 @@ class ComputedTensor(StoredTensor):
         return self.read()
 
 
+@dataclasses.dataclass(frozen=True)
+class QuantizedTensor(StoredTensor):
+    """A matrix that another tool quantized. To what asks for floats, it is one of float32."""
+
+    scheme: str
+    """Its makers' name for it."""
+    nbytes: int
+    format: GridFormat | None
+    """The grid that `decode` gives. Where none holds the weights, it gives floats."""
+    decode: Callable[[], Grid | np.ndarray]
+    is_widened: bool
+    """Whether its weights need more bits here than in the file."""
+
+    def read(self) -> np.ndarray:
+        return as_floats(self.decode())
+
+    def view(self) -> np.ndarray:
+        return self.read()
+
+
 class PickleOnlyError(SpecdecError):
     """A checkpoint has no safetensors. The remedy differs between models and heads."""
 
@@ -107,13 +128,12 @@ def is_adapter(present: Collection[str]) -> bool:
 
 
 def refuse_gguf(present: Collection[str], name: str) -> None:
-    """Raises if the only weights among the files are in GGUF."""
-    has_gguf = any(file.lower().endswith(".gguf") for file in present)
-    if has_gguf and not {SINGLE, INDEX, ADAPTER}.intersection(present):
+    """Raises if the only weights among the files are in GGUF, of which the user must pick one."""
+    files = sorted(file for file in present if file.lower().endswith(".gguf"))
+    if files and not {SINGLE, INDEX, ADAPTER}.intersection(present):
         raise SpecdecError(
-            f"{name} is in GGUF, the format of llama.cpp, which specdec does not read. Load the "
-            "safetensors model that it was made from, with quantize='int8' or 'int4' to make it "
-            "smaller."
+            f"{name} is in GGUF, so name one of its files: as {name.rstrip('/')}/FILE, or on the "
+            f"hub by its type, as in owner/model:Q4_K_M. They are: {', '.join(files):.2000}."
         )
 
 

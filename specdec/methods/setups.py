@@ -47,7 +47,7 @@ class Setup:
     plug-in, as in `lookup:min_match=2`.
     """
 
-    target: str = _option("The model whose output is wanted: a hub name or a folder.")
+    target: str = _option("The model whose output is wanted: a hub name, folder or GGUF file.")
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
     base: str | None = _option("If the target is an adapter: the model to merge it into.")
     dtype: str | None = _option("The target's precision: float32 or bfloat16.")

@@ -15,7 +15,7 @@ from specdec.models.axes import Axis, Blocks
 from specdec.models.layers import Arrays, FeedForward, Hidden, Weights
 from specdec.models.parameters import Parameter, ResidualStream, module
 from specdec.models.sharding import DATA, MODEL, whole
-from specdec.ops.weights import GROUP
+from specdec.ops.grids import GROUP
 
 Route = tuple[Int[Array, "B T K"], Float[Array, "B T K"]]
 """Each token's experts, and their shares of its output."""
@@ -138,7 +138,7 @@ def _mix_on_mesh(x: Hidden, route: Route, stacks: ops.ExpertWeights) -> Hidden:
 
     def on_device(x: Hidden, route: Route, own: ops.ExpertWeights) -> Hidden:
         if isinstance(own.down, ops.Quantized):  # It still states the inputs of all devices.
-            down = dataclasses.replace(own.down, inputs=own.down.scales.shape[1] * GROUP)
+            down = dataclasses.replace(own.down, inputs=own.down.scales.shape[1] * own.down.group)
             own = dataclasses.replace(own, down=down)
         if own.down_bias is not None:
             once = jnp.where(lax.axis_index(MODEL) == 0, own.down_bias, 0)

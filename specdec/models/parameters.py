@@ -8,6 +8,10 @@ from typing import Literal
 import numpy as np
 
 from specdec.models.axes import Axis
+from specdec.ops.grids import Grid, GridFormat
+
+SourceType = str | GridFormat
+"""What a checkpoint stores a parameter as: the name of a float type, "mxfp4", or a grid."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +40,11 @@ class Matrices:
     """The values of a stack, which are made one matrix at a time to save memory."""
 
     count: int
-    matrix: Callable[[int], np.ndarray]
-    source_dtype: str
+    matrix: Callable[[int], np.ndarray | Grid]
+    source_dtype: SourceType
 
+
+Values = np.ndarray | Grid | Matrices
 
 Module = dict[str, Parameter]
 """A "weight", and perhaps a "bias"."""

@@ -13,14 +13,14 @@ from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models.axes import ZERO
 from specdec.models.devices import device_facts
-from specdec.models.parameters import Matrices, Parameter
+from specdec.models.parameters import Matrices, Parameter, SourceType, Values
 from specdec.models.precision import Precision
 from specdec.models.sharding import MODEL, RULES, as_mesh
-from specdec.ops.weights import GROUP
+from specdec.ops.grids import GROUP, Grid, GridFormat, as_floats, keeps_runs
 
 _HOST = "pinned_host"
 
-Reader = Callable[[int, np.ndarray], np.ndarray | Matrices]
+Reader = Callable[[int, np.ndarray], Values]
 """Gives some entries along one axis of a parameter, and all of the other axes."""
 
 
@@ -70,13 +70,15 @@ class Placement:
         """Whether everything simply lies on the default device."""
         return self.mesh is None and not self.on_host
 
-    def store(self, parameter: Parameter, source_dtype: str, read: Reader) -> Any:
+    def store(self, parameter: Parameter, source_dtype: SourceType, read: Reader) -> Any:
         """Reads, converts and sends one shard at a time, and only those of this process."""
         shapes, structure = jax.tree.flatten(self.abstract(parameter, source_dtype))
-        axis, cuts = self._cut(parameter)
+        axis, cuts = self._cut(parameter, source_dtype)
+        is_widened = self._cut_type(parameter, source_dtype) != source_dtype
         pieces: list[list[jax.Array]] = [[] for _ in shapes]
         for shard, devices in self._holders(len(cuts)).items():
-            weight = self.precision.convert(parameter, _padded(read, axis, cuts[shard]))
+            values = _padded(read, axis, cuts[shard])
+            weight = self.precision.convert(parameter, _widened(values) if is_widened else values)
             for leaf, found in zip(jax.tree.leaves(weight), pieces, strict=True):
                 found += [jax.device_put(leaf, self._on(each, parameter)) for each in devices]
         arrays = [
@@ -85,10 +87,11 @@ class Placement:
         ]
         return jax.tree.unflatten(structure, arrays)
 
-    def abstract(self, parameter: Parameter, source_dtype: str) -> Any:
+    def abstract(self, parameter: Parameter, source_dtype: SourceType) -> Any:
         """The shapes and shardings of what `store` returns."""
-        axis, cuts = self._cut(parameter)
+        axis, cuts = self._cut(parameter, source_dtype)
         shape = (*parameter.shape[:axis], cuts.size, *parameter.shape[axis + 1 :])
+        source_dtype = self._cut_type(parameter, source_dtype)
         shapes = self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype)
         # Other weights are stored with their last two axes swapped, inputs first.
         swapped = 2 * len(shape) - 3 - axis
@@ -106,7 +109,14 @@ class Placement:
         )
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), shapes)
 
-    def _cut(self, parameter: Parameter) -> tuple[int, np.ndarray]:
+    def _cut_type(self, parameter: Parameter, source_dtype: SourceType) -> SourceType:
+        """A grid becomes floats if the cut, or its padding, parts inputs that share a scale."""
+        axis, cuts = self._cut(parameter, source_dtype)
+        if not isinstance(source_dtype, GridFormat) or axis < len(parameter.shape) - 1:
+            return source_dtype
+        return source_dtype if keeps_runs(cuts.ravel(), source_dtype.run) else "float32"
+
+    def _cut(self, parameter: Parameter, source_dtype: SourceType) -> tuple[int, np.ndarray]:
         """The axis that is split, and each shard's entries. A replicated array is one shard."""
         for index, axis in enumerate(parameter.axes if self.shards > 1 else ()):
             if axis is None or RULES.get(axis.name) != MODEL:
@@ -115,7 +125,7 @@ class Placement:
             if cuts is None:
                 continue
             is_inputs = parameter.kind != "plain" and index == len(parameter.shape) - 1
-            grouped = self.precision.quantize and is_inputs
+            grouped = is_inputs and (self.precision.quantize or self.precision.keeps(source_dtype))
             if not (grouped and cuts.shape[1] % GROUP):
                 return index, cuts
             # Inputs that share a scale must stay together. The copy keeps the axis's padding.
@@ -159,12 +169,20 @@ def take(values: np.ndarray, axis: int, entries: np.ndarray) -> np.ndarray:
     return values[(slice(None),) * axis + (index,)]
 
 
-def _padded(read: Reader, axis: int, entries: np.ndarray) -> np.ndarray | Matrices:
+def _widened(values: Values) -> Values:
+    if isinstance(values, Matrices):
+        return dataclasses.replace(values, source_dtype="float32")
+    return as_floats(values)
+
+
+def _padded(read: Reader, axis: int, entries: np.ndarray) -> Values:
     is_padding = entries == ZERO
     values = read(axis, np.where(is_padding, entries.max(initial=0), entries))
 
-    def cleared(part: np.ndarray, axis: int) -> np.ndarray:
-        part = part.copy()
+    def cleared(part: np.ndarray | Grid, axis: int) -> np.ndarray | Grid:
+        if isinstance(part, Grid) and (axis == 0 or keeps_runs(entries, part.format.run)):
+            return part.cleared(axis, is_padding)
+        part = as_floats(part).copy()
         part.swapaxes(0, axis)[is_padding] = 0
         return part
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any, cast
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 
 from specdec import ops
 from specdec.errors import SpecdecError
-from specdec.models.parameters import Matrices, Parameter
+from specdec.models.parameters import Matrices, Parameter, SourceType, Values
 from specdec.ops import quantized_gpu
 from specdec.ops.cache import NATIVE_CACHES
 from specdec.ops.platforms import platform
@@ -74,11 +75,12 @@ class Precision:
         """The type of hidden states."""
         return "float32" if self.native or self.dtype is None else self.dtype
 
-    def cache_type(self, wanted: Any) -> str | None:
-        """`Transformer.kv_cache`, from the user's setting."""
+    def cache_type(self, wanted: Any, sources: Iterable[SourceType] = ()) -> str | None:
+        """`Transformer.kv_cache`, from the user's setting and the types of the parameters."""
         if wanted is None:
             # Beside the error of such weights, that of rounding keys and values does not show.
             is_coarse = self.quantize is not None and ops.FORMATS[self.quantize].bits < 16
+            is_coarse |= any(isinstance(x, ops.GridFormat) and self.keeps(x) for x in sources)
             return "float16" if self.native and is_coarse else None
         if not (isinstance(wanted, str) and wanted in NATIVE_CACHES):
             raise SpecdecError(
@@ -97,7 +99,7 @@ class Precision:
         bits = ops.FORMATS[self.quantize or "bfloat16"].bits
         return tuple(name for name in QUANTIZATIONS if ops.FORMATS[name].bits < bits)
 
-    def nbytes(self, parameter: Parameter, source_dtype: str) -> int:
+    def nbytes(self, parameter: Parameter, source_dtype: SourceType) -> int:
         """The memory that `store` will keep."""
         if parameter.kind == "plain":
             return 4 * parameter.size
@@ -105,53 +107,76 @@ class Precision:
         weight_format = self._format(parameter, source_dtype)
         return math.prod(count) * ops.weight_bytes(outputs, inputs, weight_format)
 
-    def store(self, parameter: Parameter, values: np.ndarray | Matrices) -> Any:
+    def store(self, parameter: Parameter, values: Values) -> Any:
         """Puts `values` on the device, in the form that the operations read."""
         return jax.device_put(self.convert(parameter, values))
 
-    def convert(self, parameter: Parameter, values: np.ndarray | Matrices) -> Any:
+    def convert(self, parameter: Parameter, values: Values) -> Any:
         """`values`, or a shard of them, in that form but still on the host."""
         if isinstance(values, Matrices):
             weight_format = self._format(parameter, values.source_dtype)
-            if platform() != "cpu" and ops.FORMATS[weight_format].is_quantized:
+            if platform() != "cpu" and ops.traits(weight_format).is_quantized:
                 warnings.warn(_SLOW_EXPERTS, stacklevel=1)
             return ops.make_stack(values.count, values.matrix, weight_format, native=self.native)
+        if isinstance(values, ops.Grid):
+            if not self._is_table(parameter, values.format):
+                weight_format = self._format(parameter, values.format)
+                return ops.make_weight(values, weight_format, native=self.native)
+            return ops.Table(cast(Any, values.dequantize().astype("bfloat16", order="C")))
         if parameter.kind == "stack":
             matrices = Matrices(len(values), values.__getitem__, values.dtype.name)
             return self.convert(parameter, matrices)
         if parameter.kind == "plain":
             return values.astype(np.float32)
-        if self._is_table(parameter):
+        if self._is_table(parameter, values.dtype.name):
             return ops.Table(cast(Any, values.astype("bfloat16", order="C")))
         weight_format = self._format(parameter, values.dtype.name)
         return ops.make_weight(values, weight_format, native=self.native)
 
-    def abstract(self, parameter: Parameter, source_dtype: str) -> Any:
+    def abstract(self, parameter: Parameter, source_dtype: SourceType) -> Any:
         """The shapes of what `convert` returns."""
         if parameter.kind == "plain":
             return jax.ShapeDtypeStruct(parameter.shape, np.float32)
-        if self._is_table(parameter):
+        if self._is_table(parameter, source_dtype):
             return ops.Table(cast(Any, jax.ShapeDtypeStruct(parameter.shape, "bfloat16")))
         *count, outputs, inputs = parameter.shape
         weight_format = self._format(parameter, source_dtype)
         weight = ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
         return jax.tree.map(lambda leaf: leaf.update(shape=(*count, *leaf.shape)), weight)
 
-    def _is_table(self, parameter: Parameter) -> bool:
+    def keeps(self, source_dtype: SourceType) -> bool:
+        """Whether weights were published quantized, and stay so."""
+        if not (isinstance(source_dtype, ops.GridFormat) or source_dtype == "mxfp4"):
+            return False
+        # Any format with as many bits would be no smaller, and less exact. Training needs float32.
+        if self.quantize is None:
+            return self.dtype != "float32"
+        # int4 gives some matrices 6 bits itself.
+        return ops.traits(source_dtype).bits <= max(ops.FORMATS[self.quantize].bits, 6)
+
+    def _is_table(self, parameter: Parameter, source_dtype: SourceType) -> bool:
         """Such a table is not quantized: without the kernel, it would be widened at every step."""
-        if self.quantize and quantized_gpu.uses_kernel():
+        if (self.quantize or self.keeps(source_dtype)) and quantized_gpu.uses_kernel():
             return False
         return parameter.kind == "table" and self.activations == "bfloat16"
 
-    def _format(self, parameter: Parameter, source_dtype: str) -> Any:
-        # Any other format would be larger, and no more exact. Only training needs float32.
-        if source_dtype == "mxfp4" and (self.quantize or self.dtype != "float32"):
+    def _format(self, parameter: Parameter, source_dtype: SourceType) -> ops.Format:
+        if self._is_table(parameter, source_dtype):
+            return "bfloat16"
+        if self.keeps(source_dtype):
             return source_dtype
-        if self.quantize and parameter.kind != "gate" and not self._is_table(parameter):
-            return (
-                parameter.kind == "table" and ops.FORMATS[self.quantize].tables
-            ) or self.quantize
-        return self.dtype or ("bfloat16" if source_dtype == "bfloat16" else "float32")
+        if self.quantize is None or parameter.kind == "gate":
+            return self.dtype or ("bfloat16" if source_dtype == "bfloat16" else "float32")
+        own = ops.FORMATS[self.quantize]
+        if parameter.kind == "table":
+            return own.tables[self.native] if own.tables else self.quantize
+        return (self.native and _is_sensitive(parameter) and own.sensitive) or self.quantize
+
+
+def _is_sensitive(parameter: Parameter) -> bool:
+    """Whether it makes the attention's queries, keys and values, or an MLP's output."""
+    outputs, inputs = (axis and axis.name for axis in (None, None, *parameter.axes)[-2:])
+    return outputs == "heads" or inputs == "mlp"
 
 
 def choices(formats: tuple[str, ...]) -> str:

@@ -92,6 +92,16 @@ class Rope:
         return self.frequencies(head_dim).astype(np.float32)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DividedRope(Rope):
+    """Each frequency has its own divisor, which is how GGUF stores Llama 3's stretch."""
+
+    divisors: tuple[float, ...]
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        return super().frequencies(head_dim) / np.array(self.divisors)
+
+
 @dataclasses.dataclass(frozen=True)
 class ProportionalRope(Rope):
     """Pairs and frequencies are those of the whole head, but only the fastest `fraction` turn."""

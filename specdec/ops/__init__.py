@@ -7,11 +7,12 @@ from specdec.ops.attention import attention
 from specdec.ops.attention_xla import lineage_of
 from specdec.ops.cache import KV, Layout, Mask, keep_path
 from specdec.ops.experts import ClampedSwiglu, ExpertWeights, experts
+from specdec.ops.grids import Grid, GridFormat
 from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize, ordered_sum, rounded
 from specdec.ops.packing import abstract_weight, make_stack, make_weight, weight_bytes
-from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed
+from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed, traits
 
 __all__ = [
     "FORMATS",
@@ -20,6 +21,8 @@ __all__ = [
     "ClampedSwiglu",
     "ExpertWeights",
     "Format",
+    "Grid",
+    "GridFormat",
     "Layout",
     "Mask",
     "Norm",
@@ -41,5 +44,6 @@ __all__ = [
     "normalize",
     "ordered_sum",
     "rounded",
+    "traits",
     "weight_bytes",
 ]

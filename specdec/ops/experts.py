@@ -15,7 +15,7 @@ from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
 from specdec.ops.linear import ACTIVATIONS, activate, check_activation, precision_for
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize, sum_in_order
-from specdec.ops.weights import FORMATS, Packed, Quantized, Weight, take_floats
+from specdec.ops.weights import Packed, Quantized, Weight, kernel_code, take_floats
 
 _TILE_ROWS = 16
 """A product of up to this many rows costs about as much as reading its matrix."""
@@ -119,8 +119,8 @@ def _native_experts(
         results,
         operands,
         isa=np.int32(isa),
-        up_format=np.int32(list(FORMATS).index(up.format)),
-        down_format=np.int32(list(FORMATS).index(down.format)),
+        up_format=kernel_code(up.format),
+        down_format=kernel_code(down.format),
         activation=np.int32(len(ACTIVATIONS) if is_clamped else [*ACTIVATIONS].index(activation)),
         limit=np.float32(limit),
         alpha=np.float32(alpha),

@@ -15,7 +15,7 @@ from specdec.ops import native as kernels
 from specdec.ops import quantized_gpu
 from specdec.ops.mixed_precision import mixed_product
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize
-from specdec.ops.weights import FORMATS, Packed, Quantized, Table, Weight
+from specdec.ops.weights import Packed, Quantized, Table, Weight, kernel_code
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -143,7 +143,7 @@ def _native_linear(
         [jax.ShapeDtypeStruct(shape, jnp.float32)],
         operands,
         isa=np.int32(isa),
-        format=np.int32(list(FORMATS).index(weight.format)),
+        format=kernel_code(weight.format),
         activation=np.int32(list(ACTIVATIONS).index(activation)),
         flags=np.int32(flags),
         norm=np.int32(kernel_flags(norm)),

@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError
 
 LIBRARY_PATH = Path(__file__).parent / "cpu" / "libspecdec_kernels.so"
 # Covers the handlers' signatures and the panel layout. Equals kInterfaceVersion in cpu/kernels.h.
-INTERFACE_VERSION = 10
+INTERFACE_VERSION = 11
 # Covers only the panel layout, which is all that offloaded weights depend on.
 PANEL_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.

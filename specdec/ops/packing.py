@@ -13,23 +13,41 @@ import numpy as np
 from specdec.errors import SpecdecError
 from specdec.limits import thread_count
 from specdec.ops import native as kernels
+from specdec.ops.grids import GROUP, Grid, GridFormat, as_floats, common_format, packed_words
 from specdec.ops.memory import allocate
-from specdec.ops.weights import FORMATS, GROUP, PANEL, STRIP, Packed, Quantized, Weight
+from specdec.ops.weights import (
+    FORMATS,
+    PANEL,
+    STRIP,
+    Affine,
+    Format,
+    Packed,
+    Quantized,
+    Weight,
+    kernel_code,
+    panel_lines,
+    traits,
+)
 
 # In the order of `Source` in cpu/kernels.h.
 _SOURCES = (np.dtype(np.float32), np.dtype(jnp.bfloat16), np.dtype(np.float16))
-# The int4 levels tried for a group's largest weight, as in cpu/pack.h. -8 is the lowest stored.
-_INT4_PEAKS = (-8.0, -7.0, -7.5, -8.5, -9.0)
+_REFITS = 3
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)  # Codes 8 to 15 are their negatives.
 _ELEMENTS_PER_TASK = 1 << 18
 
 
-def make_weight(matrix: np.ndarray, format: str, *, native: bool) -> Weight:
+def make_weight(matrix: np.ndarray | Grid, format: Format, *, native: bool) -> Weight:
     """Converts `matrix[N, K]`, outputs first, to a weight of shape `(K, N)`.
 
-    The leaves are NumPy arrays that `jax.device_put` adopts on the CPU without a copy.
+    The leaves are NumPy arrays that `jax.device_put` adopts on the CPU without a copy. A
+    `GridFormat` takes only a `Grid` that it holds, and keeps its values.
     """
+    if isinstance(format, GridFormat):
+        if not (isinstance(matrix, Grid) and common_format([matrix.format, format]) == format):
+            raise SpecdecError(f"The matrix does not lie on a grid of {format}.")
+        return (_pack_grid if native else _transpose_grid)(matrix, format)
     _check_format(format)
+    matrix = as_floats(matrix)
     if matrix.ndim != 2 or matrix.size == 0 or matrix.dtype not in _SOURCES:
         raise SpecdecError(
             "A weight must be a non-empty matrix of float32, bfloat16 or float16, not "
@@ -41,7 +59,7 @@ def make_weight(matrix: np.ndarray, format: str, *, native: bool) -> Weight:
 
 
 def make_stack(
-    count: int, matrix: Callable[[int], np.ndarray], format: str, *, native: bool
+    count: int, matrix: Callable[[int], np.ndarray | Grid], format: Format, *, native: bool
 ) -> Weight:
     """The weights of `matrix(0)`, `matrix(1)`, ... along a new leading axis of every leaf.
 
@@ -72,60 +90,82 @@ def _mxfp4_pairs() -> np.ndarray:
         return pairs.astype(jnp.bfloat16).view(np.uint32).ravel()
 
 
-def weight_bytes(n: int, k: int, format: str) -> int:
+def weight_bytes(n: int, k: int, format: Format) -> int:
     """The memory for `n` outputs by `k` inputs: exact when packed, close in the XLA forms."""
     _check_format(format)
     return 4 * int(np.prod(_packed_shape(n, k, format)))
 
 
-def abstract_weight(n: int, k: int, format: str, *, native: bool) -> Any:
+def abstract_weight(n: int, k: int, format: Format, *, native: bool) -> Any:
     """The shapes of what `make_weight` returns for `n` outputs by `k` inputs."""
     shaped: Any = jax.ShapeDtypeStruct
     if native:
         return Packed(shaped(_packed_shape(n, k, format), np.uint32), format, (k, n))
-    if not FORMATS[format].is_quantized:
+    if isinstance(format, str) and not FORMATS[format].is_quantized:
         return shaped((k, n), jnp.dtype(format))
-    groups = -(-k // GROUP)
-    values = shaped(*_values_layout(n, groups, format))
-    return Quantized(values, shaped((groups, n), np.float32), format, k)
+    padded, bits = k + -k % GROUP, traits(format).bits
+    values = shaped((padded // (1 + (bits <= 4)), n), np.int16 if bits == 16 else np.int8)
+    if isinstance(format, GridFormat):
+        scales, is_affine = shaped((padded // format.run, n), np.float32), format.has_bases
+    else:
+        is_affine = FORMATS[format].is_stepped
+        scales = shaped((padded // GROUP, n), jnp.bfloat16 if is_affine else np.float32)
+    if is_affine:
+        return Affine(values, scales, format, k, scales)
+    return Quantized(values, scales, format, k)
 
 
-def _check_format(format: str) -> None:
-    if format not in FORMATS:
+def _check_format(format: Format) -> None:
+    if not isinstance(format, GridFormat) and format not in FORMATS:
         raise SpecdecError(
             f"Unknown weight format {format!r:.60}. Use one of {', '.join(FORMATS)}."
         )
 
 
-def _packed_shape(n: int, k: int, format: str) -> tuple[int, int, int]:
-    lines = -(-k // STRIP) * FORMATS[format].strip_lines + FORMATS[format].end_lines
-    return -(-n // PANEL), lines, PANEL
+def _packed_shape(n: int, k: int, format: Format) -> tuple[int, int, int]:
+    return -(-n // PANEL), panel_lines(format, k), PANEL
 
 
-def _values_layout(n: int, groups: int, format: str) -> tuple[tuple[int, int], np.dtype]:
-    """The shape and type of `Quantized.values`."""
-    bits = FORMATS[format].bits
-    dtype = np.dtype(f"int{max(bits, 8)}")
-    return (groups * GROUP * bits // (8 * dtype.itemsize), n), dtype
+def _pack_grid(grid: Grid, format: GridFormat) -> Packed:
+    n, k = grid.shape
+    panels: Any = allocate(_packed_shape(n, k, format), np.uint32)
+
+    def convert(rows: slice) -> None:
+        words = packed_words(grid.rows(rows).recast(format), k + -k % STRIP)
+        words = np.pad(words, ((0, -len(words) % PANEL), (0, 0))) if len(words) % PANEL else words
+        own = panels[rows.start // PANEL : rows.stop // PANEL]
+        own[:] = words.reshape(len(own), PANEL, -1).swapaxes(1, 2)
+
+    _for_each_part(convert, grid.levels, 4 * _ELEMENTS_PER_TASK)
+    return Packed(panels, format, (k, n))
+
+
+def _transpose_grid(grid: Grid, format: GridFormat) -> Quantized:
+    def parts(rows: slice, padded: int) -> tuple[np.ndarray, ...]:
+        own = grid.rows(rows).recast(format)
+        levels = np.zeros((padded, len(own.levels)), np.int8)
+        _copy_transposed(levels[: own.shape[1]], slice(None), own.levels)
+        missing = (0, (padded - own.shape[1]) // format.run), (0, 0)
+        factors = (np.pad(each.T, missing) for each in own.factors() if each is not None)
+        return levels + np.int8(format.zero if format.bits <= 4 else 0), *factors
+
+    return _fill(grid.levels, format, parts)
 
 
 def _pack(matrix: np.ndarray, format: str) -> Packed:
     n, k = matrix.shape
     panels: Any = allocate(_packed_shape(n, k, format), np.uint32)
     pack, isa = kernels.library().specdec_pack, kernels.isa_index()
+    code = kernel_code(format)
 
     def convert(rows: slice) -> None:
         part = matrix[rows]
-        numbers = (
-            *part.shape,
-            *part.strides,
-            _SOURCES.index(part.dtype),
-            list(FORMATS).index(format),
-        )
+        numbers = *part.shape, *part.strides, _SOURCES.index(part.dtype), isa
         pack(
             ctypes.c_void_p(part.ctypes.data),
             ctypes.c_void_p(panels[rows.start // PANEL].ctypes.data),
-            *map(ctypes.c_int64, (*numbers, isa)),
+            *map(ctypes.c_int64, numbers),
+            ctypes.c_void_p(code.ctypes.data),
         )
 
     # Long tasks, so that two threads seldom fault in the same huge page.
@@ -145,22 +185,33 @@ def _transpose(matrix: np.ndarray, format: str) -> Any:
 
 
 def _quantize(matrix: np.ndarray, format: str) -> Quantized:
+    def parts(rows: slice, padded: int) -> tuple[np.ndarray, ...]:
+        part = matrix[rows].astype(np.float32)
+        inputs = np.zeros((padded, len(part)), np.float32)
+        _copy_transposed(inputs[: part.shape[1]], slice(None), part)
+        levels, *factors = _ROUNDINGS[format](inputs.reshape(-1, GROUP, len(part)))
+        return levels.reshape(inputs.shape), *factors
+
+    return _fill(matrix, format, parts)
+
+
+def _fill(
+    matrix: np.ndarray, format: Format, parts: Callable[[slice, int], tuple[np.ndarray, ...]]
+) -> Quantized:
+    """The XLA form. For some rows and their padded inputs, `parts` gives what each leaf holds."""
     n, k = matrix.shape
-    groups = -(-k // GROUP)
-    values: Any = allocate(*_values_layout(n, groups, format))
-    scales: Any = allocate((groups, n), np.float32)
+    shapes = abstract_weight(n, k, format, native=False)
+    weight = jax.tree.map(lambda leaf: allocate(leaf.shape, leaf.dtype), shapes)
 
     def convert(rows: slice) -> None:
-        part = matrix[rows].astype(np.float32)
-        padded = np.zeros((groups * GROUP, len(part)), np.float32)
-        _copy_transposed(padded[:k], slice(None), part)
-        levels, scales[:, rows] = _ROUNDINGS[format](padded.reshape(groups, GROUP, -1))
-        levels = levels.astype(values.dtype).reshape(padded.shape)
-        is_paired = FORMATS[format].bits == 4
-        values[:, rows] = levels[::2] & 15 | levels[1::2] << 4 if is_paired else levels
+        levels, *factors = parts(rows, k + -k % GROUP)
+        levels = levels.astype(weight.values.dtype)
+        values = levels[::2] | levels[1::2] << 4 if traits(format).bits <= 4 else levels
+        for leaf, part in zip(jax.tree.leaves(weight), (values, *factors), strict=True):
+            leaf[:, rows] = part
 
     _for_each_part(convert, matrix, _ELEMENTS_PER_TASK)
-    return Quantized(values, scales, format, k)
+    return weight
 
 
 def _round_to_peak(groups: np.ndarray, peak: int) -> tuple[np.ndarray, np.ndarray]:
@@ -168,18 +219,18 @@ def _round_to_peak(groups: np.ndarray, peak: int) -> tuple[np.ndarray, np.ndarra
     return _levels(groups, scales, -peak, peak), scales
 
 
-def _round_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Tries several grids for each group, and keeps the one with the least squared error."""
-    high, low = groups.max(axis=1), groups.min(axis=1)
-    peak = np.where(high > -low, high, low)
-    best_gain, best_scales = np.zeros_like(peak), np.zeros_like(peak)
-    for level in _INT4_PEAKS:
-        levels = _levels(groups, peak / level, -8, 7)
-        overlap = (levels * groups).sum(axis=1)
-        scales = overlap / np.maximum((levels * levels).sum(axis=1), 1)
-        best_scales = np.where(scales * overlap > best_gain, scales, best_scales)
-        best_gain = np.maximum(scales * overlap, best_gain)
-    return _levels(groups, best_scales, -8, 7), best_scales
+def _round_affine(groups: np.ndarray, top: int) -> tuple[np.ndarray, ...]:
+    """Spans each group, and then fits the line to the levels and the levels to the line in turn."""
+    offsets, mean = groups.min(axis=1), groups.mean(axis=1)
+    scales = (groups.max(axis=1) - offsets) / top
+    for _ in range(_REFITS):
+        levels = _levels(groups - offsets[:, None], scales, 0, top)
+        middle = levels.mean(axis=1)
+        levels -= middle[:, None]
+        scales = (levels * groups).sum(axis=1) / np.maximum((levels * levels).sum(axis=1), 0.5)
+        offsets = mean - scales * middle
+    scales, offsets = (each.astype(jnp.bfloat16).astype(np.float32) for each in (scales, offsets))
+    return _levels(groups - offsets[:, None], scales, 0, top), scales, offsets
 
 
 def _round_mxfp4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -193,10 +244,10 @@ def _round_mxfp4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, scales
 
 
-_ROUNDINGS: dict[str, Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]] = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], tuple[np.ndarray, ...]]] = {
     "int16": functools.partial(_round_to_peak, peak=32767),
     "int8": functools.partial(_round_to_peak, peak=127),
-    "int4": _round_int4,
+    **{f"int{bits}": functools.partial(_round_affine, top=2**bits - 1) for bits in (4, 5, 6)},
     "mxfp4": _round_mxfp4,
 }
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from specdec.ops.grids import GROUP
 from specdec.ops.platforms import has_kernels, platform, run_kernel, tuning
-from specdec.ops.weights import GROUP, Quantized
+from specdec.ops.weights import Quantized
 
 _COLUMNS = 128  # One cache line of bytes.
 _PROGRAMS = 256  # Enough to occupy a large card.
@@ -46,7 +47,9 @@ def _multiply_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[Array, A
 
 
 def _suits_kernel(x: Array, weight: Quantized) -> bool:
-    return weight.format != "mxfp4" and uses_kernel(x, weight)
+    # Triton multiplies no fewer than 16 inputs, and a group's half-bytes make two products.
+    is_deep = len(weight.values) >= 16 * len(weight.scales)
+    return weight.has_integers and is_deep and uses_kernel(x, weight)
 
 
 def _by_sum(row: Float[Array, "1 K"], weight: Quantized) -> Float[Array, "1 N"]:
@@ -59,9 +62,9 @@ def _by_kernel(rows: Float[Array, "M K"], weight: Quantized, precision: Any) -> 
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
-    count, (groups, outputs) = len(rows), weight.scales.shape
+    count, (groups, outputs), size = len(rows), weight.scales.shape, weight.group
     lines = len(weight.values) // groups  # Of bytes, in a group.
-    if lines < GROUP:
+    if lines < size:
         # A group's even inputs come first, to meet the bytes' low halves.
         rows = rows.reshape(count, groups, lines, 2).swapaxes(2, 3).reshape(count, -1)
     height = min(max(pl.next_power_of_2(count), 16), 64)
@@ -72,18 +75,22 @@ def _by_kernel(rows: Float[Array, "M K"], weight: Quantized, precision: Any) -> 
     share = groups // parts
     at_once = max(n for n in (1, 2, 4) if share % n == 0 and n * rows.dtype.itemsize <= 8)
 
-    def kernel(rows: Any, values: Any, scales: Any, result: Any) -> None:
+    def kernel(rows: Any, values: Any, scales: Any, *rest: Any) -> None:
+        *offsets, result = rest
         is_row = (pl.program_id(0) * height + jnp.arange(height) < count)[:, None]
         is_column = (pl.program_id(1) * _COLUMNS + jnp.arange(_COLUMNS) < outputs)[None, :]
 
         def add(step: Array, total: Array) -> Array:
             for group in (step * at_once + i for i in range(at_once)):
                 levels = triton.load(values.at[pl.ds(group * lines, lines)], mask=is_column)
-                halves = [(levels << 4) >> 4, levels >> 4] if lines < GROUP else [levels]
-                products = []
+                halves = [levels]
+                if lines < size:
+                    halves = [(half & 15) - weight.zero for half in (levels, levels >> 4)]
+                products, sums = [], []
                 for i, half in enumerate(halves):
-                    inputs = rows.at[:, pl.ds(group * GROUP + i * lines, lines)]
+                    inputs = rows.at[:, pl.ds(group * size + i * lines, lines)]
                     x = triton.load(inputs, mask=is_row, other=0)
+                    sums.append(x.astype(jnp.float32).sum(1, keepdims=True) if offsets else 0)
                     products.append(
                         jnp.dot(
                             x,
@@ -93,22 +100,26 @@ def _by_kernel(rows: Float[Array, "M K"], weight: Quantized, precision: Any) -> 
                         )
                     )
                 scale = triton.load(scales.at[pl.ds(group, 1)], mask=is_column)
-                total += functools.reduce(jnp.add, products) * scale
+                total += functools.reduce(jnp.add, products) * scale.astype(jnp.float32)
+                for each in offsets:
+                    offset = triton.load(each.at[pl.ds(group, 1)], mask=is_column)
+                    total += functools.reduce(jnp.add, sums) * offset.astype(jnp.float32)
             return total
 
         total = lax.fori_loop(0, share // at_once, add, jnp.zeros((height, _COLUMNS), jnp.float32))
         triton.store(result, total, mask=is_row & is_column)
 
+    values, *factors = jax.tree.leaves(weight)
     return run_kernel(
         kernel,
-        *(rows, weight.values, weight.scales),
+        *(rows, values, *factors),
         stages=3,
         name="quantized_product",
         grid=(*grid, parts),
         in_specs=[
-            pl.BlockSpec((height, share * GROUP), lambda m, n, part: (m, part)),
+            pl.BlockSpec((height, share * size), lambda m, n, part: (m, part)),
             pl.BlockSpec((share * lines, _COLUMNS), lambda m, n, part: (part, n)),
-            pl.BlockSpec((share, _COLUMNS), lambda m, n, part: (part, n)),
+            *[pl.BlockSpec((share, _COLUMNS), lambda m, n, part: (part, n))] * len(factors),
         ],
         out_specs=pl.BlockSpec((None, height, _COLUMNS), lambda m, n, part: (part, m, n)),
         out_shape=jax.ShapeDtypeStruct((parts, count, outputs), jnp.float32),

@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Integer, UInt32
 
-Format: TypeAlias = Literal["float32", "bfloat16", "int16", "int8", "int4", "mxfp4"]
+from specdec.ops.grids import BLOCK, GROUP, GridFormat, plane_widths
+
+Format: TypeAlias = str | GridFormat
+"""A name in `FORMATS`, or the grid that weights were published in."""
 
 
 class WeightFormat(NamedTuple):
@@ -18,10 +22,14 @@ class WeightFormat(NamedTuple):
     bits: int
     error: float = 0.0
     """A bound on what quantizing does to a weight, as a share of the largest. 0 for floats."""
-    tables: str | None = None
-    """The format of the embedding and the output head, if it is another."""
+    tables: tuple[str, str] | None = None
+    """If the embedding and the output head have another format: that on XLA, and the native one."""
+    sensitive: str | None = None
+    """On the native kernels, that of the matrices whose errors matter most, if it is another."""
     is_offered: bool = True
-    """Whether users can ask for it. Otherwise it only holds weights that were published so."""
+    """Whether users can ask for it. Otherwise the loader chooses it."""
+    is_stepped: bool = False
+    """Each group has an offset, and in the native form an integer step. See cpu/kernels.h."""
     end_lines: int = 0
     """1 if a packed output has a single scale, after its last strip, and not one for each group."""
 
@@ -35,48 +43,116 @@ class WeightFormat(NamedTuple):
         return STRIP * self.bits // 32 + self.is_quantized - self.end_lines
 
 
-# In the order of `Format` in cpu/kernels.h.
 FORMATS = {
     "float32": WeightFormat(32),
     "bfloat16": WeightFormat(16),
     "int16": WeightFormat(16, error=1 / 1024, end_lines=1),
     "int8": WeightFormat(8, error=1 / 32),
+    "int6": WeightFormat(6, error=1 / 8, is_offered=False, is_stepped=True),
+    "int5": WeightFormat(5, error=1 / 4, is_offered=False, is_stepped=True),
     # Every logit comes straight from a table, so four bits there cost too much agreement.
-    "int4": WeightFormat(4, error=1 / 2, tables="int8"),
+    "int4": WeightFormat(
+        4, error=1 / 2, tables=("int8", "int6"), sensitive="int5", is_stepped=True
+    ),
     "mxfp4": WeightFormat(4, error=1 / 4, is_offered=False),
 }
-GROUP = 32  # Inputs that share a quantization scale.
+# In the order of `Format` in cpu/kernels.h.
+_KERNEL_FORMATS = ("float32", "bfloat16", "int16", "int8", "mxfp4", "fp8", "grid", "stepped")
+_STEPPED_HEADER = 3
 PANEL = 64  # Outputs that lie side by side in a packed weight.
 STRIP = 2 * GROUP  # A panel's inputs are padded to a multiple of this.
+
+
+def traits(format: Format) -> WeightFormat:
+    if isinstance(format, GridFormat):  # It may hold coarser grids than its bits suggest.
+        return WeightFormat(format.bits, error=1 / 2, is_offered=False)
+    return FORMATS[format]
+
+
+def panel_lines(format: Format, inputs: int) -> int:
+    """The 32-bit words that one output takes when it is packed."""
+    strips, own = -(-inputs // STRIP), traits(format)
+    if not (isinstance(format, GridFormat) or own.is_stepped):
+        return strips * own.strip_lines + own.end_lines
+    header, block = _header(format)
+    return -(-inputs // block) * header + strips * STRIP * own.bits // 32
+
+
+def kernel_code(format: Format) -> np.ndarray:
+    """The numbers that `set_format` in cpu/handlers.cc reads."""
+    if isinstance(format, GridFormat):
+        name, grid = "fp8" if format.is_fp8 else "grid", format
+    else:
+        name = "stepped" if FORMATS[format].is_stepped else format
+        grid = GridFormat(0, 0, BLOCK, GROUP)
+    sizes = traits(format).bits, _header(format)[0], grid.zero, grid.span, grid.group
+    flags = grid.has_bases, grid.has_steps, grid.has_shifts, grid.is_wide
+    return np.array([_KERNEL_FORMATS.index(name), *sizes, *flags], np.int32)
+
+
+def _header(format: Format) -> tuple[int, int]:
+    """The words of a block's header, and the block's inputs."""
+    if isinstance(format, GridFormat):
+        return sum(format.header), format.block
+    return _STEPPED_HEADER, BLOCK
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """A quantized matrix for XLA, with a scale for each output and group of 32 inputs.
+    """A quantized matrix for XLA, with a scale for each output and group of 16 or 32 inputs.
 
-    Both leaves have inputs on axis 0 and outputs on axis 1, so they shard like the plain matrix.
-    With 4 bits, a byte holds an even input in its low half and the next input in its high half.
+    All leaves have inputs on axis 0 and outputs on axis 1, so they shard like the plain matrix.
+    Up to 4 bits, a byte holds an even input in its low half and the next input in its high half.
+    Such levels are unsigned, and `zero` too great.
     """
 
     values: Integer[Array, "packed_K N"]
     scales: Float[Array, "groups N"]
-    format: str = dataclasses.field(metadata={"static": True})
+    format: Format = dataclasses.field(metadata={"static": True})
     inputs: int = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.inputs, self.values.shape[-1]
 
+    @property
+    def group(self) -> int:
+        return self.format.run if isinstance(self.format, GridFormat) else GROUP
+
+    @property
+    def zero(self) -> int:
+        return self.format.zero if isinstance(self.format, GridFormat) else 0
+
+    @property
+    def has_integers(self) -> bool:
+        return self.format != "mxfp4" and not getattr(self.format, "is_fp8", False)
+
     def dequantize(self) -> Float[Array, "K N"]:
+        return lax.collapse(self._groups(), 0, 2)[: self.inputs]
+
+    def _groups(self) -> Float[Array, "groups group N"]:
         values = self.values
-        if self.format == "int4":
-            values = jnp.stack([(values << 4) >> 4, values >> 4], axis=1)
-        elif self.format == "mxfp4":
+        if self.format == "mxfp4":
             values = _widen_e2m1(jnp.stack([values, values >> 4], axis=1))
+        elif not self.has_integers:
+            values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
+        elif traits(self.format).bits <= 4:
+            values = (jnp.stack([values, values >> 4], axis=1) & 15) - self.zero
         groups, outputs = self.scales.shape
-        values = values.reshape(groups, GROUP, outputs).astype(jnp.float32)
-        return (values * self.scales[:, None]).reshape(groups * GROUP, outputs)[: self.inputs]
+        values = values.reshape(groups, self.group, outputs).astype(jnp.float32)
+        return values * self.scales[:, None].astype(jnp.float32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Affine(Quantized):
+    """The same, with an offset beside each scale."""
+
+    offsets: Float[Array, "groups N"]
+
+    def _groups(self) -> Float[Array, "groups group N"]:
+        return super()._groups() + self.offsets[:, None].astype(jnp.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +161,7 @@ class Packed:
     """A matrix laid out for the native kernels; cpu/kernels.h describes the layout."""
 
     panels: UInt32[Array, "panels lines 64"]
-    format: str = dataclasses.field(metadata={"static": True})
+    format: Format = dataclasses.field(metadata={"static": True})
     shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
 
@@ -148,8 +224,10 @@ def _take_jvp(
     return take_floats(*primals, axis), change.astype(jnp.float32)
 
 
-def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I padded_K"]:
+def _unpack(words: UInt32[Array, "I lines"], format: Format) -> Float[Array, "I padded_K"]:
     """Decodes whole columns of a packed weight."""
+    if isinstance(format, GridFormat) or FORMATS[format].is_stepped:
+        return _unpack_blocks(words, format)
     if format == "float32":
         return _from_bits(words)
     if format == "bfloat16":
@@ -161,13 +239,52 @@ def _unpack(words: UInt32[Array, "I lines"], format: str) -> Float[Array, "I pad
     strip_lines = FORMATS[format].strip_lines
     strips = words.reshape(count, lines // strip_lines, strip_lines)
     values = lax.bitcast_convert_type(strips[..., 1:], jnp.int8)
-    if format == "int4":
-        values = jnp.stack([values & 15, (values >> 4) & 15], axis=-2) - 8
-    elif format == "mxfp4":
+    if format == "mxfp4":
         values = _widen_e2m1(jnp.stack([values, values >> 4], axis=-1))
     scales = _split_bfloat16(strips[..., 0])
     values = values.reshape(*scales.shape, GROUP).astype(jnp.float32)
     return lax.collapse(values * scales[..., None], 1)
+
+
+def _unpack_blocks(words: UInt32[Array, "I lines"], format: Format) -> Float[Array, "I padded_K"]:
+    bits, (header_lines, block) = traits(format).bits, _header(format)
+    lines = header_lines + block // GROUP * bits
+    words = jnp.pad(words, ((0, 0), (0, -words.shape[1] % lines)))
+    header, planes = jnp.split(words.reshape(-1, lines), [header_lines], axis=1)
+    planes, levels, below = planes.reshape(-1, bits), jnp.uint32(0), 0
+    for width in plane_widths(bits):
+        place = np.arange(GROUP, dtype=np.uint32) // 4 * width
+        first_bit = place % 8 + np.arange(GROUP, dtype=np.uint32) % 4 * 8
+        levels |= (planes[:, below + place // 8] >> first_bit & 2**width - 1) << below
+        below += width
+    levels = levels.reshape(-1, block).astype(jnp.int32)
+    if isinstance(format, GridFormat):
+        return _grid_values(header, levels, format).reshape(len(words), -1)
+    group = np.arange(block, dtype=np.uint32) // GROUP
+    first, steps, shifts = jnp.split(header, 3, axis=1)
+    shifts = (shifts >> 4 * group & 15) << 4 | (first >> 2 * group & 3) << 2
+    steps = (steps >> 4 * group & 15) + 1
+    whole = steps.astype(jnp.int32) * levels + shifts.astype(jnp.int32) - 128
+    return (_from_bits(first >> 16 << 16) * whole.astype(jnp.float32)).reshape(len(words), -1)
+
+
+def _grid_values(header: Array, levels: Array, format: GridFormat) -> Float[Array, "blocks block"]:
+    floats, steps, shifts = jnp.split(header, np.cumsum(format.header[:2]), axis=1)
+    inputs = np.arange(format.block)
+
+    def factor(which: int, whole: Array) -> Array:
+        numbers = lax.bitcast_convert_type(floats, jnp.float32 if format.is_wide else jnp.float16)
+        index = inputs // format.span * (1 + format.has_bases) + which
+        number = lax.collapse(numbers, 1)[:, index].astype(jnp.float32)
+        if whole.shape[1] == 0:
+            return number
+        whole = lax.collapse(lax.bitcast_convert_type(whole, jnp.int8), 1)
+        return number * whole[:, inputs // format.group].astype(jnp.float32)
+
+    if format.is_fp8:
+        levels = lax.bitcast_convert_type(levels.astype(jnp.uint8), jnp.float8_e4m3fn)
+    values = (levels.astype(jnp.float32) - format.zero) * factor(0, steps)
+    return values + factor(1, shifts) if format.has_bases else values
 
 
 def _widen_e2m1(codes: Integer[Array, "..."]) -> Float[Array, "..."]:

@@ -10,7 +10,7 @@ import psutil
 
 from specdec.errors import SpecdecError
 from specdec.limits import MEMBERSHIP, MOUNT, cgroup_folders
-from specdec.models.parameters import Parameter
+from specdec.models.parameters import Parameter, SourceType
 from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import choices
 
@@ -39,7 +39,9 @@ def advice() -> str:
     return " By default JAX takes 75% of a GPU's memory, which XLA_CLIENT_MEM_FRACTION can raise."
 
 
-def fit(name: str, stored: Sequence[tuple[Parameter, str]], placement: Placement) -> Placement:
+def fit(
+    name: str, stored: Sequence[tuple[Parameter, SourceType]], placement: Placement
+) -> Placement:
     """The placement to load with, for parameters of these source types. Refuses if none fits."""
     precision, available = placement.precision, available_bytes()
     if placement.is_default or jax.default_backend() == "cpu":  # CPU devices share one memory.

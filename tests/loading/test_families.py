@@ -195,7 +195,7 @@ def test_a_config_may_name_the_code_that_transformers_took_in(name):
     [
         ({"model_type": "bert"}, "'bert' is not supported.*llama.*gpt_neox"),
         ({"model_type": ["llama"]}, "not supported"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "another tool.*int8.*llama"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "another tool.*'hqq'.*int8"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         ({"is_causal": False}, "not a causal"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "own code"),

@@ -20,6 +20,7 @@ from specdec.checkpoints.loading import load
 from specdec.errors import SpecdecError
 from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
 from tests.heads import tiny
+from tests.quantized import write_gguf
 
 NAME = "someone/tiny"
 COMMIT = "c0ffee" + "0" * 34
@@ -230,15 +231,31 @@ def test_a_hub_that_stays_busy_is_named(hub, monkeypatch):
 def test_gguf_is_named_wherever_it_lies(hub, has_config):
     for file in hub.folder.iterdir():
         file.unlink()
-    for name in ("tiny.Q4_K_M.gguf", "sha256-0123"):
-        (hub.folder / name).write_bytes(b"GGUF\3\0\0\0")
-    names = [NAME, f"{NAME}-GGUF:Q4_K_M", f"{NAME}/tiny.gguf", hub.folder, *hub.folder.iterdir()]
+    (hub.folder / "tiny.Q4_K_M.gguf").write_bytes(b"GGUF\3\0\0\0")
     if has_config:
         edit_json(hub.folder / "config.json", model_type="llama")
-    for name in names:
-        with pytest.raises(SpecdecError, match="is in GGUF"):
+    for name in (NAME, hub.folder):
+        with pytest.raises(SpecdecError, match=r"is in GGUF, so name one.*tiny.Q4_K_M.gguf"):
             load(name)
     assert fetched(hub) == set()
+
+
+def test_only_the_named_gguf_is_fetched_and_only_once(hub):
+    parts = {f"tiny-BF16-0000{i}-of-00002.gguf": f"qwen3-0000{i}-of-00002.gguf" for i in (1, 2)}
+    others = ("tiny.F16.gguf", "mmproj-tiny-F16.gguf", "a-Q8_0.gguf", "b-Q8_0.gguf")
+    for name, source in (parts | dict.fromkeys(others, "llama.gguf")).items():
+        shutil.copy(write_gguf.FILES / source, hub.folder / name)
+    for wanted, message in (("Q4_K_M", "has no GGUF.*tiny.F16.gguf"), ("Q8_0", "has 2 GGUF")):
+        with pytest.raises(SpecdecError, match=message):
+            load(f"{NAME}:{wanted}")
+    for name, files in {":bf16": parts, ":F16": others[:1], "/a-Q8_0.gguf": others[2:3]}.items():
+        for expected in (set(files), set()):
+            hub.requests.clear()
+            assert load(NAME + name).config.head_norms == (files is parts)
+            assert fetched(hub) == expected
+        assert hub.requests == []
+    with pytest.raises(SpecdecError, match="no such model"):
+        load("someone/else:Q4_K_M")
 
 
 def test_an_adapter_is_fetched_once_and_merged(hub, original):

@@ -81,7 +81,7 @@ def test_a_text_config_that_leaves_most_fields_out():
     ("fields", "message"),
     [
         ({"text_config": None}, "text_config must be an object"),
-        ({"quantization_config": {"quant_method": "awq"}}, "another tool"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "another tool"),
         ({"architectures": ["Gemma3ForSequenceClassification"]}, "not a causal"),
     ],
 )

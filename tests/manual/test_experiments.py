@@ -323,10 +323,16 @@ def test_quality_falls_with_the_bits_and_a_second_run_only_reads():
     assert ("| llama.cpp/Q4_0" in printed) == has_llama
     bits = numbers(r"^\| \S+ +\| ([\d.]+) ", printed)
     fine, *coarse = numbers(r"^\| \S+ +\| [\d.]+ +\| (\S+) ", printed)
-    assert 16 < bits[0] < 17 and all(4.5 < each < 6 for each in bits[1:])
+    assert 16 < bits[0] < 17 and all(4.5 < each < 6.5 for each in bits[1:])
     assert fine < 1e-5 and 0.01 < min(coarse) <= max(coarse) < 0.5
     again = quick("quality", only)
     assert "Measured" not in again and again.endswith(printed.partition("| format")[2])
+
+
+def test_gguf_speed():
+    printed = quick("gguf_speed")
+    assert numbers(r"^specdec +([\d.]+) tokens/s", printed)[0] > 0
+    assert ("llama.cpp " in printed) == bool(importlib.util.find_spec("llama_cpp"))
 
 
 def test_hybrid_speed():

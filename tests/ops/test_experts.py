@@ -56,7 +56,8 @@ def test_the_native_mixture_is_right_and_a_token_has_the_same_bits_in_any_compan
     weights, values = mixture(format, True)
     whole = np.asarray(ops.experts(X, CHOSEN, SHARES, weights, count=ALL))
     # Integer products round their activations too.
-    tolerance = {"int16": 5e-4, "int8": 0.05, "int4": 0.05}.get(format, 2e-5)
+    tolerance = 0.05 if format.startswith("int") else 2e-5
+    tolerance = 5e-4 if format == "int16" else tolerance
     np.testing.assert_allclose(whole, every_expert(X, SHARES, *values, weights), atol=tolerance)
     for counts in np.int32([(0, 0), (1, 0), (0, 2), (3, 4), (11, 0), (100, 93)]):
         live = (np.arange(TOKENS) < counts[:, None])[..., None]

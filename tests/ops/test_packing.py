@@ -8,7 +8,7 @@ from specdec.errors import SpecdecError
 
 MATRIX = np.random.default_rng(0).standard_normal((70, 150), np.float32)
 # Root-mean-square errors on unit Gaussians. Plain rounding to int4 gives 0.085.
-ERRORS = {"int16": 0.0002, "int8": 0.0056, "int4": 0.082}
+ERRORS = {"int16": 0.0002, "int8": 0.0056, "int5": 0.039, "int4": 0.076}
 
 
 def round_trip(matrix, format, native):
@@ -63,7 +63,7 @@ def test_quantizing_does_not_hide_nan(isa, format):
     matrix[5, 40] = np.nan
     restored = round_trip(matrix, format, native=True)
     assert np.isnan(restored[5, 40])
-    assert np.isnan(restored).sum() == (150 if format == "int16" else 32)  # All that share a scale.
+    assert np.isnan(restored).sum() == (32 if format == "int8" else 150)  # All that share a scale.
 
 
 def test_packed_int16_keeps_nearly_all_bfloat16_weights_exact(isa):

@@ -30,6 +30,7 @@ from specdec.checkpoints.families import (
 from specdec.checkpoints.families.common import ignore_neutral
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.multimodal import MULTIMODAL, text_config
+from specdec.checkpoints.quantized import Scheme, read_scheme
 from specdec.errors import SpecdecError
 
 FAMILIES: dict[str, Callable[[Fields], Blueprint]] = {
@@ -59,12 +60,22 @@ ENCODER_DECODERS: dict[str, Callable[[Fields], Blueprint]] = {
     "t5": t5.read,
     "whisper": whisper.read,
 }
+GGUF_FAMILIES = {
+    "llama": (llama.GGUF, mixtral.GGUF),
+    "qwen2": (qwen2.GGUF,),
+    "qwen3": (qwen3.GGUF,),
+    "qwen3moe": (qwen3_moe.GGUF,),
+    "gemma3": (gemma3.GGUF,),
+    "phi3": (phi3.GGUF,),
+    "smollm3": (smollm3.GGUF,),
+}
+"""By `general.architecture`. Of two, the second is for files with experts."""
 
 
 def read_blueprint(config: dict[str, Any]) -> Blueprint:
     """The text model that the content of config.json describes.
 
-    A family that can load quantized weights says so by reading `quantization_config`.
+    A family with a scheme of quantization of its own says so by reading `quantization_config`.
     """
     fields = Fields(text_config(config))
     readers = FAMILIES | ENCODER_DECODERS
@@ -92,9 +103,16 @@ def read_blueprint(config: dict[str, Any]) -> Blueprint:
             "model is a plain one of these, delete auto_map from a copy."
         )
     blueprint = readers[kind](fields)
+    if read_scheme(fields.unread().get("quantization_config")):
+        fields.ignore("quantization_config")
     for name in ("quantization_config", "quantization", "compression_config"):
         if name in fields.unread():
             raise SpecdecError(f"{quantized_elsewhere(f'it has a {name}')} {supported}")
     ignore_neutral(fields)
     fields.refuse_unread()
     return blueprint
+
+
+def scheme_of(config: dict[str, Any]) -> Scheme | None:
+    """How the checkpoint with this config.json was quantized, unless its family reads that."""
+    return read_scheme(text_config(config).get("quantization_config"))

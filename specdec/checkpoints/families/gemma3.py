@@ -1,9 +1,12 @@
 """Gemma 3, whose sliding-window layers have rotary settings of their own."""
 
+from typing import Any
+
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import blueprint, read_cap
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.gemma2 import GEMMA, gemma_like
+from specdec.checkpoints.families.gguf_names import MODULES, GgufNames
 from specdec.checkpoints.families.rope import read_rope
 
 _CONTEXT = 131_072
@@ -32,3 +35,23 @@ def read(fields: Fields) -> Blueprint:
         head_norms=True,
         logit_cap=read_cap(fields, "final_logit_softcapping", None),
     )
+
+
+def _from_gguf(fields: Fields) -> dict[str, Any]:
+    """Files do not state the attention's scale. As in llama.cpp, the 27B is known by its depth."""
+    width, heads = fields.size("embedding_length"), fields.size("attention.head_count")
+    is_27b, window = fields.size("block_count") == 62, fields.get("attention.sliding_window")
+    return {
+        "query_pre_attn_scalar": width // heads if is_27b else fields.size("attention.key_length"),
+        "sliding_window": window or None,
+        "sliding_window_pattern": fields.size("attention.sliding_window_pattern", 6),
+        "rope_local_base_freq": fields.get("rope.freq_base_swa"),
+        "final_logit_softcapping": fields.get("final_logit_softcapping") or None,
+    }
+
+
+GGUF = GgufNames(
+    "gemma3_text",
+    _from_gguf,
+    MODULES | {"out_norm": "blk.{}.post_attention_norm", "down_norm": "blk.{}.post_ffw_norm"},
+)

@@ -17,7 +17,7 @@ from specdec.models import TransformerConfig
 from specdec.models.feed_forward import Experts, Mlp
 from specdec.models.layers import Layer
 from specdec.ops import ClampedSwiglu
-from specdec.ops.weights import GROUP
+from specdec.ops.grids import GROUP
 
 _EXPERTS = "layers.{}.mlp.experts"
 _MODULES = {

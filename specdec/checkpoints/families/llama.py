@@ -5,6 +5,7 @@ from typing import Any
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import ACTIVATIONS, blueprint, plain_rope, read_sizes
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import GgufNames
 from specdec.checkpoints.families.naming import Naming
 
 LLAMA = Naming(
@@ -40,3 +41,7 @@ def llama_like(fields: Fields, **defaults: Any) -> dict[str, Any]:
         "activation": fields.choice("hidden_act", ACTIVATIONS, "silu"),
         "norm_eps": fields.number("rms_norm_eps", 1e-6),
     }
+
+
+GGUF = GgufNames("llama", pairs_neighbours=True)
+"""Mistral's files have this architecture too, and state no window."""

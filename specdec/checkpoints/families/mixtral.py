@@ -5,6 +5,7 @@ import dataclasses
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import ACTIVATIONS, read_experts, read_sizes, with_mixtures
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import GgufNames, expert_settings
 from specdec.checkpoints.families.llama import LLAMA
 from specdec.checkpoints.families.naming import TransformerBlueprint
 from specdec.checkpoints.families.rope import read_rope, rope_section
@@ -41,3 +42,6 @@ def read(fields: Fields) -> Blueprint:
     expert = Mlp(config.mlp_width, config.activation)
     mixture = Experts(expert, *read_experts(fields, count=8, per_token=2), renormalize=True)
     return TransformerBlueprint(with_mixtures(config, mixture), _NAMING)
+
+
+GGUF = GgufNames("mixtral", expert_settings, pairs_neighbours=True)

@@ -7,8 +7,8 @@ import numpy as np
 from specdec.checkpoints.blueprint import Recipe, StackRecipe, Tensors
 from specdec.models.parameters import Matrices
 from specdec.models.placement import Reader, take
+from specdec.ops.grids import GROUP, as_floats
 from specdec.ops.packing import decode_mxfp4
-from specdec.ops.weights import GROUP
 
 
 def in_mxfp4(recipe: Recipe) -> Recipe:
@@ -36,7 +36,9 @@ class _Mxfp4Recipe(StackRecipe):
                 return self._decoded(tensors, 0, entries) if axis else self.make(tensors)
             groups, places = np.unique(entries // GROUP, return_inverse=True)
             wider, columns = self._decoded(tensors, 1, groups), places * GROUP + entries % GROUP
-            return dataclasses.replace(wider, matrix=lambda i: take(wider.matrix(i), 1, columns))
+            return dataclasses.replace(
+                wider, matrix=lambda i: take(as_floats(wider.matrix(i)), 1, columns)
+            )
 
         return read
 

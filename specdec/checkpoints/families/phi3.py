@@ -8,6 +8,7 @@ import numpy as np
 from specdec.checkpoints.blueprint import Blueprint, Recipe
 from specdec.checkpoints.families.common import ACTIVATIONS, blueprint, read_sizes, read_window
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import MODULES, GgufNames
 from specdec.checkpoints.families.llama import LLAMA
 from specdec.checkpoints.families.naming import interleave
 from specdec.checkpoints.families.rope import read_rope, rope_section
@@ -51,3 +52,13 @@ def read(fields: Fields) -> Blueprint:
         activation=fields.choice("hidden_act", ACTIVATIONS, "silu"),
         norm_eps=fields.number("rms_norm_eps", 1e-5),
     )
+
+
+GGUF = GgufNames(
+    "phi3",
+    lambda fields: {
+        "sliding_window": fields.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": fields.get("rope.scaling.original_context_length"),
+    },
+    MODULES | {"qkv": "blk.{}.attn_qkv", "up": "blk.{}.ffn_up"},
+)

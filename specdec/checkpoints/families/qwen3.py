@@ -3,6 +3,7 @@
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import blueprint
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import GgufNames
 from specdec.checkpoints.families.llama import LLAMA, llama_like
 from specdec.checkpoints.families.qwen2 import qwen_windows
 
@@ -14,3 +15,6 @@ def read(fields: Fields) -> Blueprint:
     return blueprint(
         LLAMA, settings, windows=windows, head_norms=True, qkv_bias=bias, out_bias=bias
     )
+
+
+GGUF = GgufNames("qwen3")

@@ -1,8 +1,11 @@
 """Qwen3-MoE: a Qwen3 with many small experts."""
 
+from typing import Any
+
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import read_experts, read_window, with_mixtures
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import GgufNames, expert_settings
 from specdec.checkpoints.families.llama import LLAMA, llama_like
 from specdec.checkpoints.families.naming import TransformerBlueprint
 from specdec.models import TransformerConfig
@@ -31,3 +34,11 @@ def read(fields: Fields) -> Blueprint:
         raise fields.unsupported("mlp_only_layers", "a list of layer numbers")
     config = with_mixtures(config, mixture, lambda i: i not in dense and (i + 1) % step == 0)
     return TransformerBlueprint(config, _NAMING)
+
+
+def _from_gguf(fields: Fields) -> dict[str, Any]:
+    width = fields.size("expert_feed_forward_length")
+    return expert_settings(fields) | {"moe_intermediate_size": width, "norm_topk_prob": True}
+
+
+GGUF = GgufNames("qwen3_moe", _from_gguf)

@@ -6,7 +6,7 @@ import math
 from specdec.checkpoints.families.fields import Fields
 from specdec.errors import SpecdecError, check_number
 from specdec.models.long_context import DynamicRope, LongRope
-from specdec.models.rotary import Llama3Stretch, Rope, Stretch, YarnStretch
+from specdec.models.rotary import DividedRope, Llama3Stretch, Rope, Stretch, YarnStretch
 
 _ORIGINAL = "original_max_position_embeddings"
 _LONGEST_CONTEXT = 2**30
@@ -116,14 +116,11 @@ def _longrope(rope: Rope, fields: Fields, section: Fields) -> Rope:
 
     context = _original_context(fields, section)
     amplitude = math.sqrt(1 + math.log(max(_factor(fields, section), 1), max(context, 2)))
-    return LongRope(
-        rope.theta,
-        rope.fraction,
-        amplitude=section.number("attention_factor", amplitude),
-        original_context=context,
-        short_factors=divisors("short_factor"),
-        long_factors=divisors("long_factor"),
-    )
+    plain = rope.theta, rope.fraction, None, section.number("attention_factor", amplitude)
+    short, long = divisors("short_factor"), divisors("long_factor")
+    if short == long:  # Then nothing changes at the end of the original context.
+        return DividedRope(*plain, divisors=short)
+    return LongRope(*plain, original_context=context, short_factors=short, long_factors=long)
 
 
 _KINDS = {

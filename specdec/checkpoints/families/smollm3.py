@@ -6,6 +6,7 @@ from typing import Any
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import read_depth, read_window, read_windows
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.gguf_names import GgufNames
 from specdec.checkpoints.families.llama import LLAMA, llama_like
 from specdec.checkpoints.families.naming import TransformerBlueprint
 from specdec.models import TransformerConfig
@@ -41,3 +42,10 @@ def _rotates(fields: Fields) -> list[int]:
 def _without_rope(layer: Layer) -> Layer:
     attention: Any = layer.mixer
     return dataclasses.replace(layer, mixer=dataclasses.replace(attention, rope=None))
+
+
+GGUF = GgufNames(
+    "smollm3",
+    lambda fields: {"no_rope_layers": fields.get("attention.rope_pattern")},
+    pairs_neighbours=True,
+)

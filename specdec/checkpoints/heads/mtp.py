@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from specdec.checkpoints.blueprint import Tensors
-from specdec.checkpoints.families import read_blueprint
+from specdec.checkpoints.families import read_blueprint, scheme_of
 from specdec.checkpoints.families.multimodal import text_config, text_names
 from specdec.checkpoints.heads.blueprint import HeadBlueprint
 from specdec.checkpoints.hub import CONFIG, find_checkpoint
+from specdec.checkpoints.quantized import join_parts
 from specdec.checkpoints.tensors import (
     INDEX,
     SINGLE,
@@ -75,7 +76,8 @@ def read(target: Any) -> tuple[HeadBlueprint, Tensors]:
         # A snapshot of the hub is named after its commit.
         revision = None if os.path.isdir(os.path.expanduser(name)) else folder.name
         folder = find_checkpoint(name, revision, vet=lambda _: None, select=_select)
-    return describe(read_json(folder / CONFIG)), list_tensors(folder, _select)
+    config = read_json(folder / CONFIG)
+    return describe(config), join_parts(scheme_of(config), list_tensors(folder, _select))
 
 
 def describe(target_config: dict[str, Any]) -> HeadBlueprint:

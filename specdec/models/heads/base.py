@@ -43,7 +43,7 @@ class Signature:
         is_formatted = isinstance(weight, ops.Packed | ops.Quantized)
         # Our own sample may come from int16, which rounds small weights more than bfloat16 does.
         formats = ("int16", weight.format) if is_formatted else ("int16",)
-        slack = abs(ours).max(initial=0) * max(ops.FORMATS[name].error for name in formats)
+        slack = abs(ours).max(initial=0) * max(ops.traits(name).error for name in formats)
         return ours.shape == theirs.shape and np.allclose(ours, theirs, _ROUNDING, slack)
 
     def accepts(self, model: Any) -> bool:

@@ -1,4 +1,4 @@
-// The inner loops of `linear` for int8 and int4 weights, whose activations are rounded to bytes.
+// The inner loops of `linear` for int8 weights, whose activations are rounded to bytes.
 #pragma once
 
 #include "products.h"
@@ -6,11 +6,9 @@
 namespace specdec {
 namespace {
 
-template <Format F>
 struct ByteProduct {
-  static constexpr Format kFormat = F;
-  static constexpr bool kIsInt8 = F == Format::kInt8;
-  static constexpr int kBlockStrips = kIsInt8 ? 3 : 5;
+  static constexpr Format kFormat = Format::kInt8;
+  static constexpr int kBlockStrips = 3;
   static constexpr int kGroups = kStrip / kGroup;
 
   struct Tiles {
@@ -21,18 +19,13 @@ struct ByteProduct {
 
   // Memory is the limit here, and it streams best when a tile reads whole lines.
   struct FewTiles : Tiles {
-    static constexpr int vectors(int rows) {
-      return kRegisters == 32 && (kIsInt8 || rows <= 4) ? 4 : Tiles::vectors(rows);
-    }
+    static constexpr int vectors(int rows) { return kRegisters == 32 ? 4 : Tiles::vectors(rows); }
   };
 
-  // For int4, a group's scale is a power of two, and `scales` holds it times kWholeNumbers. The sum
-  // of products starts from that float's bits. Read as a float, it is then already scaled, which
-  // spares the multipliers a step. That costs half a bit, far less than the weights have lost.
   struct Strip {
     int8_t values[kStrip];
     float scales[kGroups];
-    int32_t starts[kGroups];  // They also cancel the weights' offset.
+    int32_t starts[kGroups];  // They cancel the weights' offset.
   };
 
   static void encode(const float* x, int64_t strips, Strip* to, int64_t stride) {
@@ -71,28 +64,24 @@ struct ByteProduct {
   }
 
  private:
-  static constexpr int kWeightOffset = kIsInt8 ? kInt8Offset : 8;
-  static constexpr int kLineInputs = kIsInt8 ? 4 : 8;
-  static constexpr bool kSplitsSums = !kIsInt8 && kSplitsInt4Sums;
+  static constexpr int kLineInputs = 4;
 
   static INLINE void encode_strip(const float* x, Strip& strip) {
     int32_t levels[kStrip];
     UNROLL for (int g = 0; g < kGroups; ++g, x += kGroup) {
       const auto size = [&](int v) { return magnitude(load(x + v * kLanes)); };
       const float peak = max_lanes(fold_vectors<kGroup / kLanes>(size, max<Floats>));
-      const float least = max(peak, 1e-30f) * (1.f / 127);
-      const float scale = kIsInt8 ? least : power_of_two_above(least), inverse = 1 / scale;
+      const float scale = max(peak, 1e-30f) * (1.f / 127), inverse = 1 / scale;
       Floats total{};
       UNROLL for (int i = 0; i < kGroup; i += kLanes) {
         const Floats rounded = round_even(load(x + i) * inverse);
         total += rounded;
         store(levels + g * kGroup + i, to_ints(rounded));
       }
-      const float sum = sum_lanes(total), stored = kIsInt8 ? scale : scale * kWholeNumbers;
-      const int32_t zero = kIsInt8 ? 0 : load<int32_t>(&stored);
+      const float sum = sum_lanes(total);
       const bool finite = sum == sum;
-      strip.scales[g] = finite ? stored : sum;
-      strip.starts[g] = finite ? zero - kWeightOffset * static_cast<int32_t>(sum) : 0;
+      strip.scales[g] = finite ? scale : sum;
+      strip.starts[g] = finite ? -kInt8Offset * static_cast<int32_t>(sum) : 0;
     }
     for (int i = 0; i < kStrip; ++i) strip.values[i] = levels[i];
   }
@@ -101,16 +90,11 @@ struct ByteProduct {
   static INLINE void sum_group(Ints (&dots)[Rows][Vectors], const Strip* x, int g,
                                const uint32_t* w, Prefetcher& ahead) {
     UNROLL for (int r = 0; r < Rows; ++r) {
-      UNROLL for (Ints& dot : dots[r]) dot = splat_int(kSplitsSums ? 0 : x[r].starts[g]);
+      UNROLL for (Ints& dot : dots[r]) dot = splat_int(x[r].starts[g]);
     }
     const auto add_line = [&](int k) INLINE_LAMBDA {
       ahead.advance<Vectors, true>();
-      if constexpr (kIsInt8) {
-        add_int8(dots, x, g * kGroup + k, w);
-      } else {
-        add_int4<0>(dots, x, g * kGroup + k, w);
-        add_int4<4>(dots, x, g * kGroup + k + 4, w);
-      }
+      add_int8(dots, x, g * kGroup + k, w);
       w += kPanel;
     };
     if constexpr (kRegisters == 32) {
@@ -133,20 +117,6 @@ struct ByteProduct {
     }
   }
 
-  template <int Shift, int Rows, int Vectors>
-  static INLINE void add_int4(Ints (&dots)[Rows][Vectors], const Strip* x, int k,
-                              const uint32_t* w) {
-    if (kRegisters == 16) w = reloaded(w);
-    Words held[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) {
-      held[v] = load<Words>(w + v * kLanes) >> Shift & 0x0f0f0f0fu;
-    }
-    UNROLL for (int r = 0; r < Rows; ++r) {
-      const Ints four = splat_int(load<int32_t>(x[r].values + k));
-      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot_int4(dots[r][v], held[v], four);
-    }
-  }
-
   // Calls add(row, vector, a, b) with the two factors of each term.
   template <int Rows, int Vectors, typename Add>
   static INLINE void scale_group(const Ints (&dots)[Rows][Vectors], const Strip* x, int g,
@@ -158,8 +128,7 @@ struct ByteProduct {
     UNROLL for (int r = 0; r < Rows; ++r) {
       const Floats scale = splat(x[r].scales[g]);
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        const Ints dot = kSplitsSums ? add_halves(dots[r][v]) + x[r].starts[g] : dots[r][v];
-        add(r, v, kIsInt8 ? to_floats(dot) * scale : (Floats)dot - scale, scales[v]);
+        add(r, v, to_floats(dots[r][v]) * scale, scales[v]);
       }
     }
   }

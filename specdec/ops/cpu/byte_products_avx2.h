@@ -1,11 +1,10 @@
-// The inner loops of `linear` for int8 and int4 weights with AVX2, which has no sum of four byte
+// The inner loops of `linear` for int8 weights with AVX2, which has no sum of four byte
 // products. It has `maddubs`, which adds two in 16 bits, and `madd`, which widens and adds two such
 // sums. Both take a multiplier, so the fewer of the second the better.
 //
-// A run is the inputs whose products share a 16-bit sum: 4 for int8, and 16 for int4. They are the
-// first or the second pair of bytes in consecutive words. Each run of activations has its own
-// scale, just large enough that its sum fits. That scale is a whole multiple of the row's unit, so
-// `madd` applies it for nothing.
+// A run is the 4 inputs whose products share a 16-bit sum: the first or the second pair of bytes in
+// two consecutive words. Each run of activations has its own scale, just large enough that its sum
+// fits. That scale is a whole multiple of the row's unit, so `madd` applies it for nothing.
 #pragma once
 
 #include "products.h"
@@ -13,15 +12,13 @@
 namespace specdec {
 namespace {
 
-template <Format F>
 struct ByteProduct {
-  static constexpr Format kFormat = F;
-  static constexpr bool kIsInt8 = F == Format::kInt8;
-  static constexpr int kBlockStrips = kIsInt8 ? 3 : 5;
+  static constexpr Format kFormat = Format::kInt8;
+  static constexpr int kBlockStrips = 3;
   static constexpr int kGroups = kStrip / kGroup;
 
   struct Tiles {
-    static constexpr int kMaxRows = kIsInt8 ? 4 : 6;
+    static constexpr int kMaxRows = 4;
     static constexpr int vectors(int rows) { return rows == 1 ? 8 : rows == 2 ? 4 : 2; }
     static constexpr int height(int even) { return even; }
   };
@@ -29,7 +26,7 @@ struct ByteProduct {
 
   struct Group {
     int32_t values[kGroup / 4];  // Four signed bytes each.
-    int32_t scales[kGroup / 8];  // Two 16-bit numbers of units each. For int4, all four are equal.
+    int32_t scales[kGroup / 8];  // Two 16-bit numbers of units each.
     int32_t correction;          // It cancels the weights' offset.
   };
 
@@ -70,25 +67,21 @@ struct ByteProduct {
       const uint32_t* scales = w;
       w += kPanel;
       ahead.advance<Vectors>();
-      UNROLL for (int g = 0; g < kGroups; ++g, w += (kIsInt8 ? 8 : 4) * kPanel) {
+      UNROLL for (int g = 0; g < kGroups; ++g, w += 8 * kPanel) {
         Ints dots[Rows][Vectors];
-        if constexpr (kIsInt8) {
-          sum_int8(dots, x, g, w, ahead);
-        } else {
-          sum_int4(dots, x, g, w, ahead);
-        }
-        add_scaled(dots, x, g, reloaded(scales), reloaded(sums));
+        sum_int8(dots, x, g, w, ahead);
+        add_scaled(dots, g, reloaded(scales), reloaded(sums));
       }
     }
     prefetcher = ahead;
   }
 
  private:
-  static constexpr int kOffset = kIsInt8 ? 128 : 8;  // It makes the weights unsigned.
+  static constexpr int kOffset = 128;  // It makes the weights unsigned.
   static constexpr uint32_t kSigns = 0x80808080u;
-  // The most that a run's size may be, in its own scale. For int8, the size is the sum of the
+  // The most that a run's size may be, in its own scale. The size is the sum of the
   // positive or of the negative values. Rounding adds at most 2, and 128 * 255 fits in 16 bits.
-  static constexpr float kRunSize = kIsInt8 ? 126 : 127;
+  static constexpr float kRunSize = 126;
   // No scale then exceeds 8,192 units, so the sum of a group of signed weights fits in 32 bits.
   static constexpr float kPeakUnits = 126 * 8190 / 4;
 
@@ -100,13 +93,7 @@ struct ByteProduct {
 
   static INLINE Floats run_sizes(const Floats (&y)[4]) {
     const Floats a = magnitude(y[0]), b = magnitude(y[1]), c = magnitude(y[2]), d = magnitude(y[3]);
-    if constexpr (kIsInt8) {
-      return (sum_runs(a, b, c, d) + magnitude(sum_runs(y[0], y[1], y[2], y[3]))) * .5f;
-    } else {
-      Floats peaks = max(max(a, b), max(c, d));
-      peaks = max<Floats>(peaks, _mm256_permute2f128_ps(peaks, peaks, 1));
-      return max<Floats>(_mm256_permute_ps(peaks, 0x88), _mm256_permute_ps(peaks, 0xdd));
-    }
+    return (sum_runs(a, b, c, d) + magnitude(sum_runs(y[0], y[1], y[2], y[3]))) * .5f;
   }
 
   static INLINE void encode_group(const float* x, float to_units, Group& to) {
@@ -177,34 +164,7 @@ struct ByteProduct {
   }
 
   template <int Rows, int Vectors>
-  static INLINE void sum_int4(Ints (&dots)[Rows][Vectors], const Strip* x, int g,
-                              const uint32_t* w, Prefetcher& ahead) {
-    UNROLL for (int k = 0; k < kGroup; k += 4) {
-      if (k % 8 == 0) ahead.advance<Vectors>();
-      UNROLL for (int v = 0; v < Vectors; v += 2) {
-        Words held[2];
-        w = reloaded(w);
-        UNROLL for (int i = 0; i < 2; ++i) {
-          held[i] = load<Words>(w + k / 8 * kPanel + (v + i) * kLanes) >> k % 8 & 0x0f0f0f0fu;
-        }
-        UNROLL for (int r = 0; r < Rows; ++r) {
-          Ints four = splat_int(x[r].groups[g].values[k / 4]), product;
-          if (k == 0) {
-            dots[r][v] = maddubs(held[0], four), dots[r][v + 1] = maddubs(held[1], four);
-            asm volatile("" : "+x"(dots[r][v]), "+x"(dots[r][v + 1]));
-            continue;
-          }
-          asm volatile(
-              "vpmaddubsw %3, %4, %2; vpmaddubsw %3, %5, %3; vpaddw %2, %0, %0; vpaddw %3, %1, %1"
-              : "+x"(dots[r][v]), "+x"(dots[r][v + 1]), "=&x"(product), "+&x"(four)
-              : "x"(held[0]), "x"(held[1]));
-        }
-      }
-    }
-  }
-
-  template <int Rows, int Vectors>
-  static INLINE void add_scaled(const Ints (&dots)[Rows][Vectors], const Strip* x, int g,
+  static INLINE void add_scaled(const Ints (&dots)[Rows][Vectors], int g,
                                 const uint32_t* scale_line, float* sums) {
     UNROLL for (int v = 0; v < Vectors; v += 2) {
       Floats scales[2];
@@ -212,15 +172,9 @@ struct ByteProduct {
         scales[i] = low_bfloat16(load<Words>(scale_line + (v + i) * kLanes) >> 16 * g);
       }
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Group& group = x[r].groups[g];
-        Ints totals[2] = {dots[r][v], dots[r][v + 1]};
-        if constexpr (!kIsInt8) {
-          UNROLL for (Ints& total : totals) total = madd(total, splat_int(group.scales[0]));
-          UNROLL for (Ints& total : totals) total += group.correction;
-        }
         UNROLL for (int i = 0; i < 2; ++i) {
           float* sum = sums + r * kPanel + (v + i) * kLanes;
-          store(sum, fma(to_floats(totals[i]), scales[i], load(sum)));
+          store(sum, fma(to_floats(dots[r][v + i]), scales[i], load(sum)));
         }
       }
     }

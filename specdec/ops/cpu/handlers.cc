@@ -40,14 +40,19 @@ class Optionals {
   bool fit_ = true;
 };
 
-int64_t panel_lines(const Linear& op) {
-  const int format = static_cast<int>(op.format);
-  return (op.inputs + kStrip - 1) / kStrip * kStripLines[format] + kEndLines[format];
+using FormatCode = ffi::Span<const int32_t>;
+
+// From the numbers of `kernel_code` in ops/weights.py.
+void set_format(Linear& op, const int32_t* code) {
+  op.format = static_cast<Format>(code[0]);
+  op.grid = {code[1], code[2], code[3], code[4], code[5],
+             code[6] != 0, code[7] != 0, code[8] != 0, code[9] != 0};
 }
 
 ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
                       ffi::RemainingArgs rest, ffi::Result<Floats3> out, int32_t isa,
-                      int32_t format, int32_t activation, int32_t flags, int32_t norm, float eps) {
+                      FormatCode format, int32_t activation, int32_t flags, int32_t norm,
+                      float eps) {
   Optionals optionals(rest);
   const int64_t width = out->dimensions()[2];
   Linear op{};
@@ -58,14 +63,14 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
   op.outputs = op.gated ? 2 * width : width;
   op.x = x.typed_data();
   op.panels = panels.typed_data();
-  op.format = static_cast<Format>(format);
+  set_format(op, format.begin());
   op.activation = static_cast<Activation>(activation);
   op.norm = optionals.take_norm(norm, eps, op.inputs);
   op.count = optionals.take<int32_t>(flags & kCount, {op.batch});
   op.bias = optionals.take<float>(flags & kBias, {op.outputs});
   op.residual = optionals.take<float>(flags & kResidual, {op.batch, op.tokens, width});
   op.out = out->typed_data();
-  const int64_t lines = panel_lines(op);
+  const int64_t lines = panel_lines(op.format, op.grid, op.inputs);
   if (!optionals.fit() || !has_shape(panels, {(op.outputs + kPanel - 1) / kPanel, lines, kPanel})) {
     return misfit("linear");
   }
@@ -75,7 +80,8 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
 }
 
 bool holds(const Words4& stack, int64_t experts, const Linear& op) {
-  return has_shape(stack, {experts, (op.outputs + kPanel - 1) / kPanel, panel_lines(op), kPanel});
+  const int64_t lines = panel_lines(op.format, op.grid, op.inputs);
+  return has_shape(stack, {experts, (op.outputs + kPanel - 1) / kPanel, lines, kPanel});
 }
 
 // The results after `out` are scratch memory.
@@ -83,8 +89,8 @@ ffi::Error run_experts(ffi::ThreadPool threads, Floats3 x, Ints3 chosen, Floats3
                        Words4 down, ffi::RemainingArgs rest, ffi::Result<Floats3> out,
                        ffi::Result<Floats4> inner, ffi::Result<Floats4> outputs,
                        ffi::Result<Ints3> order, ffi::Result<Ints1> ends, int32_t isa,
-                       int32_t up_format, int32_t down_format, int32_t activation, float limit,
-                       float alpha, int32_t flags, int32_t norm, float eps) {
+                       FormatCode up_format, FormatCode down_format, int32_t activation,
+                       float limit, float alpha, int32_t flags, int32_t norm, float eps) {
   Optionals optionals(rest);
   const int64_t batch = x.dimensions()[0], tokens = x.dimensions()[1], width = out->dimensions()[2];
   Experts op{};
@@ -102,8 +108,8 @@ ffi::Error run_experts(ffi::ThreadPool threads, Floats3 x, Ints3 chosen, Floats3
   op.down.out = outputs->typed_data();
   op.up.panels = up.typed_data();
   op.down.panels = down.typed_data();
-  op.up.format = static_cast<Format>(up_format);
-  op.down.format = static_cast<Format>(down_format);
+  set_format(op.up, up_format.begin());
+  set_format(op.down, down_format.begin());
   op.up.activation = static_cast<Activation>(activation);
   op.up.limit = limit;
   op.up.alpha = alpha;
@@ -254,7 +260,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_linear, run_linear,
                                   .RemainingArgs()
                                   .Ret<Floats3>()
                                   .Attr<int32_t>("isa")
-                                  .Attr<int32_t>("format")
+                                  .Attr<FormatCode>("format")
                                   .Attr<int32_t>("activation")
                                   .Attr<int32_t>("flags")
                                   .Attr<int32_t>("norm")
@@ -275,8 +281,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_experts, run_experts,
                                   .Ret<Ints3>()
                                   .Ret<Ints1>()
                                   .Attr<int32_t>("isa")
-                                  .Attr<int32_t>("up_format")
-                                  .Attr<int32_t>("down_format")
+                                  .Attr<FormatCode>("up_format")
+                                  .Attr<FormatCode>("down_format")
                                   .Attr<int32_t>("activation")
                                   .Attr<float>("limit")
                                   .Attr<float>("alpha")
@@ -336,11 +342,13 @@ int specdec_ffi_minor() { return XLA_FFI_API_MINOR; }
 int specdec_best_isa() { return static_cast<int>(best_isa()); }
 
 void specdec_pack(const char* data, uint32_t* panels, int64_t outputs, int64_t inputs,
-                  int64_t output_stride, int64_t input_stride, int64_t source, int64_t format,
-                  int64_t isa) {
+                  int64_t output_stride, int64_t input_stride, int64_t source, int64_t isa,
+                  const int32_t* format) {
   const Matrix matrix{data,          outputs,      inputs,
                       output_stride, input_stride, static_cast<Source>(source)};
-  kernels_for(isa).pack(matrix, static_cast<Format>(format), panels);
+  Linear op{};
+  set_format(op, format);
+  kernels_for(isa).pack(matrix, op.format, op.grid, panels);
 }
 
 }  // extern "C"

@@ -1,7 +1,7 @@
 // What the FFI handlers hand to the kernels.
 //
 // isa.cc includes this file and is compiled once for each instruction set. The linker would merge
-// the copies of an inline function, and could keep the AVX-512 one, so this file holds only data.
+// the copies of an inline function, and could keep the AVX-512 one, so nothing here is linked.
 #pragma once
 
 #include <cstdint>
@@ -9,10 +9,10 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 10;
+constexpr int kInterfaceVersion = 11;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
-enum class Format { kFloat32, kBfloat16, kInt16, kInt8, kInt4, kMxfp4 };
+enum class Format { kFloat32, kBfloat16, kInt16, kInt8, kMxfp4, kFp8, kGrid, kStepped };
 enum class Source { kFloat32, kBfloat16, kFloat16 };
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kClampedSwiglu };
 
@@ -23,17 +23,36 @@ enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kRelu, kClampedSwiglu };
 //   bfloat16  32 lines of two inputs, the first in the low half
 //   int16     32 lines of two signed inputs, the first in the low half
 //   int8      a line of scales, then 16 lines of four signed inputs
-//   int4      a line of scales, then 8 lines of eight inputs offset by 8: the first four in the low
-//             halves of the bytes, the others in the high halves
 //   mxfp4     a line of scales, then 8 lines of eight E2M1 numbers, the first in the lowest bits
+//   fp8       a line of float32 scales, then 16 lines of four E4M3 numbers
 //
 // A word of scales holds two bfloat16 numbers, one for each group of 32 inputs. An int16 panel has
 // no such words, and ends with a line of float32 scales, one for each output.
 constexpr int kPanel = 64;
 constexpr int kStrip = 64;
 constexpr int kGroup = 32;
-constexpr int kStripLines[] = {64, 32, 32, 17, 9, 9};  // By Format.
+constexpr int kStripLines[] = {64, 32, 32, 17, 9, 17};  // By Format, up to kFp8.
 constexpr int kEndLines[] = {0, 0, 1, 0, 0, 0};
+
+// A grid's panel is a sequence of blocks of 256 inputs, of which the last may have fewer strips.
+// A block is a header, and then `bits` lines of unsigned levels for each 32 inputs. These lines are
+// planes of 8, 4, 2 and 1 bits, the widest first, which has a level's lowest bits. Input 4q + i is
+// in byte i of a plane's line q * width / 8, from bit q * width % 8.
+//
+//   kGrid      weight = scale * step * (level - zero) + base * shift
+//              The header has each span's scale and base, then each group's step, then its shift.
+//              Steps and shifts are signed bytes, or else 1. Each of the three starts a new line.
+//   kStepped   weight = scale * (step * level + 4 * shift - 128), and the bracket fits in a byte
+//              Header line 0 has the block's bfloat16 scale in its high half, and the low 2 bits of
+//              the 8 shifts. Line 1 has 4 bits of each step less one, and line 2 the shifts'
+//              high 4 bits.
+constexpr int kBlock = 256;
+
+struct Grid {
+  int32_t bits, header_lines, zero, span, group;
+  bool has_bases, has_steps, has_shifts;
+  bool is_wide;  // Scales and bases are float32, not float16.
+};
 
 // int16 products are summed as integers over groups of 128 inputs. Each group of weights and of
 // activations is scaled to an L2 norm within these bounds, and rounding adds less than 6 to it. By
@@ -41,6 +60,16 @@ constexpr int kEndLines[] = {0, 0, 1, 0, 0, 0};
 constexpr int kInt16Group = 128;
 constexpr float kInt16WeightNorm = 32750, kInt16ActivationNorm = 65500;
 static_assert((kInt16WeightNorm + 10.) * (kInt16ActivationNorm + 10.) < INT32_MAX);
+
+namespace {
+
+constexpr int64_t panel_lines(Format format, const Grid& grid, int64_t inputs) {
+  const int64_t strips = (inputs + kStrip - 1) / kStrip, blocks = (inputs + kBlock - 1) / kBlock;
+  if (format >= Format::kGrid) return blocks * grid.header_lines + strips * 2 * grid.bits;
+  return strips * kStripLines[static_cast<int>(format)] + kEndLines[static_cast<int>(format)];
+}
+
+}  // namespace
 
 struct Norm {
   const float* scale;  // Null for no norm.
@@ -54,6 +83,7 @@ struct Linear {
   const float* x;
   const uint32_t* panels;
   Format format;
+  Grid grid;
   const int32_t* count;  // May be null, like `bias` and `residual`.
   Norm norm;
   const float* bias;
@@ -154,7 +184,7 @@ struct Kernels {
   void (*linear)(const Linear&, Pool&);
   void (*experts)(const Experts&, Pool&);
   void (*attention)(const Attention&, Pool&);
-  void (*pack)(const Matrix&, Format, uint32_t* panels);
+  void (*pack)(const Matrix&, Format, const Grid&, uint32_t* panels);
   void (*delta_rule)(const DeltaRule&, Pool&);
   void (*commit_delta_rule)(const DeltaRuleCache&, const Path&, Pool&);
   void (*state_space)(const StateSpace&, const Tree&, const float* reads, float* out, Pool&);

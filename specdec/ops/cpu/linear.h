@@ -2,6 +2,7 @@
 #pragma once
 
 #include "elementwise.h"
+#include "grid_product.h"
 #include "int16_product.h"
 #include "products.h"
 #include "threads.h"
@@ -66,31 +67,36 @@ void finish_panel(const Linear& op, int64_t matrix, int64_t row, int64_t panel, 
 template <typename Product>
 class LinearPass {
   using Strip = typename Product::Strip;
-  static constexpr int64_t kStripWords = strip_words(Product::kFormat);
+  static constexpr bool kIsGrid = Product::kFormat == Format::kGrid;
+  static constexpr int kInputs = kIsGrid ? kBlock : kStrip;  // Of a strip.
 
  public:
-  LinearPass(const Linear& op, const PassRows& rows)
-      : op_(op),
+  LinearPass(const Linear& op, const PassRows& rows, Product product = {})
+      : product_(product),
+        op_(op),
         rows_(rows),
         panels_(divide_up(op.outputs, kPanel)),
-        strips_(divide_up(op.inputs, kStrip)),
+        strips_(divide_up(op.inputs, kInputs)),
+        strip_words_(kIsGrid ? panel_lines(op.format, op.grid, kBlock) * kPanel
+                             : strip_words(op.format)),
+        panel_words_(panel_lines(op.format, op.grid, op.inputs) * kPanel),
         block_strips_(divide_up(strips_, divide_up(strips_, Product::kBlockStrips))),
         x_(reinterpret_cast<Strip*>(scratch(Use::kJob, strips_ * rows.size * sizeof(Strip)))) {}
 
   // A unit of work is one panel of one run's matrix.
   void run(Pool& pool) const {
     parallel_for(pool, rows_.size, rows_.size * op_.inputs * 4, [&](int64_t row) { encode(row); });
-    const int64_t cost = panels_ * strips_ * kStripWords * (3 * rows_.run_count + rows_.size);
+    const int64_t cost = panels_ * panel_words_ * (3 * rows_.run_count + rows_.size);
     share_out(pool, rows_.run_count * panels_, cost, [&](Share& share) { work(share); });
   }
 
  private:
   void encode(int64_t row) const {
-    float* x = reinterpret_cast<float*>(scratch(Use::kWorker, strips_ * kStrip * sizeof(float)));
+    float* x = reinterpret_cast<float*>(scratch(Use::kWorker, strips_ * kInputs * sizeof(float)));
     normalize(op_.norm, op_.x + rows_.from[row] * op_.inputs, op_.inputs, x);
-    for (int64_t i = op_.inputs; i < strips_ * kStrip; ++i) x[i] = 0;
+    for (int64_t i = op_.inputs; i < strips_ * kInputs; ++i) x[i] = 0;
     const PassRows::Run& run = rows_.runs[rows_.run_of[row]];
-    Product::encode(x, strips_, encoded(run, 0) + (row - run.first), run.size);
+    product_.encode(x, strips_, encoded(run, 0) + (row - run.first), run.size);
   }
 
   Strip* encoded(const PassRows::Run& run, int64_t strip) const {
@@ -99,7 +105,7 @@ class LinearPass {
 
   const uint32_t* weights(int64_t unit) const {
     const int64_t panel = rows_.runs[unit / panels_].matrix * panels_ + unit % panels_;
-    return op_.panels + panel * panel_words(Product::kFormat, strips_);
+    return op_.panels + panel * panel_words_;
   }
 
   void work(Share& share) const {
@@ -108,9 +114,9 @@ class LinearPass {
     for (Range mine = claim(share); mine.begin < mine.end;) {
       const int64_t unit = mine.begin++, panel = unit % panels_;
       const PassRows::Run& run = rows_.runs[unit / panels_];
-      const uint32_t* block = weights(unit);
+      const uint32_t *block = weights(unit), *end = block + panel_words_;
       for (int64_t s = 0; s < strips_; s += block_strips_) {
-        const uint32_t* next = block + block_strips_ * kStripWords;
+        const uint32_t* next = min(block + block_strips_ * strip_words_, end);
         // Within a matrix, the next panel follows in memory and the prefetcher simply runs on.
         if (s + block_strips_ >= strips_ && (mine.begin == mine.end || panel + 1 == panels_)) {
           // Claiming a block early tells the prefetcher where this thread goes next.
@@ -118,10 +124,10 @@ class LinearPass {
           next = mine.begin < mine.end ? weights(mine.begin) : block;
         }
         const int64_t strips = min(block_strips_, strips_ - s);
-        multiply({block, encoded(run, s), strips, run.size, sums, s == 0}, next);
+        multiply({block, encoded(run, s), strips, run.size, sums, s == 0}, s * kInputs, next);
         block = next;
       }
-      const uint32_t* end_lines = weights(unit) + strips_ * kStripWords;
+      const uint32_t* end_lines = end - kPanel;
       for (int64_t r = 0; r < run.size; ++r) {
         Product::rescale(sums + r * kPanel, encoded(run, 0)[r], end_lines);
         finish_panel(op_, run.matrix, rows_.to[run.first + r], panel, sums + r * kPanel);
@@ -129,8 +135,10 @@ class LinearPass {
     }
   }
 
-  void multiply(const Block<Strip>& block, const uint32_t* next) const {
-    if (block.rows <= Product::FewTiles::kMaxRows) {
+  void multiply(const Block<Strip>& block, int64_t input, const uint32_t* next) const {
+    if constexpr (kIsGrid) {
+      product_.multiply(block, min<int64_t>(kBlock, round_up(op_.inputs - input, kStrip)), next);
+    } else if (block.rows <= Product::FewTiles::kMaxRows) {
       multiply_with<typename Product::FewTiles>(block, next);
     } else {
       multiply_with<typename Product::Tiles>(block, next);
@@ -145,9 +153,10 @@ class LinearPass {
     });
   }
 
+  const Product product_;
   const Linear& op_;
   const PassRows& rows_;
-  const int64_t panels_, strips_, block_strips_;
+  const int64_t panels_, strips_, strip_words_, panel_words_, block_strips_;
   Strip* const x_;
 };
 
@@ -160,11 +169,14 @@ void linear_pass(const Linear& op, const PassRows& rows, Pool& pool) {
     case Format::kInt16:
       return LinearPass<Int16Product>(op, rows).run(pool);
     case Format::kInt8:
-      return LinearPass<ByteProduct<Format::kInt8>>(op, rows).run(pool);
-    case Format::kInt4:
-      return LinearPass<ByteProduct<Format::kInt4>>(op, rows).run(pool);
+      return LinearPass<ByteProduct>(op, rows).run(pool);
     case Format::kMxfp4:
       return LinearPass<Mxfp4Product>(op, rows).run(pool);
+    case Format::kFp8:
+      return LinearPass<Fp8Product>(op, rows).run(pool);
+    case Format::kGrid:
+    case Format::kStepped:
+      return LinearPass<GridProduct>(op, rows, GridProduct(op)).run(pool);
   }
 }
 

@@ -1,18 +1,11 @@
 // Lays a matrix out in panels, quantizing it on the way. Here a vector's lanes are outputs.
 #pragma once
 
+#include "entries.h"
 #include "products.h"
 
 namespace specdec {
 namespace {
-
-INLINE Floats widen_float16(Words half) {
-  // Multiplying a denormal would not survive flush-to-zero, so those are converted as integers.
-  const Words size = half & 0x7fffu;
-  const Words normal = (size << 13) + (size >= 0x7c00u ? 224u << 23 : Words{} + (112u << 23));
-  const Words tiny = (Words)(to_floats((Ints)size) * 0x1p-24f);
-  return (Floats)((size < 0x400u ? tiny : normal) | (half & 0x8000u) << 16);
-}
 
 // To nearest, ties to even, in the low half of each word.
 INLINE Words to_bfloat16(Floats x) {
@@ -36,8 +29,9 @@ INLINE Floats read_weights(const Matrix& m, int64_t output, int64_t input) {
     from = gathered;
   }
   if (size == 4) return load(from);
-  const Words halves = __builtin_convertvector(load<Halves>(from), Words);
-  return m.source == Source::kBfloat16 ? low_bfloat16(halves) : widen_float16(halves);
+  const Halves halves = load<Halves>(from);
+  if (m.source == Source::kFloat16) return widen_float16(halves);
+  return low_bfloat16(__builtin_convertvector(halves, Words));
 }
 
 INLINE Floats reciprocal(Floats scale) {
@@ -69,40 +63,17 @@ Floats int8_scale(const Floats* group) {
   return best_scale;
 }
 
-// Tries several grids, and keeps the one with the least squared error.
-Floats int4_scale(const Floats* group) {
-  constexpr float kPeakLevels[] = {-8.f, -7.f, -7.5f, -8.5f, -9.f};  // As in packing.py.
-  Floats peak{}, best_gain{}, best_scale{};
-  for (int i = 0; i < kGroup; ++i) peak = magnitude(group[i]) > magnitude(peak) ? group[i] : peak;
-  for (const float peak_level : kPeakLevels) {
-    const Floats inverse = reciprocal(peak / peak_level);
-    Floats overlap{}, energy{};
-    for (int i = 0; i < kGroup; ++i) {
-      const Floats level = level_of(group[i], inverse, -8, 7);
-      overlap += level * group[i];
-      energy += level * level;
-    }
-    const Floats scale = overlap / max(energy, splat(1));
-    best_scale = scale * overlap > best_gain ? scale : best_scale;
-    best_gain = max(scale * overlap, best_gain);
-  }
-  return low_bfloat16(to_bfloat16(best_scale));
-}
-
-template <int Bits>
-void quantize_strip(const Floats* weights, uint32_t* lines) {
+void encode_int8_strip(const Floats* weights, uint32_t* lines) {
   Words scales{};
   uint32_t* line = lines + kPanel;
   for (int g = 0; g < kStrip / kGroup; ++g, weights += kGroup) {
-    Floats scale = Bits == 8 ? int8_scale(weights) : int4_scale(weights);
+    Floats scale = int8_scale(weights);
     const Floats inverse = reciprocal(scale);
-    for (int k = 0; k < kGroup; k += 32 / Bits, line += kPanel) {
+    for (int k = 0; k < kGroup; k += 4, line += kPanel) {
       Words word{};
-      UNROLL for (int i = 0; i < 32 / Bits; ++i) {
+      UNROLL for (int i = 0; i < 4; ++i) {
         const Floats weight = weights[k + i];
-        const Ints level = Bits == 8 ? to_ints(level_of(weight, inverse, -127, 127)) & 0xff
-                                     : to_ints(level_of(weight, inverse, -8, 7)) + 8;
-        word |= (Words)level << (i % 4 * 8 + i / 4 * 4);
+        word |= ((Words)to_ints(level_of(weight, inverse, -127, 127)) & 0xffu) << 8 * i;
         scale += weight - weight;  // A weight that is not finite must not pass for a number.
       }
       store(line, word);
@@ -164,15 +135,105 @@ void encode_int16_strip(const Floats* weights, Floats scale, uint32_t* lines) {
   }
 }
 
-void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format,
-                const uint32_t* end_lines, uint32_t* lines) {
-  Floats weights[kStrip];
-  for (int k = 0; k < kStrip; k += kLanes) {
+// A step and a shift for one group, with weights counted in units of the block's scale, plus 128.
+struct Steps {
+  Floats step, shift;
+
+  INLINE Floats top(float levels) const {
+    return min(splat(levels), to_floats(to_ints((255.f - 4.f * shift) / step)));
+  }
+
+  INLINE Floats level(Floats units, Floats inverse, Floats top) const {
+    return round_even(min(max((units - 4.f * shift) * inverse, Floats{}), top));
+  }
+};
+
+// Of the grids near the one that spans the group, that with the least error. As in llama.cpp, large
+// weights count for more.
+Steps best_steps(const Floats* units, float top, float longest) {
+  Floats low = units[0], high = low, squares{}, costs[kGroup];
+  for (int i = 0; i < kGroup; ++i) {
+    low = min(low, units[i]), high = max(high, units[i]);
+    squares += (units[i] - 128.f) * (units[i] - 128.f);
+  }
+  for (int i = 0; i < kLanes; ++i) squares[i] = __builtin_sqrtf(squares[i] / kGroup);
+  for (int i = 0; i < kGroup; ++i) costs[i] = squares + magnitude(units[i] - 128.f) + 1.f;
+  Steps best{splat(1), splat(32)};
+  Floats least = splat(__builtin_inff());
+  for (int longer = -1; longer <= 1; ++longer) {
+    const Floats spanning = round_even((high - low) / top) + static_cast<float>(longer);
+    const Floats step = min(max(spanning, splat(1)), splat(longest)), inverse = 1.f / step;
+    const Floats centered = round_even((low + high - step * top) / 8.f);
+    for (int higher = -2; higher <= 2; ++higher) {
+      const Floats shift = centered + static_cast<float>(higher);
+      const Steps tried{step, min(max(shift, Floats{}), splat(63))};
+      const Floats last = tried.top(top), start = 4.f * tried.shift;
+      Floats error{};
+      for (int i = 0; i < kGroup; ++i) {
+        const Floats miss = tried.level(units[i], inverse, last) * step - (units[i] - start);
+        error += costs[i] * miss * miss;
+      }
+      best = {error < least ? step : best.step, error < least ? tried.shift : best.shift};
+      least = min(error, least);
+    }
+  }
+  return best;
+}
+
+void encode_stepped_block(Floats* weights, int inputs, const Grid& grid, uint32_t* header) {
+  const float top = (1 << grid.bits) - 1, longest = 256 >> grid.bits;
+  Floats peak{}, spoiled{};
+  for (int k = 0; k < inputs; ++k) {
+    peak = max(peak, magnitude(weights[k])), spoiled += weights[k] - weights[k];
+  }
+  const Floats scale = high_bfloat16((Words)(peak / 127.f) + 0xffffu), inverse = reciprocal(scale);
+  for (int k = 0; k < inputs; ++k) {
+    weights[k] = spoiled == 0 ? weights[k] * inverse + 128.f : Floats{};
+  }
+  Words first = to_bfloat16(scale + spoiled) << 16, steps{}, shifts{};
+  uint32_t* lines = header + grid.header_lines * kPanel;
+  for (int g = 0; g < inputs / kGroup; ++g, weights += kGroup, lines += grid.bits * kPanel) {
+    const Steps best = best_steps(weights, top, longest);
+    const Words shift = (Words)to_ints(best.shift);
+    first |= (shift & 3u) << 2 * g, shifts |= shift >> 2 << 4 * g;
+    steps |= (Words)to_ints(best.step - 1.f) << 4 * g;
+    const Floats per_step = 1.f / best.step, last = best.top(top);
+    const int width = grid.bits - 4;  // Of the second plane.
+    Words planes[6] = {};
+    for (int k = 0; k < kGroup; ++k) {
+      const Words level = (Words)to_ints(best.level(weights[k], per_step, last)) << k % 4 * 8;
+      const int quad = k / 4;
+      planes[quad / 2] |= (level & 0x0f0f0f0fu) << quad % 2 * 4;
+      planes[4 + quad * width / 8] |= (level >> 4 & 0x0f0f0f0fu) << quad * width % 8;
+    }
+    for (int i = 0; i < grid.bits; ++i) store(lines + i * kPanel, planes[i]);
+  }
+  store(header, first), store(header + kPanel, steps), store(header + 2 * kPanel, shifts);
+}
+
+void read_inputs(const Matrix& m, int64_t output, int64_t input, int count, Floats* weights) {
+  for (int k = 0; k < count; k += kLanes) {
     Floats square[kLanes];
     UNROLL for (int i = 0; i < kLanes; ++i) square[i] = read_weights(m, output + i, input + k);
     transpose(square);
     UNROLL for (int i = 0; i < kLanes; ++i) weights[k + i] = square[i];
   }
+}
+
+void pack_blocks(const Matrix& m, int64_t output, const Grid& grid, uint32_t* lines) {
+  Floats weights[kBlock];
+  for (int64_t input = 0; input < m.inputs; input += kBlock) {
+    const int count = min<int64_t>(kBlock, round_up(m.inputs - input, kStrip));
+    read_inputs(m, output, input, count, weights);
+    encode_stepped_block(weights, count, grid, lines);
+    lines += panel_lines(Format::kStepped, grid, count) * kPanel;
+  }
+}
+
+void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format,
+                const uint32_t* end_lines, uint32_t* lines) {
+  Floats weights[kStrip];
+  read_inputs(m, output, input, kStrip, weights);
   switch (format) {
     case Format::kFloat32:
       for (int k = 0; k < kStrip; ++k) store(lines + k * kPanel, weights[k]);
@@ -185,18 +246,23 @@ void pack_strip(const Matrix& m, int64_t output, int64_t input, Format format,
     case Format::kInt16:
       return encode_int16_strip(weights, load(end_lines), lines);
     case Format::kInt8:
-      return quantize_strip<8>(weights, lines);
-    case Format::kInt4:
-      return quantize_strip<4>(weights, lines);
+      return encode_int8_strip(weights, lines);
     case Format::kMxfp4:
       return encode_mxfp4_strip(weights, lines);
+    default:  // Published levels are not made from floats. ops/grids.py lays them out.
+      return;
   }
 }
 
-void pack(const Matrix& m, Format format, uint32_t* panels) {
+void pack(const Matrix& m, Format format, const Grid& grid, uint32_t* panels) {
   const int64_t strips = divide_up(m.inputs, kStrip);
+  const int64_t panel_words = panel_lines(format, grid, m.inputs) * kPanel;
   for (int64_t output = 0; output < round_up(m.outputs, kPanel); output += kLanes) {
-    uint32_t* lines = panels + output / kPanel * panel_words(format, strips) + output % kPanel;
+    uint32_t* lines = panels + output / kPanel * panel_words + output % kPanel;
+    if (format == Format::kStepped) {
+      pack_blocks(m, output, grid, lines);
+      continue;
+    }
     uint32_t* end_lines = lines + strips * strip_words(format);
     if (format == Format::kInt16) {
       for (int i = 0; i < kLanes; ++i) store(end_lines + i, int16_scale(m, output + i));

@@ -17,10 +17,6 @@ constexpr int64_t strip_words(Format format) {
   return kStripLines[static_cast<int>(format)] * kPanel;
 }
 
-constexpr int64_t panel_words(Format format, int64_t strips) {
-  return strips * strip_words(format) + kEndLines[static_cast<int>(format)] * kPanel;
-}
-
 // A few strips of one panel, small enough to stay in the first-level cache for all the rows.
 template <typename Strip>
 struct Block {
@@ -105,6 +101,35 @@ struct Mxfp4Product : FloatProduct<Format::kFloat32> {
             });
           }
         }
+      }
+    }
+    tile.save(sums, kPanel);
+    prefetcher = ahead;
+  }
+};
+
+// The same for FP8.
+struct Fp8Product : FloatProduct<Format::kFloat32> {
+  static constexpr Format kFormat = Format::kFp8;
+  static constexpr int kBlockStrips = 3;
+
+  template <int Rows, int Vectors>
+  static __attribute__((noinline)) void multiply(const Block<Strip>& block, int64_t row, int column,
+                                                 Prefetcher& prefetcher) {
+    float* sums = block.sums + row * kPanel + column;
+    Tile<Rows, Vectors> tile(sums, kPanel, block.fresh);
+    Prefetcher ahead = prefetcher;
+    const uint32_t* w = block.weights + column;
+    for (int64_t s = 0; s < block.strips; ++s, w += strip_words(kFormat)) {
+      const float* x = block.x[s * block.rows + row].values;
+      ahead.advance<Vectors>();
+      NO_UNROLL for (int k = 0; k < kStrip; ++k) {
+        if (k % 4 == 0) ahead.advance<Vectors>();
+        const uint32_t *scales = reloaded(w), *line = scales + (1 + k / 4) * kPanel;
+        tile.add(x + k, kStrip, [&](int v) {
+          const Words codes = load<Words>(line + v * kLanes) >> k % 4 * 8;
+          return widen_e4m3(codes) * load(scales + v * kLanes);
+        });
       }
     }
     tile.save(sums, kPanel);

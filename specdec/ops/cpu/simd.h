@@ -31,6 +31,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 template <typename T>
@@ -83,9 +84,16 @@ INLINE Ints splat_int(int32_t value) { return value + Ints{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 INLINE Ints to_ints(Floats value) { return __builtin_convertvector(value, Ints); }
 INLINE Floats magnitude(Floats value) { return (Floats)((Words)value & 0x7fffffffu); }
-INLINE Ints add_halves(Ints pair) { return (pair << 16 >> 16) + (pair >> 16); }
 INLINE Floats low_bfloat16(Words pair) { return (Floats)(pair << 16); }
 INLINE Floats high_bfloat16(Words pair) { return (Floats)(pair & 0xffff0000u); }
+
+INLINE Ints add_halves(Ints pair) {
+#if defined(SPECDEC_AVX2)
+  return (Ints)_mm256_madd_epi16((__m256i)pair, _mm256_set1_epi16(1));
+#else
+  return (pair << 16 >> 16) + (pair >> 16);
+#endif
+}
 
 // Within 2^22 of this number, the floats are the whole numbers, and their bits count up with them.
 constexpr float kWholeNumbers = 0x1.8p23f;
@@ -191,6 +199,8 @@ INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) { return dot_int4(sum, w.o
 
 #elif defined(SPECDEC_AVX2)
 
+constexpr bool kSplitsInt4Sums = true;
+
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 INLINE void transpose(Floats (&rows)[kLanes]) {
@@ -292,6 +302,12 @@ INLINE Floats widen_e2m1(Words code) {
   const Floats normal = (Floats)(((code & 7u) << 22) + (126u << 23));
   return (Floats)((Words)min(normal, normal + normal - 1.f) | (code & 8u) << 28);
 #endif
+}
+
+// The same for the lowest eight bits, with four of exponent and three of mantissa. Not for NaN.
+INLINE Floats widen_e4m3(Words code) {
+  const Floats normal = (Floats)(((code & 0x7fu) << 20) + (120u << 23));
+  return (Floats)((Words)min(normal, normal + normal - 0x1p-6f) | (code & 0x80u) << 24);
 }
 
 // sum = fma(a, b, sum), in the register that holds `sum`. Left to itself, GCC reorders a tile's
