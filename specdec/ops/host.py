@@ -81,7 +81,7 @@ def _view(buffer: Any) -> np.ndarray:
     return np.ndarray(buffer.dims[: buffer.rank], np.int32, _Memory.from_address(buffer.data))
 
 
-_Memory = c_int32 * 2**40
+_Memory: Any = c_int32 * 2**40
 """Any buffer's. ctypes would keep a type for each length."""
 
 

@@ -91,8 +91,8 @@ class Sequence:
                 f"{self._decoder.target.info.name} gave NaN or infinite logits at new token "
                 f"{self.length}. Check its weights, or load it with dtype='float32'."
             )
-        elif self.matcher and (error := self.matcher.error(self.tokens)):
-            self.error = error
+        elif self.matcher and (lost := self.matcher.error(self.tokens)):
+            self.error = lost
         if self.has_ended:  # It may hold megabytes, and `generate` keeps sequences in order.
             vars(self).pop("matcher", None)
 
