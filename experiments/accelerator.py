@@ -26,7 +26,8 @@ from specdec import clock, drafters, ops
 from specdec.models import Transformer, random_transformer
 from specdec.models.placement import device_bytes
 from specdec.models.shapes import SHAPES
-from specdec.runtime import inputs, jobs
+from specdec.prompting import inputs
+from specdec.runtime import jobs
 from specdec.runtime.request import DEFAULT_TOKENS
 
 TARGET = flags.DEFINE_enum("target", "llama-3-8b", list(SHAPES), "The target's shape.")

@@ -24,7 +24,7 @@ from specdec.checkpoints.heads import read_head
 from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.io.prompts import read_prompts
 from specdec.models import Rope, Transformer, TransformerConfig, random_transformer
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 
 
 class Published(NamedTuple):

@@ -15,7 +15,7 @@ import specdec
 from specdec import Sampling, drafters, verifiers
 from specdec.analysis import Contestant, theory
 from specdec.decoding.statistics import Stats
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.testing import TableModel
 
 _DRAFTS = ("draft", "middle")

@@ -28,7 +28,8 @@ from common.tables import Row
 import specdec
 from specdec import clock
 from specdec.processors import batching
-from specdec.runtime import inputs, jobs
+from specdec.prompting import inputs
+from specdec.runtime import jobs
 
 _MALFORMED = (
     b'{"prompt": "One, two',

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     )
     from specdec.decoding.decode import decode
     from specdec.decoding.hosts import join_hosts
-    from specdec.decoding.loop import Decoded
+    from specdec.decoding.state import Decoded
     from specdec.decoding.statistics import Stats
     from specdec.early_exit.calibration import calibrate
     from specdec.errors import SpecdecError
@@ -113,7 +113,7 @@ _HOMES = {
     "Noise Outcome Processor Proposal Review Sampling Scores Source Verifier",
     "decoding.decode": "decode",
     "decoding.hosts": "join_hosts",
-    "decoding.loop": "Decoded",
+    "decoding.state": "Decoded",
     "decoding.statistics": "Stats",
     "early_exit.calibration": "calibrate",
     "errors": "SpecdecError",

@@ -7,9 +7,10 @@ from typing import Any
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.decoding.notices import Tally
 from specdec.errors import SpecdecError
+from specdec.prompting import inputs
+from specdec.prompting.inputs import Prompt
 from specdec.results import Piece, Result
-from specdec.runtime import inline, inputs, request
-from specdec.runtime.inputs import Prompt
+from specdec.runtime import inline, request
 from specdec.runtime.request import PredictionOption, SamplingOption
 from specdec.runtime.scheduler import Scheduler
 

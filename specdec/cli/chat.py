@@ -19,7 +19,7 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.methods.setups import Setup
 from specdec.models.encoder import refuse_encoder
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.runtime.engine import Engine
 from specdec.text.replies import Reply
 

@@ -13,7 +13,7 @@ from specdec.decoding.decode import padded_eos_ids
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.io.files import read_text
 from specdec.methods.setups import Setup
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.runtime.engine import Engine
 from specdec.runtime.request import DEFAULT_TOKENS, UNLIMITED
 from specdec.text.tokenizer import Tokenizer

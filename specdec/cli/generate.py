@@ -22,8 +22,9 @@ from specdec.io.audio import Audio
 from specdec.io.escaping import for_terminal
 from specdec.io.prompts import read_prompts
 from specdec.methods.setups import Setup
+from specdec.prompting import inputs
 from specdec.results import Result
-from specdec.runtime import inline, inputs
+from specdec.runtime import inline
 from specdec.text.conversation import next_turn
 
 _LOW_ACCEPTANCE_LENGTH = 1.1

@@ -227,8 +227,13 @@ class Processors:
         def run(processor: Processor, state: Any, active: Array) -> Array:
             return jnp.where(active, processor.forced_run(state, length), -1)
 
-        runs = (jax.vmap(run)(s.processor, s.state, s.active) for s in self._forcing)
-        return functools.reduce(lambda old, new: select(new[:, 0] >= 0, new, old), runs)
+        def longest() -> Array:
+            runs = (jax.vmap(run)(s.processor, s.state, s.active) for s in self._forcing)
+            return functools.reduce(lambda old, new: select(new[:, 0] >= 0, new, old), runs)
+
+        # A constraint asks the host, which rounds without one must not wait for.
+        is_active = jnp.stack([stage.active for stage in self._forcing]).any()
+        return lax.cond(is_active, longest, lambda: jnp.full((len(self._rows), length), -1))
 
     @property
     def _forcing(self) -> list[Stage]:

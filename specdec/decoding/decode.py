@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from specdec.contracts import Drafter, History, Model, Processors, Sampling, Source, Verifier
 from specdec.decoding import compiling
-from specdec.decoding.loop import Decoded, Decoder, Inputs, by_row
+from specdec.decoding.loop import Decoder, by_row
 from specdec.decoding.parallel import run_anywhere, shard_index
 from specdec.decoding.rounds import Plain
+from specdec.decoding.state import Decoded, Inputs
 from specdec.decoding.verifiers.match import Match
 from specdec.errors import SpecdecError, check_integer
 from specdec.processors import batching, masks

@@ -18,8 +18,9 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specdec.decoding import loop
-from specdec.decoding.loop import Decoded, Decoder, Inputs
+from specdec.decoding.loop import Decoder
 from specdec.decoding.paging import Pools
+from specdec.decoding.state import Decoded, Inputs
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.native import vary, varying_axes

@@ -15,8 +15,9 @@ from specdec.contracts import Processors, State
 from specdec.contracts.processor import Stage
 from specdec.decoding import paging, parallel
 from specdec.decoding.forced import Hints
-from specdec.decoding.loop import Decoder, LoopState
+from specdec.decoding.loop import Decoder
 from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
+from specdec.decoding.state import LoopState
 from specdec.decoding.stopping import Finish
 from specdec.models.sharding import mesh_of
 from specdec.ops.rows import pick, select_rows

@@ -8,8 +8,8 @@ from typing import Any
 from specdec.contracts import Drafter, Model
 from specdec.display.side_by_side import Race
 from specdec.errors import SpecdecError
+from specdec.prompting.inputs import Prompt
 from specdec.results import Result, spelled
-from specdec.runtime.inputs import Prompt
 from specdec.text import markup
 from specdec.text.markup import Html, element
 

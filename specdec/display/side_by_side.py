@@ -7,9 +7,9 @@ from typing import Any
 from specdec import clock
 from specdec.contracts import Drafter, Model
 from specdec.errors import SpecdecError
+from specdec.prompting import inputs
+from specdec.prompting.inputs import Prompt
 from specdec.results import Result
-from specdec.runtime import inputs
-from specdec.runtime.inputs import Prompt
 from specdec.runtime.jobs import Job, single_job
 from specdec.text.markup import Span
 

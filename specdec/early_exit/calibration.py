@@ -13,8 +13,8 @@ from specdec.api import generate
 from specdec.early_exit.model import EarlyExit
 from specdec.early_exit.policies import NEVER
 from specdec.errors import SpecdecError, check_number, check_type
+from specdec.prompting import inputs
 from specdec.results import Result
-from specdec.runtime import inputs
 from specdec.runtime.request import check_options
 
 THRESHOLDS = (0.999, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)

@@ -22,7 +22,8 @@ from specdec.methods import exit_methods, plugins, registry
 from specdec.methods.head_methods import Loader
 from specdec.methods.parts import RULES, Parts
 from specdec.models.sharding import parse_mesh
-from specdec.runtime import inputs, sizing
+from specdec.prompting import inputs
+from specdec.runtime import sizing
 from specdec.runtime.request import DEFAULT_TOKENS
 
 SETUP_VERSION = 1

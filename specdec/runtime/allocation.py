@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from specdec.ops.pages import PAGE
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.runtime.batch import Batch
 from specdec.runtime.pages import FEWEST_TOKENS, Pages, Prefix, shared_length
 from specdec.runtime.sequence import Sequence

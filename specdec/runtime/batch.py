@@ -12,8 +12,9 @@ import numpy as np
 
 from specdec.contracts import State
 from specdec.decoding import paging, parallel, slices
-from specdec.decoding.loop import Decoded, Decoder, Inputs, LoopState
+from specdec.decoding.loop import Decoder
 from specdec.decoding.prefill import Prefilled
+from specdec.decoding.state import Decoded, Inputs, LoopState
 from specdec.decoding.statistics import Report
 from specdec.models.sharding import mesh_of
 from specdec.pytrees import Flat
@@ -106,8 +107,7 @@ class Batch:
         self, rows: Rows, shared: State, rounds: int, until_one_ends: bool, is_open: bool
     ) -> tuple[Decoded, State]:
         """Runs a slice of rounds in these rows. Returns what it added, and the shared state."""
-        room = slices.most_tokens(self.decoder, self.form.capacity)
-        guides, _anchors = guidance.for_slice(self.form, rows, self.width, room, is_open)
+        guides, _anchors = guidance.for_slice(self.decoder, self.form, rows, self.width, is_open)
         common = self._decoder, rounds, until_one_ends
         given = self.table(rows, self.width), np.isin(np.arange(self.width), [*rows]), guides
         (self.state, shared), news = self._run(slices.advance, common, (self.state, shared), given)

@@ -14,7 +14,8 @@ from specdec.decoding import compiling, hosts, top_logprobs
 from specdec.decoding.decode import make_decoder
 from specdec.errors import PromptTooLong, SpecdecError, check_integer
 from specdec.processors.batching import Layout
-from specdec.runtime import inline, inputs, sizing, sources, warming
+from specdec.prompting import inputs, sources
+from specdec.runtime import inline, sizing, warming
 from specdec.runtime.form import Form
 from specdec.runtime.handle import RequestHandle
 from specdec.runtime.request import REQUEST_OPTIONS, UNLIMITED, Options, check_options, one_prompt
@@ -22,6 +23,7 @@ from specdec.runtime.scheduler import Scheduler
 from specdec.runtime.sequence import Sequence
 from specdec.runtime.transcriptions import sequence_for
 from specdec.storage import programs
+from specdec.storage.memory import trim
 
 _FEWEST_NEW_TOKENS = 1024
 
@@ -184,6 +186,7 @@ class Engine:
             run(prediction=[0])
 
         programs.warm_up(run, guided)
+        trim()
 
     def close(self) -> None:
         """Cancels the requests that have not ended, and frees the caches."""

@@ -10,9 +10,9 @@ import numpy as np
 from specdec.contracts import Sampling
 from specdec.decoding import top_logprobs
 from specdec.decoding.decode import EOS_SLOTS
-from specdec.decoding.loop import Inputs
+from specdec.decoding.state import Inputs
 from specdec.processors.batching import Layout
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.runtime.request import Request
 from specdec.runtime.sequence import Sequence
 

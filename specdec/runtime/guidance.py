@@ -1,6 +1,6 @@
 """What the host adds to one slice: the rows' constraints, and their predictions' draft tokens.
 
-None of it is in the batch's state, so a slice whose rows need none runs a program without it.
+None of it is in the batch's state, so a slice whose rows need none can run a program without it.
 """
 
 import dataclasses
@@ -11,41 +11,51 @@ import numpy as np
 
 from specdec.contracts import Processors
 from specdec.decoding.forced import Hints
-from specdec.decoding.loop import Inputs
-from specdec.decoding.slices import Guidance
+from specdec.decoding.loop import Decoder
+from specdec.decoding.slices import Guidance, most_tokens
+from specdec.decoding.state import Inputs
+from specdec.ops.platforms import platform
 from specdec.processors import masks
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 
 _PREDICTED = 31
 """The most tokens that one round drafts from a prediction."""
+_DEEP = 15
+"""A drafter of this depth has slots enough for predictions."""
 
 Anchors = list[masks.Anchor | None]
 
 
 def for_slice(
-    form: Form, rows: Mapping[int, Sequence], width: int, room: int, is_open: bool
+    decoder: Decoder, form: Form, rows: Mapping[int, Sequence], width: int, is_open: bool
 ) -> tuple[Guidance, Anchors]:
-    """Hold the anchors while the slice runs. `room` is the most tokens that it adds to a row.
+    """Hold the anchors while the slice runs.
 
-    An engine has three programs: without guidance, with it, and with slots for predictions too.
-    `generate` has the one that serves all of its requests.
+    `generate` has the one program that serves all of its requests. So has an engine on a CPU with
+    a deep drafter, since each takes long to compile. Other engines have three: without guidance,
+    with it, and with slots for predictions too.
     """
-    requests = [sequence.request for sequence in rows.values()]
-    predicts = any(x.prediction for x in requests) if is_open else form.predicts
-    if is_open and not predicts and all(x.speculate and not x.constraint for x in requests):
-        return Guidance(), []
+    requests, slots = [sequence.request for sequence in rows.values()], _PREDICTED * form.predicts
+    depth = min(decoder.drafter.depth, decoder.drafter.slots, _PREDICTED)
+    if is_open and depth >= _DEEP and platform() == "cpu":
+        slots = depth
+    elif is_open and not any(x.prediction for x in requests):
+        slots = 0
+        if all(x.speculate and not x.constraint for x in requests):
+            return Guidance(), []
     anchors = _anchors(rows, width)
-    tokens: Any = np.full((width, _PREDICTED * predicts), -1, np.int32)
+    tokens: Any = np.full((width, slots), -1, np.int32)
     is_sure: Any = np.zeros(width, bool)
     is_off: Any = np.zeros(width, bool)
     for row, sequence in rows.items():
         is_off[row] = not sequence.request.speculate
         if sequence.prediction:
-            draft = sequence.prediction.draft(sequence.tokens)[:_PREDICTED]
+            draft = sequence.prediction.draft(sequence.tokens)[:slots]
             tokens[row, : len(draft)] = draft
             is_sure[row] = sequence.prediction.is_sure
-    hints = Hints(tokens, is_sure, is_off) if predicts or form.pauses else None
+    hints = Hints(tokens, is_sure, is_off) if slots or form.pauses else None
+    room = most_tokens(decoder, form.capacity)
     return Guidance(masks.stage(anchors, room) if form.constrains else None, hints), anchors
 
 

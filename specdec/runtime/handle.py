@@ -6,8 +6,8 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from specdec.decoding.notices import LOGGER
+from specdec.prompting import sources
 from specdec.results import Piece, Result
-from specdec.runtime import sources
 from specdec.runtime.request import Request
 
 

@@ -18,8 +18,9 @@ from specdec.decoding.notices import Tally
 from specdec.errors import check_integer
 from specdec.models.sharding import mesh_of
 from specdec.processors.matching import Compiled
+from specdec.prompting import inputs
 from specdec.results import Result
-from specdec.runtime import inputs, sizing
+from specdec.runtime import sizing
 from specdec.runtime.form import Form, kind_of
 from specdec.runtime.request import Options, Request
 from specdec.runtime.scheduler import Scheduler

@@ -5,9 +5,11 @@ from typing import Any
 
 from specdec.contracts import Model
 from specdec.decoding import compiling
-from specdec.decoding.loop import Decoder, Inputs
+from specdec.decoding.loop import Decoder
+from specdec.decoding.state import Inputs
+from specdec.prompting import inputs, sources
 from specdec.results import Result
-from specdec.runtime import guidance, inline, inputs, sizing, sources
+from specdec.runtime import guidance, inline, sizing
 from specdec.runtime.form import Form
 from specdec.runtime.request import check_options, one_prompt
 from specdec.runtime.scheduler import Scheduler

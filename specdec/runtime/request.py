@@ -14,7 +14,7 @@ from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.io.messages import EncodedChat
 from specdec.processors.batching import Prepared, constraint_of, prepare, prepare_each
 from specdec.processors.matching import Compiled
-from specdec.runtime import inputs, sources
+from specdec.prompting import inputs, sources
 from specdec.text.syntax import Syntax
 
 DEFAULT_TOKENS = 256

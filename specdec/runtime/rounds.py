@@ -11,10 +11,11 @@ from specdec.decoding import loop
 from specdec.decoding.compiling import announced
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError, check_switch
+from specdec.prompting import sources
+from specdec.prompting.inputs import Prompt
 from specdec.results import spelled
-from specdec.runtime import guidance, inline, sources
+from specdec.runtime import guidance, inline
 from specdec.runtime.form import Form
-from specdec.runtime.inputs import Prompt
 from specdec.runtime.request import OPTIONS, check_options, one_prompt
 from specdec.runtime.sequence import Sequence
 from specdec.text import markup

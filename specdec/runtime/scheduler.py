@@ -13,7 +13,8 @@ from specdec.decoding import compiling, hosts
 from specdec.decoding.loop import Decoder
 from specdec.decoding.slices import SLICE_TOKENS
 from specdec.decoding.stopping import Finish
-from specdec.runtime import inputs, sizing
+from specdec.prompting import inputs
+from specdec.runtime import sizing
 from specdec.runtime.allocation import Allocation
 from specdec.runtime.batch import Batch
 from specdec.runtime.form import Form

@@ -13,8 +13,8 @@ from specdec.decoding.decode import check_plugin
 from specdec.decoding.scoring import predict_text, score_text
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.models.encoder import refuse_encoder
+from specdec.prompting import inputs, sources
 from specdec.results import Score
-from specdec.runtime import inputs, sources
 
 
 class Predictions(NamedTuple):

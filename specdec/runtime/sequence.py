@@ -7,13 +7,14 @@ from typing import Any, cast
 import numpy as np
 
 from specdec.decoding import top_logprobs
-from specdec.decoding.loop import Decoded, Decoder
+from specdec.decoding.loop import Decoder
+from specdec.decoding.state import Decoded
 from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
 from specdec.errors import SpecdecError
 from specdec.processors.matching import Matcher
+from specdec.prompting import sources
 from specdec.results import Piece, Result
-from specdec.runtime import sources
 from specdec.runtime.prediction import Prediction
 from specdec.runtime.request import Request
 from specdec.text.transcript import Transcript

@@ -11,7 +11,8 @@ import numpy as np
 from specdec import ops
 from specdec.contracts import Model
 from specdec.decoding import hosts, paging
-from specdec.decoding.loop import Decoder, Inputs
+from specdec.decoding.loop import Decoder
+from specdec.decoding.state import Inputs
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.pages import PAGE

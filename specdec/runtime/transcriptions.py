@@ -7,8 +7,8 @@ from typing import Any
 from specdec.decoding.loop import Decoder
 from specdec.decoding.statistics import Stats
 from specdec.decoding.stopping import Finish
+from specdec.prompting import inputs, sources
 from specdec.results import Piece, Result
-from specdec.runtime import inputs, sources
 from specdec.runtime.request import Request
 from specdec.runtime.sequence import Sequence
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from specdec.ops.pages import PAGE
-from specdec.runtime import inputs, sources
+from specdec.prompting import inputs, sources
 from specdec.runtime.pages import FEWEST_TOKENS
 from specdec.runtime.request import Request
 from specdec.runtime.scheduler import Scheduler

@@ -8,8 +8,9 @@ from typing import Any
 
 from specdec.errors import SpecdecError
 from specdec.processors import Grammar
+from specdec.prompting import inputs
 from specdec.results import Piece
-from specdec.runtime import inputs, scoring
+from specdec.runtime import scoring
 from specdec.runtime.handle import RequestHandle
 from specdec.serving.call_grammars import call_grammar
 from specdec.serving.choices import Choice, Delta, Token, offsets_in

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from specdec import processors
 from specdec.contracts import Sampling
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.serving.errors import ApiError, unsupported
 
 MOST_SAMPLES = 16

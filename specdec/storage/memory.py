@@ -1,7 +1,9 @@
 """How much memory is left, and whether a model's weights fit into it."""
 
+import ctypes
 import dataclasses
 import os
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +32,12 @@ def available_bytes() -> int | None:
         return _host_bytes()
     stats = device.memory_stats() or {}
     return stats["bytes_limit"] - stats.get("bytes_in_use", 0) if "bytes_limit" in stats else None
+
+
+def trim() -> None:
+    """Gives the system back what compiling has freed, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def advice() -> str:

@@ -25,9 +25,9 @@ from specdec.decoding.rounds import check_shapes
 from specdec.decoding.statistics import Stats
 from specdec.errors import check_type
 from specdec.ops.reductions import at_token
+from specdec.prompting.inputs import Prompt, as_list
 from specdec.pytrees import pytree
 from specdec.results import Result
-from specdec.runtime.inputs import Prompt, as_list
 from specdec.testing.assertions import require, require_same_layout
 from specdec.testing.toys import TableModel
 from specdec.verifiers import Rejection

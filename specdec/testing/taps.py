@@ -14,8 +14,8 @@ from specdec.decoding.decode import check_plugin
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
 from specdec.ops.rows import pick, write_rows
+from specdec.prompting.inputs import Prompt, as_list
 from specdec.pytrees import pytree
-from specdec.runtime.inputs import Prompt, as_list
 from specdec.testing.assertions import require
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.io.messages import Chat, checked_messages, text_of
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.text.tokenizer import turn_end
 
 _LONGEST_OPENING = 8

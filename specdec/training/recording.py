@@ -33,8 +33,8 @@ from specdec.io.files import damaged
 from specdec.models import Transformer
 from specdec.models.heads import Signature, unit_scale
 from specdec.ops.rows import write_rows
+from specdec.prompting import inputs
 from specdec.pytrees import pytree, static
-from specdec.runtime import inputs
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write
 from specdec.training import runs

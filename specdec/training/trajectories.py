@@ -16,8 +16,8 @@ from specdec.drafters import Jacobi
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.io.files import damaged, read_json
 from specdec.models.encoder import refuse_encoder
+from specdec.prompting import inputs
 from specdec.results import Result
-from specdec.runtime import inputs
 from specdec.storage.atomic import write_json
 from specdec.training import runs
 from specdec.training.examples import Example, check_examples, data_identity

@@ -10,7 +10,7 @@ import specdec
 from specdec.analysis import Workload
 from specdec.errors import SpecdecError
 from specdec.io.prompts import read_documents, read_prompts
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.text.conversation import next_turn
 from specdec.training import Pair, encode_pairs, read_pairs
 from tests.checkpoints import write_checkpoint, write_tokenizer

@@ -11,7 +11,7 @@ import specdec
 from specdec import ModelInfo, Sampling, SpecdecError, drafters, training
 from specdec.checkpoints.model_info import checkpoint_sampling, read_info
 from specdec.io.messages import Chat
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 from specdec.testing import TableModel
 from specdec.training.exchanges import encode_exchange
 from tests.checkpoints import edit_json, write_tokenizer

@@ -31,8 +31,9 @@ from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.methods.plugins import code_digest
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
+from specdec.prompting import inputs
 from specdec.results import Result
-from specdec.runtime import inputs, jobs
+from specdec.runtime import jobs
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write, writing
 from specdec.storage.environment import environment

@@ -20,7 +20,7 @@ from specdec.io.audio import Audio, as_audio
 from specdec.io.messages import Chat
 from specdec.io.prompts import PromptRecord, read_prompts
 from specdec.models.spectrogram import RATE
-from specdec.runtime import inputs, sources
+from specdec.prompting import inputs, sources
 from specdec.storage.atomic import writing
 
 _MT_BENCH_IDS = {str(number) for number in range(81, 161)}

@@ -8,7 +8,7 @@ from specdec.analysis.bench.benchmarking import Progress
 from specdec.analysis.bench.workload import Workload, check_prompts
 from specdec.contracts import Model, Sampling
 from specdec.errors import SpecdecError, check_integer
-from specdec.runtime import inputs
+from specdec.prompting import inputs
 
 MOST_PROMPTS = 256
 

@@ -14,8 +14,8 @@ from specdec.decoding.scoring import summarize_logits
 from specdec.drafters import DraftTree, Lookup
 from specdec.drafters.common.acceptance import acceptance_probs
 from specdec.drafters.common.vocabulary import fitted
+from specdec.prompting import inputs, sources
 from specdec.results import Result
-from specdec.runtime import inputs, sources
 
 LONGEST_DRAFT = 15
 _BLOCK = 32

@@ -17,7 +17,7 @@ from specdec.errors import PromptTooLong, SpecdecError, check_integer, check_swi
 from specdec.io.audio import Audio, as_audio
 from specdec.io.escaping import for_terminal
 from specdec.io.messages import Chat, EncodedChat, checked_messages, checked_options, text_of
-from specdec.runtime import sources
+from specdec.prompting import sources
 from specdec.text.syntax import Syntax
 from specdec.text.tokenizer import Tokenizer
 

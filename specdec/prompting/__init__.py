@@ -1,0 +1,1 @@
+"""From what users pass as a prompt to token ids, for decoding, training and analysis alike."""
