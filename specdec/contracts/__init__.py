@@ -19,11 +19,10 @@ from specdec.contracts.model import (
     Drawing,
     HeadStart,
     Model,
-    ModelInfo,
     Nodes,
     Scores,
-    TextCodec,
 )
+from specdec.contracts.model_info import ModelInfo, TextCodec
 from specdec.contracts.noise import Noise
 from specdec.contracts.processor import Processor, Processors
 from specdec.contracts.sampling import Sampling

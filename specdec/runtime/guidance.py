@@ -19,7 +19,7 @@ from specdec.processors import masks
 from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 
-_PREDICTED = 31
+PREDICTED = 31
 """The most tokens that one round drafts from a prediction."""
 _DEEP = 15
 """A drafter of this depth has slots enough for predictions."""
@@ -36,8 +36,8 @@ def for_slice(
     a deep drafter, since each takes long to compile. Other engines have three: without guidance,
     with it, and with slots for predictions too.
     """
-    requests, slots = [sequence.request for sequence in rows.values()], _PREDICTED * form.predicts
-    depth = min(decoder.drafter.depth, decoder.drafter.slots, _PREDICTED)
+    requests, slots = [sequence.request for sequence in rows.values()], PREDICTED * form.predicts
+    depth = min(decoder.drafter.depth, decoder.drafter.slots, PREDICTED)
     if is_open and depth >= _DEEP and platform() == "cpu":
         slots = depth
     elif is_open and not any(x.prediction for x in requests):

@@ -19,6 +19,7 @@ from specdec.ops.pages import PAGE
 from specdec.ops.platforms import platform
 from specdec.pytrees import tree_bytes
 from specdec.runtime.form import Form
+from specdec.runtime.guidance import PREDICTED
 from specdec.runtime.sequence import Sequence
 from specdec.storage import memory as system
 
@@ -173,7 +174,12 @@ def fit(
         )
         memory = dataclasses.replace(memory, scopes=int(scopes))
     # A pass's logits, and a copy for the logits processors.
-    logits = 8 * form.rows * (decoder.drafter.slots + 1) * target.vocab_size
+    logits = (
+        8
+        * form.rows
+        * (max(decoder.drafter.slots, PREDICTED * form.predicts) + 1)
+        * target.vocab_size
+    )
     fixed = rows * row_bytes + logits + memory.scopes * shared_bytes
     least = fixed + shards * (memory.pages_for(needed) + 1) * memory.page_bytes
     if least > (most := budget or max(free_bytes(target), memory.budget)):
