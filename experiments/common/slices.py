@@ -1,7 +1,7 @@
 """The program that runs a slice of rounds: its arguments as shapes, and its time for a round."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np

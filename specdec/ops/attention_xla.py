@@ -88,7 +88,8 @@ def xla_attention(
         return _Softmax(peaks.max(0), (shares * masses).sum(0), (shares * totals).sum(0))
 
     if isinstance(layout, Mask):
-        distances = layout.positions[:, :, None] - layout.positions[:, None, :]
+        ends = layout.positions if layout.window_ends is None else layout.window_ends
+        distances = ends[:, :, None] - layout.positions[:, None, :]
         result = attend(
             kv.keys,
             kv.values,

@@ -89,6 +89,8 @@ class Mask:
     positions: Int[Array, "B T"]
     mask: Bool[Array, "B T T"]
     """Whether the first token sees the second."""
+    window_ends: Int[Array, "B T"] | None = None
+    """The position that each token's window counts back from. By default, its own."""
 
 
 def keep_path(

@@ -23,6 +23,7 @@ from specdec.runtime.form import Form
 from specdec.runtime.sequence import Sequence
 
 Rows = Mapping[int, Sequence]
+_ON_HOST = int | float | np.ndarray | np.generic
 
 
 class Batch:
@@ -33,7 +34,7 @@ class Batch:
         self.shards, self._mesh = sizing.shards_of(decoder), mesh_of(decoder)
         if self._mesh is None:  # Otherwise each number would be sent again in every round.
             decoder = jax.tree.map(
-                lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), decoder
+                lambda x: jax.device_put(x) if isinstance(x, _ON_HOST) else x, decoder
             )
         self._decoder, self._prefiller = Flat.of(decoder), Flat.of(decoder.prefiller(form.capacity))
         self.pools: paging.Pools = {}

@@ -111,15 +111,23 @@ def test_a_tree_sees_the_states_of_training_and_the_noise_of_its_target():
 
 
 @slow
-def test_the_check_finds_taps_that_observe_misplaces():
+def test_the_check_finds_taps_that_are_misplaced_after_the_prompt():
     @specdec.pytree
-    class Late(drafters.Eagle):
-        def observe(self, state, context, review):
-            taps = tuple(jax.numpy.roll(tap, 1, 1) for tap in review.taps)
-            return super().observe(state, context, dataclasses.replace(review, taps=taps))
+    class Late(specdec.DrafterWrapper):
+        def init(self, context):
+            return self.drafter.init(context), context.history.length
+
+        def propose(self, state, context):
+            shift = (context.history.length > state[1]).any().astype(int)
+            states = tuple(jax.numpy.roll(x, shift, 2) for x in context.hidden.states)
+            hidden = dataclasses.replace(context.hidden, states=states)
+            proposal, own = self.drafter.propose(
+                state[0], dataclasses.replace(context, hidden=hidden)
+            )
+            return proposal, (own, state[1])
 
     target = tiny.target()
-    drafter = Late(drafters.load(FILES / "trained", target).heads, 2, 2, 1, 1)
+    drafter = Late(drafters.Eagle(drafters.load(FILES / "trained", target).heads, 2, 2, 1, 1))
     with pytest.raises(AssertionError, match="place the taps differently"):
         check_taps(drafter, target, tiny.target(native=False), PROMPTS)
 

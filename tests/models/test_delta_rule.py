@@ -84,7 +84,9 @@ def test_xla_reads_a_chunk_of_the_prompt_without_a_step_for_each_token():
     text = np.concatenate([np.arange(28), np.full(2 * CHUNK - 28, 7)])[None]
     cache, count = model.init_cache(1, 2 * CHUNK, CHUNK), np.array([CHUNK - 3])
     compiled = extend.lower(model, cache, text_nodes(text[:, :CHUNK])).compile()
-    assert " while(" not in compiled.as_text()
+    # With the tests' flags, XLA writes a scatter as a loop.
+    loops = [line for line in compiled.as_text().splitlines() if " while(" in line]
+    assert all('/scatter"' in line for line in loops)
     cache = commit(model, compiled(model, cache, text_nodes(text[:, :CHUNK]))[1], count)
     rest = specdec.Nodes.chain(text[:, CHUNK - 3 : -3], count, count + 3)
     stepwise = full_pass(random_transformer(CONFIG), text)[:, CHUNK - 3 : -3]

@@ -81,6 +81,7 @@ def test_a_gpus_attention_in_pages_matches_a_dense_cache(kernels, pools, window)
 
 
 def test_a_gpu_takes_the_kernel_sooner_for_pages_than_for_a_dense_cache():
+    pytest.importorskip("jax.experimental.pallas.triton", reason="This JAX has no Triton backend.")
     length = lengths(SHORT)
     layout = ops.Layout(length, 0 * length, COUNT, PARENTS, length[:, None] + DEPTHS)
     qkv, kv = np.zeros((ROWS, TOKENS, HEADS, GROUP + 2, DEPTH), np.float32), dense(SHORT, length, 0)

@@ -40,7 +40,8 @@ def replies(folder, *texts):
 def test_each_turn_sees_the_history_until_it_is_cleared(talk, folder):
     status, out, err = talk("\ufeffHi\r\n\nTwo\\\nlinés\n/clear\nAgain\n/exit\nUnread\n")
     assert (status, out) == (0, replies(folder, "Hi", "Two\nlinés") + replies(folder, "Again"))
-    assert err.count("prompt tokens reused") == 2
+    # Only the second turn continues a whole text. The third shares less than a page.
+    assert err.count("prompt tokens reused") == 1
 
 
 def test_a_message_that_is_too_long_ends_a_script_but_not_a_conversation(talk, folder):

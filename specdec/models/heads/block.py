@@ -128,6 +128,9 @@ class BlockHead(DraftHead):
         mask = ops.Mask(
             jnp.concatenate([text.positions, positions], 1),
             sees_context | (groups[:, None] == groups),
+            jnp.concatenate(
+                [text.positions, pick(text.positions, anchors).repeat(self.block, 1)], 1
+            ),
         )
         zeros = jnp.zeros(batch, jnp.int32)
         hidden = self.embed(target, Nodes.chain(blocks, zeros, zeros + blocks.shape[1]))

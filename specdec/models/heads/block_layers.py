@@ -76,9 +76,11 @@ class BlockAttention(Attention):
             layout = dataclasses.replace(
                 layout, is_causal=self.is_causal, shares_window=self.shares_window
             )
-        elif self.is_causal:
+        else:
             is_past = layout.positions[:, :, None] >= layout.positions[:, None, :]
-            layout = ops.Mask(layout.positions, layout.mask & is_past)
+            mask = layout.mask & is_past if self.is_causal else layout.mask
+            ends = layout.window_ends if self.shares_window else None
+            layout = ops.Mask(layout.positions, mask, ends)
         return super().plan(layout, tip)
 
     def __call__(
