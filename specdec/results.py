@@ -29,6 +29,9 @@ class Result:
         stats: The acceptance length, the acceptance rate and the counts behind them.
         top_logprobs: If asked for, the likeliest `(id, logprob)` pairs at each token's position,
             before any logits processor.
+        sampled_logprobs: Each token's log-probability under the distribution that it was drawn
+            from, after the processors, the temperature and the filters. A greedy token has 0.
+            None with a lossy verifier, whose distribution is not known.
     """
 
     text: str
@@ -42,6 +45,7 @@ class Result:
     top_logprobs: list[list[tuple[int, float]]] | None = dataclasses.field(
         default=None, kw_only=True
     )
+    sampled_logprobs: list[float] | None = dataclasses.field(default=None, kw_only=True)
     _reply: Reply | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
     # Only for display. It is no field, so that it is not compared, copied or stored.
     _tokenizer: dataclasses.InitVar[TextCodec | None] = None
@@ -147,6 +151,8 @@ class Score:
         logprobs: The log-probability of each token.
         is_greedy: Whether greedy decoding gives these very tokens.
         top_logprobs: If asked for, the likeliest `(id, logprob)` pairs at each token's position.
+        sampled_logprobs: Given `sampling` or `processors`, the log-probabilities with which those
+            draw each token. One that they never draw has `-inf`.
     """
 
     tokens: list[int]
@@ -154,6 +160,7 @@ class Score:
     logprobs: list[float]
     is_greedy: bool
     top_logprobs: list[list[tuple[int, float]]] | None = None
+    sampled_logprobs: list[float] | None = None
 
     @property
     def total(self) -> float:

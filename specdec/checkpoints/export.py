@@ -62,10 +62,12 @@ def llama_sizes(config: TransformerConfig) -> dict[str, Any]:
 def describe(model: Transformer) -> dict[str, Any]:
     """The model's config.json: that of its checkpoint's text model, or else a Llama's."""
     config = model.config
-    if model.info.folder is not None:
-        entries = text_config(read_json(Path(model.info.folder) / CONFIG))
+    if model.info.config is not None:
+        entries = text_config(dict(model.info.config))
         entries.pop("torch_dtype", None)
         entries.pop("quantization_config", None)
+        if model.info.folder is None:  # There will be no generation_config.json.
+            entries["eos_token_id"] = list(model.info.eos_ids) or None
     else:
         entries = {
             "model_type": "llama",

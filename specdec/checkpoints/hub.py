@@ -54,12 +54,13 @@ _LONGEST_WAIT_SECONDS = 300
 
 
 def find_checkpoint(
-    name: str, revision: str | None, vet: Callable[[Path], object], select: Select = select_all
+    name: str, revision: str | None, vet: Callable[[Path], object], select: Select | None = select_all
 ) -> Path:
     """The folder of a checkpoint or adapter. A complete cached copy spares asking the hub.
 
     `vet` sees the folder as soon as it has config.json, and can spare a download by raising.
-    Shards that hold none of the tensors that `select` wants are not downloaded.
+    Shards that hold none of the tensors that `select` wants are not downloaded, and with None no
+    weights are.
     """
     check_revision(revision)
     local = os.path.expanduser(name)
@@ -160,7 +161,7 @@ def _note_absent(folder: Path, files: Collection[str]) -> None:
             mark.touch()
 
 
-def _cached_weights(name: str, revision: str | None, select: Select) -> Path | None:
+def _cached_weights(name: str, revision: str | None, select: Select | None) -> Path | None:
     """The cached folder, if it has the config and all of the selected weights."""
     found = (
         hub.try_to_load_from_cache(name, file, revision=revision) for file in (CONFIG, ADAPTER)
@@ -169,6 +170,8 @@ def _cached_weights(name: str, revision: str | None, select: Select) -> Path | N
     if config is None:
         return None
     folder = Path(config).parent
+    if select is None:
+        return folder
     present = files_in(folder)
     try:
         return folder if present.issuperset(weight_files(folder, present, name, select)) else None
@@ -177,7 +180,7 @@ def _cached_weights(name: str, revision: str | None, select: Select) -> Path | N
 
 
 def _download(
-    name: str, revision: str | None, vet: Callable[[Path], object], select: Select
+    name: str, revision: str | None, vet: Callable[[Path], object], select: Select | None
 ) -> Path:
     present = list_repository(name, revision)
     folder = Path(hub.hf_hub_download(name, _config_file(present, name), revision=revision)).parent
@@ -187,7 +190,7 @@ def _download(
     for file in _small_files(present):
         hub.hf_hub_download(name, file, revision=folder.name)
     _note_absent(folder, set(_SMALL_FILES) - present)
-    for file in weight_files(folder, present, name, select):
+    for file in weight_files(folder, present, name, select) if select else ():
         hub.hf_hub_download(name, file, revision=folder.name)
     return folder
 

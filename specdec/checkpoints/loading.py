@@ -105,8 +105,7 @@ def load(
     else:
         found = _open_folder(name, revision, base, placement, paged)
     blueprint = found.blueprint
-    if mesh is not None and isinstance(blueprint, EncoderDecoderBlueprint):
-        raise unsupported("A mesh", name)
+    check_mesh(name, blueprint, mesh)
     blueprint, tensors = blueprint.adapt(found.tensors)
     recipes, structure = jax.tree.flatten(blueprint.recipes())
     tensors = without_idle_biases(tensors, {name for x in recipes for name in x.sources})
@@ -115,14 +114,14 @@ def load(
     except SpecdecError as error:
         raise SpecdecError(f"Cannot load {name}. {error}") from None
     if not paged:
-        placement = _fit(name, blueprint, placement, tensors)
+        placement = fit(name, blueprint, placement, tensors)
     precision = placement.precision
     cache_type = precision.cache_type(kv_cache, (recipe.dtype(tensors) for recipe in recipes))
     info = found.info(blueprint.vocab_size)
     _warn_if_widened(name, recipes, tensors, precision)
 
     source = _Source(recipes, tensors, precision, found)
-    read = functools.partial(read_weights, recipes, tensors, placement)
+    read = functools.partial(read_weights, recipes, tensors, [placement] * len(recipes))
     if paged:
         store.forbid("timings")  # A pass may wait for the disk, unlike others of these shapes.
         path = offloading.file_for(None if isinstance(offload, bool) else offload, source.name)
@@ -131,8 +130,18 @@ def load(
         arrays = kept_weights.map_or_read(source.name, source.version(), source.shapes(), read)
     else:
         arrays = read()
-    params = jax.tree.unflatten(structure, arrays)
-    model = blueprint.build(params, precision, info)
+    return assemble(blueprint, structure.unflatten(arrays), placement, info, cache_type)
+
+
+def check_mesh(name: str, blueprint: Blueprint, mesh: object) -> None:
+    if mesh is not None and isinstance(blueprint, EncoderDecoderBlueprint):
+        raise unsupported("A mesh", name)
+
+
+def assemble(
+    blueprint: Blueprint, params: Any, placement: Placement, info: ModelInfo, cache_type: str | None
+) -> Transformer:
+    model = blueprint.build(params, placement.precision, info)
     if isinstance(model, Transformer):
         model = dataclasses.replace(model, is_split=placement.shards > 1, kv_cache=cache_type)
     elif isinstance(model, EncoderDecoder):
@@ -289,9 +298,9 @@ class _Source:
         return self.precision.convert(self.recipes[i].parameter, self.recipes[i].make(self.tensors))
 
 
-def read_weights(recipes: list[Recipe], tensors: Tensors, placement: Placement) -> list[Any]:
+def read_weights(recipes: list[Recipe], tensors: Tensors, placements: list[Placement]) -> list[Any]:
     def convert(i: int) -> Any:
-        recipe = recipes[i]
+        recipe, placement = recipes[i], placements[i]
         if placement.is_default:
             return placement.precision.store(recipe.parameter, recipe.make(tensors))
         return placement.store(recipe.parameter, recipe.dtype(tensors), recipe.reader(tensors))
@@ -315,7 +324,7 @@ def _describe(
     except SpecdecError as error:
         raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
     if placement is not None and scheme_of(config) is None:
-        _fit(name, blueprint, placement, None)
+        fit(name, blueprint, placement, None)
     return blueprint
 
 
@@ -324,7 +333,7 @@ def _refuse_base(name: str, base: object) -> None:
         raise SpecdecError(f"{name} is a whole model, and `base` applies only to an adapter.")
 
 
-def _fit(
+def fit(
     name: str, blueprint: Blueprint, placement: Placement, tensors: Tensors | None
 ) -> Placement:
     """Without `tensors`, assumes the smallest type that they could have."""

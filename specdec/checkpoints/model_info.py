@@ -42,7 +42,14 @@ def read_info(name: str, folder: Path, vocab_size: int, adapter: Path | None = N
     tokenizer = Tokenizer.from_folder(holding("tokenizer.json"))
     generation = holding(GENERATION_CONFIG) / GENERATION_CONFIG
     ends, settings = _configured_eos(generation, folder / CONFIG), read_json(generation)
-    return make_info(name, str(folder.absolute()), tokenizer, ends, settings, vocab_size)
+    config = read_json(folder / CONFIG)
+    return make_info(name, str(folder.absolute()), tokenizer, ends, settings, vocab_size, config)
+
+
+def info_of_config(name: str, config: dict[str, Any], vocab_size: int) -> ModelInfo:
+    """For a model without files."""
+    ends = _eos_ids(config, Path(CONFIG)) or []
+    return make_info(name, None, None, ends, {}, vocab_size, config)
 
 
 def make_info(
@@ -52,12 +59,13 @@ def make_info(
     configured_eos: list[int],
     generation_config: dict[str, Any],
     vocab_size: int,
+    config: dict[str, Any],
 ) -> ModelInfo:
     # Many tuned checkpoints keep their base model's configs, which lack the end of a turn.
     ends = [*configured_eos, *((tokenizer.turn_end, tokenizer.eos_id) if tokenizer else ())]
     eos_ids = tuple(i for i in dict.fromkeys(ends) if i is not None and 0 <= i < vocab_size)
     return ModelInfo(
-        name, tokenizer, eos_ids, folder, _sampling_settings(generation_config) or None
+        name, tokenizer, eos_ids, folder, _sampling_settings(generation_config) or None, config
     )
 
 
@@ -97,14 +105,17 @@ def _refused(info: ModelInfo, names: set[str], why: str) -> SpecdecError:
 
 
 def _configured_eos(*paths: Path) -> list[int]:
-    for path in paths:
-        entry = text_config(read_json(path)).get("eos_token_id")
-        if entry is not None:
-            ids = entry if isinstance(entry, list) else [entry]
-            if any(type(token) is not int for token in ids):
-                raise damaged(path, f"eos_token_id must be an id or a list of ids, not {entry!r}")
-            return ids
-    return []
+    found = (_eos_ids(read_json(path), path) for path in paths)
+    return next((ids for ids in found if ids is not None), [])
+
+
+def _eos_ids(config: dict[str, Any], path: Path) -> list[int] | None:
+    if (entry := text_config(config).get("eos_token_id")) is None:
+        return None
+    ids = entry if isinstance(entry, list) else [entry]
+    if any(type(token) is not int for token in ids):
+        raise damaged(path, f"eos_token_id must be an id or a list of ids, not {entry!r}")
+    return ids
 
 
 def _sampling_settings(config: dict[str, Any]) -> dict[str, Any]:

@@ -77,6 +77,8 @@ class ModelInfo:
     """Where its config and tokenizer lie, if it came from a checkpoint."""
     sampling: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
     """The sampling settings in its generation_config.json, which `sampling="checkpoint"` uses."""
+    config: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    """The content of its config.json, whose family names the tensors for `with_arrays`."""
 
     def __post_init__(self) -> None:
         if self.tokenizer is not None and not hasattr(self.tokenizer, "decode_stream"):

@@ -12,7 +12,7 @@ from specdec.contracts.history import History
 from specdec.contracts.noise import Noise
 from specdec.errors import set_integer, set_number
 from specdec.ops import ordered_sum
-from specdec.ops.reductions import first_argmax, log_normalizer, smallest_cover
+from specdec.ops.reductions import at_token, first_argmax, log_normalizer, smallest_cover
 from specdec.pytrees import pytree
 
 _LARGEST = float(jnp.finfo(jnp.float32).max)
@@ -131,6 +131,21 @@ class Sampling:
             return self.filtered(logits) + noise.gumbel(position, logits.shape[-1])
 
         return self.either(lambda same: same, sampled, penalized)
+
+    def drawn(
+        self, penalized: Float[Array, "B V"], noise: Noise, position: Int[Array, " B"]
+    ) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
+        """The argmax of `perturbed` and its entry of `log_probs`, with the filters run once."""
+
+        def sampled(logits: Array) -> tuple[Array, Array]:
+            kept = self.filtered(logits)
+            token = first_argmax(kept + noise.gumbel(position, logits.shape[-1]))
+            return token, at_token(kept, token) - log_normalizer(kept)
+
+        def greedy(logits: Array) -> tuple[Array, Array]:
+            return first_argmax(logits), jnp.zeros(len(logits), logits.dtype)
+
+        return self.either(greedy, sampled, penalized)
 
     def either(self, greedy: Callable[..., _T], sampled: Callable[..., _T], *operands: Any) -> _T:
         """The result of `greedy` in the greedy rows, and of `sampled` in the others.

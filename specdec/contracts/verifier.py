@@ -2,7 +2,7 @@
 
 import abc
 
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specdec.contracts.distributions import Distributions
 from specdec.contracts.drafter import Drafter
@@ -87,6 +87,17 @@ class Verifier(abc.ABC):
             By default, the same settings. A draft model's own `sampling` takes precedence.
         """
         return sampling
+
+    def verify_with_logprobs(
+        self, proposal: Proposal, target: Distributions, noise: Noise
+    ) -> tuple[Outcome, Float[Array, "B N+1"] | None]:
+        """`verify`, and what it has found of `sampled_logprobs`. Override it only to be faster.
+
+        Returns:
+            The outcome, and for the root and each accepted slot the entry of `target.log_probs`
+            for the token that follows it. With None in their place, the loop computes those.
+        """
+        return self.verify(proposal, target, noise), None
 
     @abc.abstractmethod
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:

@@ -73,6 +73,16 @@ def check_plugin(name: str, value: object, kind: type, example: str) -> None:
         )
 
 
+def staged(prepared: list[batching.Prepared]) -> tuple[Processors, list[masks.Anchor | None]]:
+    """The rows' processors for whole answers, and the anchors to hold while those run."""
+    stages = batching.Layout.of(prepared).rows(prepared)
+    constraints = enumerate(map(batching.constraint_of, prepared))
+    anchors = [masks.anchor(Matcher(x), (), row) if x else None for row, x in constraints]
+    if any(anchors):
+        stages = Processors((*stages.stages, masks.stage(anchors, 0)))
+    return stages, anchors
+
+
 def _integers(name: str, values: Any) -> Any:
     """`values` as an array. Lists may hold traced values."""
     array = values
@@ -180,12 +190,7 @@ def decode(
         np.arange(batch) + batch * shard_index(prompts) if seeds is None else seeds,
         jnp.uint32,
     )
-    prepared = batching.prepare_each(target, processors, list(eos_ids), batch)
-    stages = batching.Layout.of(prepared).rows(prepared)
-    constraints = enumerate(map(batching.constraint_of, prepared))
-    anchors = [masks.anchor(Matcher(x), (), row) if x else None for row, x in constraints]
-    if any(anchors):
-        stages = Processors((*stages.stages, masks.stage(anchors, 0)))
+    stages, anchors = staged(batching.prepare_each(target, processors, list(eos_ids), batch))
     inputs = Inputs(
         history, budgets, seeds, by_row(sampling, batch), jnp.tile(ends, (batch, 1)), stages
     )

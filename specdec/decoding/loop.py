@@ -185,7 +185,8 @@ class Decoder:
             rounds=state.rounds + running,
             taps=taps,
             processors=state.processors.after(result.tokens, count),
-            log=state.log and state.log.after(result, logprobs, length, count),
+            log=state.log
+            and state.log.after(result, logprobs, _sampled_logprobs(result, count), length, count),
         )
         after = self.finish_full_rows(after)
         # A row that has just finished took part in this round, so the drafter sees its old room.
@@ -304,6 +305,18 @@ def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D
         logits = pick(result.review.logits, result.sources[:, index] + 1)
         return at_token(logits, result.tokens[:, index]) - log_normalizer(logits)
 
+    return columns(result.tokens.shape[1], count.max(), column)
+
+
+def _sampled_logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
+    """The same after the logits processors, the temperature and the filters."""
+
+    def column(index: Array) -> Array:
+        log_probs = result.review.distributions.log_probs(result.sources[:, index])
+        return at_token(log_probs, result.tokens[:, index])
+
+    if result.sampled_logprobs is not None:
+        return result.sampled_logprobs
     return columns(result.tokens.shape[1], count.max(), column)
 
 

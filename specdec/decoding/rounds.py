@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specdec.contracts import (
     ROOT,
@@ -51,6 +51,8 @@ class RoundResult:
     """The accepted draft tokens, and then the bonus token."""
     sources: Int[Array, "B D+1"]
     """The node whose logits predicted each token: `ROOT`, and then the accepted slots."""
+    sampled_logprobs: Float[Array, "B D+1"] | None = None
+    """Of `tokens`, if the verifier has found them."""
 
 
 def run_round(
@@ -72,7 +74,7 @@ def run_round(
     target = Distributions(
         logits, proposal.tokens, shape, context.history, sampling, context.processors
     )
-    outcome = verifier.verify(proposal, target, context.noise.fork(_VERIFYING))
+    outcome, by_node = verifier.verify_with_logprobs(proposal, target, context.noise.fork(_VERIFYING))
 
     path = shape.path(outcome.node, drafter.depth)
     accepted = pick(shape.depths, outcome.node + 1)
@@ -83,7 +85,9 @@ def run_round(
     tokens = jnp.where(is_draft, drafted, outcome.token[:, None])
     slots = jnp.where(proposal.live, jnp.arange(drafter.slots), -1)
     review = Review(proposal, slots, path, accepted, target, scores.taps)
-    return RoundResult(review, tokens, with_root(path, ROOT)), state, carry
+    sources = with_root(path, ROOT)
+    sampled = None if by_node is None else pick(by_node, sources + 1)
+    return RoundResult(review, tokens, sources, sampled), state, carry
 
 
 def admit(drafter: Drafter, proposal: Proposal, context: Context) -> tuple[Proposal, Shape]:

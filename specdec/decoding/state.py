@@ -48,6 +48,8 @@ class Decoded:
     lengths: Int[Array, " B"]
     logprobs: Float[Array, "B C"]
     """The target's log-probability of each token, before any logits processor."""
+    sampled_logprobs: Float[Array, "B C"]
+    """The same after the processors and `Sampling`: what an exact verifier draws it from."""
     finish: Int[Array, " B"]
     """1 for EOS, 3 for the token limit, 4 for a full context, 5 for NaN from the target."""
     rounds: Int[Array, " B"]
@@ -68,14 +70,18 @@ class Log:
 
     start: Int[Array, " B"]
     logprobs: Float[Array, "B C"]
+    sampled_logprobs: Float[Array, "B C"]
     entries: Int[Array, "B C 4"]
     top: TopLogprobs | None
 
-    def after(self, result: RoundResult, logprobs: Array, length: Array, count: Array) -> "Log":
+    def after(
+        self, result: RoundResult, logprobs: Array, sampled: Array, length: Array, count: Array
+    ) -> "Log":
         at = length - self.start
         return Log(
             self.start,
             write_rows(self.logprobs, at, logprobs, count),
+            write_rows(self.sampled_logprobs, at, sampled, count),
             write_rows(self.entries, at, log_entries(result), count),
             self.top and self.top.after(result, at, count),
         )
@@ -112,8 +118,8 @@ class LoopState:
     def logging(self, width: int) -> "LoopState":
         """With a blank log for the next `width` tokens."""
         shape, top = (len(self.finish), width), TopLogprobs.start(self.top_logprobs, width)
-        blank = jnp.zeros(shape, jnp.float32), jnp.zeros((*shape, 4), jnp.int32)
-        return dataclasses.replace(self, log=Log(self.history.length, *blank, top))
+        zeros, entries = jnp.zeros(shape, jnp.float32), jnp.zeros((*shape, 4), jnp.int32)
+        return dataclasses.replace(self, log=Log(self.history.length, zeros, zeros, entries, top))
 
     def logged(self, reports: dict[str, Array]) -> Decoded:
         log = self.log
@@ -122,6 +128,7 @@ class LoopState:
             tokens=self.history.window(log.start, log.logprobs.shape[1]),
             lengths=self.history.length - log.start,
             logprobs=log.logprobs,
+            sampled_logprobs=log.sampled_logprobs,
             finish=self.finish,
             rounds=self.rounds,
             log=log.entries,

@@ -73,7 +73,7 @@ class Placement:
     def store(self, parameter: Parameter, source_dtype: SourceType, read: Reader) -> Any:
         """Reads, converts and sends one shard at a time, and only those of this process."""
         shapes, structure = jax.tree.flatten(self.abstract(parameter, source_dtype))
-        axis, cuts = self._cut(parameter, source_dtype)
+        axis, cuts = self.cut(parameter, source_dtype)
         is_widened = self._cut_type(parameter, source_dtype) != source_dtype
         pieces: list[list[jax.Array]] = [[] for _ in shapes]
         for shard, devices in self._holders(len(cuts)).items():
@@ -89,7 +89,7 @@ class Placement:
 
     def abstract(self, parameter: Parameter, source_dtype: SourceType) -> Any:
         """The shapes and shardings of what `store` returns."""
-        axis, cuts = self._cut(parameter, source_dtype)
+        axis, cuts = self.cut(parameter, source_dtype)
         shape = (*parameter.shape[:axis], cuts.size, *parameter.shape[axis + 1 :])
         source_dtype = self._cut_type(parameter, source_dtype)
         shapes = self.precision.abstract(dataclasses.replace(parameter, shape=shape), source_dtype)
@@ -111,12 +111,12 @@ class Placement:
 
     def _cut_type(self, parameter: Parameter, source_dtype: SourceType) -> SourceType:
         """A grid becomes floats if the cut, or its padding, parts inputs that share a scale."""
-        axis, cuts = self._cut(parameter, source_dtype)
+        axis, cuts = self.cut(parameter, source_dtype)
         if not isinstance(source_dtype, GridFormat) or axis < len(parameter.shape) - 1:
             return source_dtype
         return source_dtype if keeps_runs(cuts.ravel(), source_dtype.run) else "float32"
 
-    def _cut(self, parameter: Parameter, source_dtype: SourceType) -> tuple[int, np.ndarray]:
+    def cut(self, parameter: Parameter, source_dtype: SourceType) -> tuple[int, np.ndarray]:
         """The axis that is split, and each shard's entries. A replicated array is one shard."""
         for index, axis in enumerate(parameter.axes if self.shards > 1 else ()):
             if axis is None or RULES.get(axis.name) != MODEL:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -79,6 +80,14 @@ class Transformer(Model):
     def hidden_dtype(self) -> str:
         """The type of the residual stream."""
         return self.config.residual_dtype or self.dtype
+
+    def with_arrays(self, arrays: Mapping[str, Any]) -> "Transformer":
+        """A model with copies of these weights, in this one's formats and on its devices.
+
+        `arrays` are as in `from_arrays`. With XLA's floats, it also works under `jit` and `grad`.
+        """
+        # The families' files lie above the models, so they are imported only now.
+        return importlib.import_module("specdec.checkpoints.arrays").with_arrays(self, arrays)
 
     def init_cache(self, batch: int, capacity: int, slots: int) -> KVCache:
         layers = tuple(

@@ -30,15 +30,21 @@ class Batch:
     """The pools and the running rows' state. The states that it takes and gives hold no pools."""
 
     def __init__(self, decoder: Decoder, form: Form, memory: sizing.Memory) -> None:
-        self.decoder, self.form, self.memory = decoder, form, memory
+        self.form, self.memory = form, memory
         self.shards, self._mesh = sizing.shards_of(decoder), mesh_of(decoder)
+        self.pools: paging.Pools = {}
+        self.state: Any = None
+        self.use(decoder)
+
+    def use(self, decoder: Decoder) -> None:
+        """Takes plug-ins of the shapes that the pools were made for. The rows are dropped."""
+        self.decoder, self.state = decoder, None
         if self._mesh is None:  # Otherwise each number would be sent again in every round.
             decoder = jax.tree.map(
                 lambda x: jax.device_put(x) if isinstance(x, _ON_HOST) else x, decoder
             )
-        self._decoder, self._prefiller = Flat.of(decoder), Flat.of(decoder.prefiller(form.capacity))
-        self.pools: paging.Pools = {}
-        self.state: Any = None
+        self._decoder = Flat.of(decoder)
+        self._prefiller = Flat.of(decoder.prefiller(self.form.capacity))
 
     @property
     def width(self) -> int:

@@ -2,6 +2,7 @@
 
 import atexit
 import dataclasses
+import itertools
 import threading
 import traceback
 import weakref
@@ -15,7 +16,7 @@ from specdec.decoding.decode import make_decoder
 from specdec.errors import PromptTooLong, SpecdecError, check_integer
 from specdec.processors.batching import Layout
 from specdec.prompting import inputs, sources
-from specdec.runtime import inline, sizing, warming
+from specdec.runtime import inline, sizing, swapping, warming
 from specdec.runtime.form import Form
 from specdec.runtime.handle import RequestHandle
 from specdec.runtime.request import REQUEST_OPTIONS, UNLIMITED, Options, check_options, one_prompt
@@ -79,7 +80,8 @@ class Engine:
                 "Requests would reach several hosts at different times, so an Engine runs on one. "
                 "Call generate on every host."
             )
-        decoder, limit = inline.on_devices(decoder), min(capacity or 2**30, target.max_context)
+        self._given, limit = decoder, min(capacity or 2**30, target.max_context)
+        self._decoder = decoder = swapping.settled(inline.on_devices(decoder))
         self.target, self.closed, self._max_waiting = target, False, max_waiting
         self.batch_size = batch_size + -batch_size % sizing.shards_of(decoder)
         # With a stage for each built-in processor, no request that uses them compiles anything.
@@ -100,6 +102,7 @@ class Engine:
         self._thread: threading.Thread | None = None
         self._handles: dict[Sequence, RequestHandle] = {}
         self._arrived: list[Sequence] = []
+        """Those that the scheduler does not have yet, as when they wait for an `update`."""
         self._cancelled: set[Sequence] = set()
         # Only the engine's thread changes it.
         self._scheduler = Scheduler(decoder, form, memory, is_open=True, prefix_bytes=prefix_bytes)
@@ -167,7 +170,29 @@ class Engine:
         with self._lock:
             if self._max_waiting is not None and self.waiting >= self._max_waiting:
                 raise self.Full(f"{self._max_waiting:,} requests are waiting. Try again later.")
-            return self._queue(sequence_for(self._scheduler.decoder, request, limit))
+            return self._queue(sequence_for(self._decoder, request, limit))
+
+    def update(self, *, target: Model | None = None, drafter: Drafter | None = None) -> None:
+        """Gives later requests other weights, without compiling or waiting.
+
+        Requests that were submitted before end with the old weights, and later ones start after
+        them. Cached prefixes are dropped, and what the drafter has learnt stays.
+
+        Args:
+            target: A model of the same shapes and formats, as from `with_arrays`. Where the
+                drafter holds the old target's arrays, as a self-draft does, it gets the new ones.
+            drafter: One of the same classes and sizes.
+
+        Raises:
+            SpecdecError: For another form, or a closed engine. Nothing has changed then.
+        """
+        with self._lock:
+            self._check_open()
+            given = swapping.replaced(self._given, target, drafter)
+            self._decoder = swapping.placed_like(given, self._decoder)
+            self._given, self.target = given, given.target
+            if self._thread is None:
+                self._scheduler.use(self._decoder)
 
     def warm_up(self) -> None:
         """Compiles the batch's programs, so that the first requests need not wait for that."""
@@ -205,9 +230,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _queue(self, sequence: Sequence) -> RequestHandle:
+    def _check_open(self) -> None:
         if self.closed:
             raise SpecdecError("This engine is closed. Make a new one.")
+
+    def _queue(self, sequence: Sequence) -> RequestHandle:
+        self._check_open()
         if self._thread is None:
             thread = threading.Thread(target=self._work, name="specdec", daemon=True)
             thread.start()  # It waits for the lock. If it cannot start, nothing has changed.
@@ -226,17 +254,26 @@ class Engine:
 
     def _work(self) -> None:
         while True:
-            with self._lock:
-                arrived, cancelled, self._arrived = self._arrived, [*self._cancelled], []
-                if self.closed:
-                    self._fail_all(CancelledError("The request was cancelled."))
-                if not self._handles:
-                    self._thread = None
-                    return
             try:
+                with self._lock:
+                    if self.closed:
+                        self._fail_all(CancelledError("The request was cancelled."))
+                    arrived, cancelled = self._due(), [*self._cancelled]
+                    if not self._handles:
+                        self._thread = None
+                        return
                 self._take_turn(arrived, cancelled)
             except BaseException as error:  # Nobody may be left waiting for a thread that is gone.
                 self._fail_all(error)
+
+    def _due(self) -> list[Sequence]:
+        """Takes the arrivals that have the scheduler's weights, which change only if it is idle."""
+        scheduler, waiting = self._scheduler, [x for x in self._arrived if x not in self._cancelled]
+        if not scheduler.is_busy:
+            scheduler.use(waiting[0].decoder if waiting else self._decoder)
+        due = [*itertools.takewhile(lambda x: x.decoder is scheduler.decoder, waiting)]
+        self._arrived = waiting[len(due) :]
+        return due
 
     def _take_turn(self, arrived: list[Sequence], cancelled: list[Sequence]) -> None:
         scheduler = self._scheduler

@@ -85,6 +85,13 @@ class Scheduler:
             self._reform(dataclasses.replace(self._usual, capacity=self.batch.form.capacity))
         self.waiting[sequence] = None
 
+    def use(self, decoder: Decoder) -> None:
+        """Takes other weights while it is not busy. Prefixes go, and the shared states stay."""
+        if decoder is not self.decoder:
+            self.decoder, self._working = decoder, []
+            self.batch.use(decoder)
+            self.allocation = Allocation(self.batch, self._prefix_bytes)
+
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence, wherever it is."""
         if sequence in self._active:

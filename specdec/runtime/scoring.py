@@ -9,12 +9,14 @@ import numpy as np
 from specdec.contracts import History, Model
 from specdec.decoding import compiling
 from specdec.decoding import top_logprobs as tops
-from specdec.decoding.decode import check_plugin
+from specdec.decoding.decode import check_plugin, staged
+from specdec.decoding.loop import by_row
 from specdec.decoding.scoring import predict_text, score_text
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.models.encoder import refuse_encoder
 from specdec.prompting import inputs, sources
 from specdec.results import Score
+from specdec.runtime.request import Options, SamplingOption
 
 
 class Predictions(NamedTuple):
@@ -30,6 +32,9 @@ def score(
     prompt: inputs.Prompt,
     continuation: str | Sequence[int],
     *,
+    sampling: SamplingOption = None,
+    processors: Sequence[Any] | None = None,
+    eos_ids: Sequence[int] | None = None,
     top_logprobs: int = 0,
     chat: bool = True,
     chat_options: Mapping[str, Any] | None = None,
@@ -41,6 +46,9 @@ def score(
         prompt: One prompt, as in `generate`.
         continuation: Token ids or text. No EOS is added. After a string without a chat template,
             text has the tokens that it has in the whole, if the prompt's tokens stay the same.
+        sampling: As in `generate`. With it or `processors`, the score has `sampled_logprobs`.
+        processors: As in `generate`.
+        eos_ids: As in `generate`, for the processors that ban or allow the end.
         top_logprobs: How many of the likeliest tokens to report at each position.
         chat: Whether a string prompt gets the model's chat template, if it has one.
         chat_options: Variables of the chat template.
@@ -52,17 +60,25 @@ def score(
     is_raw = not inputs.gets_template(target, prompt, chat) if isinstance(prompt, str) else False
     tokens = _continuation(target, continuation, before, str(prompt) if is_raw else None)
     text, width = as_history(target, [*before, *tokens]), tops.width([top_logprobs])
+    settings, prepared = None, []
+    if sampling is not None or processors is not None:
+        given: Any = {"eos_ids": eos_ids, "chat": chat, "chat_options": chat_options}
+        (request,) = Options(sampling, processors=processors, **given).requests(target, [prompt])
+        settings, prepared = by_row(request.sampling, 1), [request.processors]
+    stages, _anchors = staged(prepared)
     compiling.make_room()
     with compiling.announced():
-        found = score_text(target, text, len(before), len(before) + len(tokens), width)
-    logprobs, greedy, *top = (values[: len(tokens)] for values in jax.device_get(found))
+        span = len(before), len(before) + len(tokens)
+        found = jax.device_get(score_text(target, text, *span, width, settings, stages))
+    logprobs, greedy, sampled, top = jax.tree.map(lambda values: values[: len(tokens)], found)
     if np.isnan(logprobs).any():
         raise SpecdecError(
             f"{target.info.name} gave NaN or infinite logits. Check its weights, or load it with "
             "dtype='float32'."
         )
     listed = tops.listed(top[0], top[1], top_logprobs) if top_logprobs else None
-    return Score(tokens, before, logprobs.tolist(), greedy.tolist() == tokens, listed)
+    drawn = None if sampled is None else sampled.tolist()
+    return Score(tokens, before, logprobs.tolist(), greedy.tolist() == tokens, listed, drawn)
 
 
 def _continuation(model: Model, given: Any, before: list[int], prompt: str | None) -> list[int]:

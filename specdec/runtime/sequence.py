@@ -25,7 +25,7 @@ class Sequence:
 
     def __init__(self, decoder: Decoder, request: Request, limit: int) -> None:
         """`limit` is the most tokens of prompt and answer together."""
-        self.request, self.limit, self._decoder = request, limit, decoder
+        self.request, self.limit, self.decoder = request, limit, decoder
         self.tokens: list[int] = []
         """What the device has written, which may run past a stop string."""
         self.length, self.rounds, self.finish = 0, 0, Finish.RUNNING
@@ -38,6 +38,7 @@ class Sequence:
         """Texts share prefixes if this is equal."""
         self.prediction = Prediction(request.prediction) if request.prediction else None
         self._logprobs: list[float] = []
+        self._sampled_logprobs: list[float] = []
         self._log: list[list[int]] = []
         self._top: list[list[tuple[int, float]]] = []
         self._transcript: Transcript | None = None
@@ -73,6 +74,7 @@ class Sequence:
         new, finish = np.s_[row, : int(decoded.lengths[row])], Finish(int(decoded.finish[row]))
         self.tokens += decoded.tokens[new].tolist()
         self._logprobs += decoded.logprobs[new].tolist()
+        self._sampled_logprobs += decoded.sampled_logprobs[new].tolist()
         self._log += decoded.log[new].tolist()
         if (count := self.request.top_logprobs) and (top := decoded.top_logprobs):
             self._top += top_logprobs.listed(top.ids[new], top.logprobs[new], count)
@@ -89,7 +91,7 @@ class Sequence:
             self.error = error
         if self.finish == Finish.NOT_FINITE:
             self.error = SpecdecError(
-                f"{self._decoder.target.info.name} gave NaN or infinite logits at new token "
+                f"{self.decoder.target.info.name} gave NaN or infinite logits at new token "
                 f"{self.length}. Check its weights, or load it with dtype='float32'."
             )
         elif self.matcher and (lost := self.matcher.error(self.tokens)):
@@ -101,7 +103,7 @@ class Sequence:
         """After its row has ended: whether it needs another."""
         # The NaN may be another prompt's: XLA spreads one to the earlier tokens of its chunk.
         if self.finish == Finish.NOT_FINITE and self.reused_tokens and self.length == 1:
-            Sequence.__init__(self, self._decoder, self.request, self.limit)
+            Sequence.__init__(self, self.decoder, self.request, self.limit)
             self.may_reuse = False
         self.key = self._key()
         return not self.has_ended
@@ -133,7 +135,7 @@ class Sequence:
 
     def result(self) -> Result:
         """The answer as far as it has come."""
-        decoder, transcript, length = self._decoder, self._read(), self.length
+        decoder, transcript, length = self.decoder, self._read(), self.length
         log = np.array(self._log[:length], np.int32).reshape(-1, 4)
         return Result(
             text="".join(transcript.pieces) + (transcript.rest() if self.has_ended else ""),
@@ -145,18 +147,19 @@ class Sequence:
             exact=decoder.target.exact and decoder.verifier.exact,
             stats=Stats.from_log(log, self.report, self.reused_tokens),
             top_logprobs=self._top[:length] if self.request.top_logprobs else None,
+            sampled_logprobs=self._sampled_logprobs[:length] if decoder.verifier.exact else None,
             _reply=transcript.reply(0, None if self.has_ended else length),
             _tokenizer=decoder.target.info.tokenizer,
         )
 
     def _key(self) -> Hashable:
-        regime = self._decoder.target.regime(len(self.request.prompt), self.text_length)
+        regime = self.decoder.target.regime(len(self.request.prompt), self.text_length)
         return self.request.scope, regime
 
     def _read(self) -> Transcript:
         """The transcript, after giving it the tokens that it has not seen."""
         if self._transcript is None:
-            request, tokenizer = self.request, self._decoder.target.info.tokenizer
+            request, tokenizer = self.request, self.decoder.target.info.tokenizer
             self._transcript = Transcript(
                 tokenizer,
                 request.prompt,

@@ -12,7 +12,7 @@ from specdec.results import Piece, Result
 from specdec.runtime.request import Request
 from specdec.runtime.sequence import Sequence
 
-_BY_TOKEN = ("tokens", "logprobs", "top_logprobs")
+_BY_TOKEN = ("tokens", "logprobs", "sampled_logprobs", "top_logprobs")
 
 
 def sequence_for(decoder: Decoder, request: Request, limit: int) -> Sequence:
@@ -41,7 +41,7 @@ class Transcription(Sequence):
         window[:] = last.prompt_tokens if _has_speech(last) else self.request.prompt
         (seed,) = inputs.seeds_for(self._seed, 1, len(self._earlier))
         request = dataclasses.replace(self.request, prompt=window, seed=seed)
-        super().__init__(self._decoder, request, self.limit)
+        super().__init__(self.decoder, request, self.limit)
         return True
 
     def new_pieces(self) -> list[Piece]:

@@ -159,9 +159,10 @@ def interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:
         return parts[0]
     inputs = parts[0].shape[1:]
     runs = [part.reshape(groups, -1, *inputs) for part in parts]
-    return np.concatenate(runs, axis=1).reshape(-1, *inputs)
+    # The parts may be JAX's arrays, which are to stay on their devices.
+    return runs[0].__array_namespace__().concatenate(runs, axis=1).reshape(-1, *inputs)
 
 
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     comparable = first.dtype == second.dtype and first.dtype in FLOAT_TYPES.values()
-    return comparable and np.array_equal(first.read(), second.read())
+    return comparable and first.shape == second.shape and bool((first.read() == second.read()).all())

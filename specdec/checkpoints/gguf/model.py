@@ -41,7 +41,7 @@ def read_model(name: str, paths: list[Path]) -> tuple[Blueprint, Tensors, ModelI
         raise SpecdecError(f"Cannot use the GGUF model {name}. {error}") from None
     given = {ours: header.metadata.get(f"general.sampling.{x}") for x, ours in _SAMPLING.items()}
     sampling = {key: _shortest(value) for key, value in given.items()}
-    info = make_info(name, None, tokenizer, ends, sampling, blueprint.vocab_size)
+    info = make_info(name, None, tokenizer, ends, sampling, blueprint.vocab_size, config)
     return dataclasses.replace(blueprint, naming=naming), tensors, info
 
 

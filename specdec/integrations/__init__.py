@@ -1,0 +1,1 @@
+"""specdec inside other libraries. Each module needs the extra of its name."""
