@@ -68,9 +68,9 @@ def load(
     values: flags.FlagValues, setup: Setup, target: Model
 ) -> tuple[Engine, dict[str, Any], bool]:
     """The engine, the options of its requests, and whether its answers are the target's own."""
-    # Built for one row, `auto` has the slots for an empty batch, and drafts less as that fills.
-    alone = dataclasses.replace(setup, batch_size=1)
-    settings = alone.options(target, setup.load_drafts(target=target))
+    # The CPU kernels skip idle rows, so `auto` gets one row's slots there. XLA runs every row.
+    running = dataclasses.replace(setup, batch_size=1) if target.skips_dead_tokens else setup
+    settings = running.options(target, setup.load_drafts(target=target))
     shown = DEFAULT_TOKENS if setup.max_new_tokens == UNLIMITED else setup.max_new_tokens
     options.note_settings(dataclasses.replace(setup, max_new_tokens=shown), settings)
     target, verifier = settings.pop("target", target), settings.pop("verifier")

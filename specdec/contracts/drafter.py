@@ -154,6 +154,13 @@ class Drafter(abc.ABC):
         """
         return ()
 
+    def slots_for(self, rows: int) -> int:
+        """How many leading slots are verified in a batch of that many rows. By default, all.
+
+        On XLA every slot of every row costs time in every round, idle rows included.
+        """
+        return self.slots
+
     def check(self, target: Model) -> None:  # noqa: B027
         """Refuses a target that this drafter cannot work with.
 

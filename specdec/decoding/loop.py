@@ -27,6 +27,7 @@ from specdec.contracts import (
 )
 from specdec.contracts.trees import with_root
 from specdec.decoding.forced import with_free_drafts
+from specdec.decoding.narrowing import narrowed
 from specdec.decoding.paging import Pager
 from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.rounds import RoundResult, run_round
@@ -160,7 +161,8 @@ class Decoder:
         usual = (written - state.rounds) / jnp.maximum(state.rounds, 1)
         # With other verifiers, the slots that one row needs could change the tokens of another.
         may_widen = self.gives_plain_tokens
-        drafter = with_free_drafts(self.drafter, context, state.hints, usual, may_widen)
+        own = narrowed(self.drafter, len(running)) if may_widen else self.drafter
+        drafter = with_free_drafts(own, context, state.hints, usual, may_widen)
         result, drafter_state, cache = run_round(
             drafter, state.drafter, context, self.verifier, sampling, score
         )
@@ -200,7 +202,7 @@ class Decoder:
         drafter_state, shared = drafter.observe(drafter_state, seen, review), state.shared
         # With other verifiers, what one request has taught would change the tokens of another.
         if shared is not None and self.gives_plain_tokens:
-            shared = self.drafter.learn(shared, seen, review)
+            shared = own.learn(shared, seen, review)
         return dataclasses.replace(after, drafter=drafter_state, shared=shared), result
 
     def advance(

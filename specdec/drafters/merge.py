@@ -50,11 +50,13 @@ class Merge(Drafter):
         drafters: The members.
         nodes: The most draft tokens a round. By default, all that the members propose.
         costs: If given, a round verifies only as many draft tokens as are worth their time.
+        pass_tokens: If given, a batch gets fewer slots a row where its pass would have more tokens.
     """
 
     drafters: Sequence[Drafter]
     nodes: int | None = static(default=None)
     costs: Costs | None = None
+    pass_tokens: int | None = static(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.drafters, Sequence) or not self.drafters:
@@ -66,6 +68,8 @@ class Merge(Drafter):
                 raise SpecdecError(f"{type(member).__name__} proposes nothing here. Leave it out.")
         if self.nodes is not None:
             set_integer(self, "nodes", 1)
+        if self.pass_tokens is not None:
+            set_integer(self, "pass_tokens", 1)
         if self.costs is not None:
             check_plugin("costs", self.costs, Costs, "specdec.drafters.Costs.measure(target)")
 
@@ -80,6 +84,10 @@ class Merge(Drafter):
     @property
     def taps(self) -> tuple[int, ...]:
         return tuple(sorted({tap for member in self.drafters for tap in member.taps}))
+
+    def slots_for(self, rows: int) -> int:
+        most = self.slots if self.pass_tokens is None else self.pass_tokens // rows - 1
+        return max(min(most, self.slots), 0)
 
     def check(self, target: Model) -> None:
         for member in self.drafters:

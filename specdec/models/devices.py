@@ -13,6 +13,8 @@ class DeviceFacts(NamedTuple):
     """The tokens at which a pass's arithmetic takes as long as reading its weights."""
     has_bfloat16: bool = True
     """Without it, XLA writes a float32 copy of each bfloat16 matrix at every pass."""
+    launch_bytes: float = 0
+    """What it could read in the time that it takes to start one layer's kernels."""
 
     @property
     def chunk(self) -> int:
@@ -29,9 +31,21 @@ class DeviceFacts(NamedTuple):
         return 2 ** round(math.log2(self.ridge))
 
 
-# Peak dense bfloat16 FLOP/s over bytes/s, from the makers' data sheets. The first match counts.
-_RIDGES = {r"\bcpu\b": 8, r"TPU v6": 560, r"\bL4(0S?)?\b": 410, r"\bA10": 150, r"": 256}
-_WITHOUT_BFLOAT16 = DeviceFacts(50, has_bfloat16=False)  # A T4, in float32.
+_GPU_LAUNCHES, _TPU_LAUNCHES = 40e-6, 10e-6  # Assumed seconds: a GPU's layer has 20 kernels.
+# Peak dense 16-bit FLOP/s over bytes/s, and bytes/s, from the makers' data sheets. The first match
+# counts.
+_KINDS = {
+    r"\bcpu\b": DeviceFacts(8),
+    r"TPU v6": DeviceFacts(560, launch_bytes=1640e9 * _TPU_LAUNCHES),
+    r"TPU": DeviceFacts(256, launch_bytes=819e9 * _TPU_LAUNCHES),
+    r"\bL4\b": DeviceFacts(410, launch_bytes=300e9 * _GPU_LAUNCHES),
+    r"\bL40S?\b": DeviceFacts(410, launch_bytes=864e9 * _GPU_LAUNCHES),
+    r"\bA100": DeviceFacts(150, launch_bytes=2039e9 * _GPU_LAUNCHES),
+    r"\bA10": DeviceFacts(150, launch_bytes=600e9 * _GPU_LAUNCHES),
+    r"\b(GH|[HB])[12]00|MI3": DeviceFacts(256, launch_bytes=3350e9 * _GPU_LAUNCHES),
+    r"": DeviceFacts(160, launch_bytes=1000e9 * _GPU_LAUNCHES),  # An RTX 4090.
+}
+_WITHOUT_BFLOAT16 = DeviceFacts(50, False, 320e9 * _GPU_LAUNCHES)  # A T4, in float32.
 
 _assumed = jax.make_user_context(None)
 
@@ -44,9 +58,7 @@ def device_facts(device: Any = None) -> DeviceFacts:
     # Only NVIDIA's GPUs give a number such as "7.5" here.
     if re.fullmatch(r"[1-7]\.\d+", str(getattr(device, "compute_capability", ""))):
         return _WITHOUT_BFLOAT16
-    return DeviceFacts(
-        next(n for kind, n in _RIDGES.items() if re.search(kind, device.device_kind))
-    )
+    return next(facts for kind, facts in _KINDS.items() if re.search(kind, device.device_kind))
 
 
 def assuming(facts: DeviceFacts) -> contextlib.AbstractContextManager[None]:

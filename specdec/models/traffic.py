@@ -21,10 +21,14 @@ def bytes_read(model: Any, tokens: Any) -> np.ndarray:
         return tree_bytes(weight) * (1 - (1 - parameter.active) ** np.asarray(tokens))
 
     total = np.zeros(np.shape(tokens))
-    for part in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Transformer)):
-        if isinstance(part, Transformer):
-            declared = declare_parameters(part.config)
-            # Of the other tables, a pass only looks up a few rows.
-            for name in ("layers", part.config.output_table):
-                total += sum(jax.tree.leaves(jax.tree.map(read, declared[name], part.params[name])))
+    for part in transformers_in(model):
+        declared = declare_parameters(part.config)
+        # Of the other tables, a pass only looks up a few rows.
+        for name in ("layers", part.config.output_table):
+            total += sum(jax.tree.leaves(jax.tree.map(read, declared[name], part.params[name])))
     return np.maximum(total, 1)
+
+
+def transformers_in(model: Any) -> list[Transformer]:
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Transformer))
+    return [part for part in parts if isinstance(part, Transformer)]

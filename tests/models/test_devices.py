@@ -1,5 +1,6 @@
 """The sizes and types that follow from the kind of device."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import jax
@@ -7,12 +8,15 @@ import numpy as np
 import pytest
 
 import specdec
+from experiments.device_checks.models import block_head
 from specdec import drafters
 from specdec.decoding.prefill import chunk_size
 from specdec.drafters.adaptive.pass_times import PassTimer
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.devices import assuming, device_facts
+from specdec.models.shapes import SHAPES
 from specdec.runtime import jobs
+from specdec.storage import timings
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1, max_context=2048)
 
@@ -35,6 +39,7 @@ H100, T4 = device("NVIDIA H100 80GB HBM3", "9.0"), device("Tesla T4", "7.5")
         (H100, (256, 64, True)),
         (device("NVIDIA B200", "10.0"), (256, 64, True)),
         (device("AMD Instinct MI300X", "gfx942"), (256, 64, True)),
+        (device("NVIDIA GeForce RTX 3090", "8.6"), (128, 32, True)),
         (device("TPU v5 lite"), (256, 64, True)),
         (device("TPU v6 lite"), (512, 64, True)),
     ],
@@ -52,6 +57,39 @@ def test_chunks_and_trees_grow_on_an_accelerator():
         large = drafters.auto(target, costs=costs)
         assert (chunk_size(4096), large.slots, large.depth) == (256, 63, 15)
     assert chunk_size(4096) == 128
+
+
+def shaped(name, **changes):
+    config = dataclasses.replace(SHAPES[name], **changes)
+    return random_transformer(config, dtype="bfloat16", native=False, abstract=True)
+
+
+def test_in_bfloat16_auto_times_nothing_and_divides_a_pass_among_the_rows(monkeypatch):
+    monkeypatch.delattr(timings, "recall")
+    target = shaped("llama-3-8b")
+    with assuming(device_facts(H100)):
+        free, drafted = drafters.auto(target), drafters.auto(target, shaped("llama-3-1b"))
+        assert drafters.auto(target, batch_size=8).slots == 15
+        # Its 30 layers take nearly as long to start as the target takes to run.
+        deep = drafters.auto(shaped("smollm2-1.7b"), shaped("smollm2-135m"))
+        head = drafters.auto(target, jax.eval_shape(lambda: block_head(target)))
+    assert [free.slots_for(rows) for rows in (1, 2, 8, 128, 999)] == [63, 63, 15, 0, 0]
+    assert [drafted.slots_for(rows) for rows in (1, 8)] == [63, 31]
+    assert isinstance(drafted.drafters[1], drafters.DraftTree)
+    assert isinstance(head.drafters[1], drafters.DraftBlock)
+    assert not isinstance(deep.drafters[1], drafters.DraftTree)
+
+
+def test_a_full_batch_verifies_fewer_slots_and_gives_the_same_tokens(target):
+    members, prompts = [drafters.Lookup(length=7)], np.tile([1, 2, 3], (4, 4))
+    plain = specdec.decode(target, prompts, max_new_tokens=40)
+    rounds = []
+    for tokens in (4, 8, None):
+        drafter = drafters.Merge(members, pass_tokens=tokens)
+        found = specdec.decode(target, prompts, max_new_tokens=40, drafter=drafter)
+        np.testing.assert_array_equal(found.tokens, plain.tokens)
+        rounds.append(found.rounds[0])
+    assert plain.rounds[0] == rounds[0] > rounds[1] >= max(rounds[2], 20)
 
 
 def test_passes_are_timed_on_the_cache_that_generate_makes():

@@ -1,4 +1,4 @@
-"""Choosing the drafter from measurements."""
+"""Choosing the drafter from what passes cost."""
 
 import dataclasses
 import warnings
@@ -12,6 +12,11 @@ from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
 from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.adaptive.estimates import (
+    estimated_costs,
+    estimated_drafting,
+    rounds_by_shape,
+)
 from specdec.drafters.adaptive.gating import Gated, best_speedup
 from specdec.drafters.adaptive.head_times import drafting_costs
 from specdec.drafters.adaptive.loading import draft_of, drafter_for
@@ -52,8 +57,9 @@ def auto(
 ) -> Drafter:
     """The fastest exact combination for this device and batch size. `repr` shows the choice.
 
-    It times a few passes, unless given `costs`. The result merges lookup with the draft's tree,
-    or else with recycling, and decides in every round how much of that is worth verifying.
+    It times a few passes, unless given `costs`. In 16 bits on XLA it estimates them instead, since
+    a timing could change the text there. The result merges lookup with the draft's tree, or else
+    with recycling, and decides in every round how much of that is worth verifying.
 
     `draft` is a model, a head, or the drafter that `drafters.load` gave for either. By default it
     is the head in the target's own checkpoint, if there is one. For a head, `costs.draft_step` is
@@ -68,18 +74,23 @@ def auto(
     elif model is not None:
         check_plugin("draft", model, Model, "specdec.load(name)")
         check_same_tokenizer(model, target)
-    is_timed = costs is None
-    if costs is None:
+    is_estimated = costs is None and rounds_by_shape(target)
+    is_timed = costs is None and not is_estimated
+    if is_estimated:
+        costs = estimated_costs(target, model, batch_size)
+    elif costs is None:
         costs = Costs.measure(target, model, batch_size=batch_size)
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
     sizes = [size for size in _SIZES if size < device_facts().widest_pass]
     widths = np.asarray(_pass_costs(costs, np.arange(sizes[-1] + 1), batch_size))
+    tokens = None
     if target.skips_dead_tokens:
         nodes = _most_useful_nodes(widths, sizes)
     else:
         # Every slot costs time in every round, so take only those that barely slow a pass down.
         limit = 1.05 if draft is None else 1.2
         nodes = max((size for size in sizes if widths[size] <= limit), default=0)
+        tokens = _cheap_tokens(costs, batch_size, limit)
     if nodes == 0:
         return Plain()
     if not target.skips_dead_tokens:
@@ -92,6 +103,9 @@ def auto(
         if is_timed:
             (step,) = timings.recall(drafting_costs, target, [head], batch_size)[1]
             costs = dataclasses.replace(costs, draft_step=step)
+        elif is_estimated:
+            step = estimated_drafting(target, head, batch_size)
+            costs = dataclasses.replace(costs, draft_step=step)
         if not _pays(head, costs, batch_size) and not isinstance(head, DraftBlock):
             # Each level of its tree costs a forward pass, so a shallow one may still pay.
             length = min(head.depth, _SHALLOW)
@@ -100,13 +114,22 @@ def auto(
         if _pays(head, costs, batch_size):
             # Elsewhere a paused head would take its time all the same.
             head = Gated(head, costs) if target.skips_dead_tokens else head
-            return Fallback([lookup, head], nodes, costs, enough=6.0)
+            return Fallback([lookup, head], nodes, costs, enough=6.0, pass_tokens=tokens)
     if model is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
-        return Merge([lookup, Recycling(nodes=nodes)], nodes, costs)
+        return Merge([lookup, Recycling(nodes=nodes)], nodes, costs, pass_tokens=tokens)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
     tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
-    return Fallback([lookup, tree], nodes, costs, enough=6.0)
+    return Fallback([lookup, tree], nodes, costs, enough=6.0, pass_tokens=tokens)
+
+
+def _cheap_tokens(costs: Costs, batch_size: int, limit: float) -> int | None:
+    """The most tokens, in all rows, of a pass that costs at most `limit` plain steps."""
+    if costs.batch_size is None:
+        return None
+    widths = 2 ** np.arange(11)
+    is_cheap = np.asarray(_pass_costs(costs, widths - 1, batch_size)) <= limit
+    return batch_size * int(widths[is_cheap].max(initial=1))
 
 
 def _pays(head: Drafter, costs: Costs, batch_size: int) -> bool:
