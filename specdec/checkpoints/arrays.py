@@ -63,11 +63,11 @@ def from_arrays(
         folder = find_checkpoint(name, revision, lambda _: None, select=None)
         config = read_json(folder / CONFIG)
     else:
-        config = name_or_config.to_dict() if hasattr(name_or_config, "to_dict") else name_or_config
-        check_type("name_or_config", config, Mapping, "a hub name, a folder or a config")
+        given = name_or_config.to_dict() if hasattr(name_or_config, "to_dict") else name_or_config
+        check_type("name_or_config", given, Mapping, "a hub name, a folder or a config")
         if revision is not None:
             raise SpecdecError("A config has no revisions. Leave revision out.")
-        config = copy.deepcopy(dict(config))
+        config = copy.deepcopy(dict(given))
         name = str(config.get("_name_or_path") or config.get("model_type"))
     blueprint = _blueprint(config)
     check_mesh(name, blueprint, mesh)
@@ -79,7 +79,9 @@ def from_arrays(
         else read_info(name, folder, blueprint.vocab_size)
     )
     recipes, structure = jax.tree.flatten(blueprint.recipes())
-    params = structure.unflatten(_stored(recipes, tensors, [placement] * len(recipes), on_devices))
+    params = jax.tree.unflatten(
+        structure, _stored(recipes, tensors, [placement] * len(recipes), on_devices)
+    )
     return assemble(blueprint, params, placement, info, placement.precision.cache_type(kv_cache))
 
 
@@ -91,7 +93,8 @@ def with_arrays(model: Transformer, arrays: Arrays) -> Transformer:
             "specdec.load or specdec.models.from_arrays."
         )
     blueprint: Any = dataclasses.replace(_blueprint(model.info.config), config=model.config)  # type: ignore[type-var]
-    olds = jax.tree.structure(blueprint.recipes()).flatten_up_to(model.params)
+    outline: Any = jax.tree.structure(blueprint.recipes())
+    olds = outline.flatten_up_to(model.params)
     placement = _placement_of(model, olds)
     blueprint, tensors, on_devices = _adapted(blueprint, arrays, placement)
     if blueprint.config != model.config:
@@ -102,7 +105,9 @@ def with_arrays(model: Transformer, arrays: Arrays) -> Transformer:
         )
     recipes, structure = jax.tree.flatten(blueprint.recipes())
     news = _stored(recipes, tensors, [_like(old, placement) for old in olds], on_devices)
-    return dataclasses.replace(model, params=structure.unflatten(jax.tree.map(_beside, news, olds)))
+    return dataclasses.replace(
+        model, params=jax.tree.unflatten(structure, jax.tree.map(_beside, news, olds))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,7 +214,9 @@ def _like(weight: Any, placement: Placement) -> Placement:
 def _beside(new: jax.Array, old: Any) -> jax.Array:
     """The caller may have moved the model since it was made."""
     is_real = not any(isinstance(x, jax.core.Tracer) for x in (new, old))
-    return jax.device_put(new, old.sharding) if is_real and getattr(old, "committed", 0) else new
+    return (
+        jax.device_put(new, old.sharding) if is_real and getattr(old, "committed", False) else new
+    )
 
 
 def _stored(

@@ -103,7 +103,9 @@ def build_head(
         check_tensors(recipes, tensors)
     except SpecdecError as error:
         raise SpecdecError(f"Cannot load {name}. {error}") from None
-    params = structure.unflatten(read_weights(recipes, tensors, [placement] * len(recipes)))
+    params = jax.tree.unflatten(
+        structure, read_weights(recipes, tensors, [placement] * len(recipes))
+    )
     head = blueprint.fitted(blueprint.build(params, placement.precision, ModelInfo(name)), target)
     ids = None if head.token_ids is None else jnp.asarray(head.token_ids)
     head = dataclasses.replace(head, token_ids=ids, is_split=placement.shards > 1)

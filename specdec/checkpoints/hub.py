@@ -54,7 +54,10 @@ _LONGEST_WAIT_SECONDS = 300
 
 
 def find_checkpoint(
-    name: str, revision: str | None, vet: Callable[[Path], object], select: Select | None = select_all
+    name: str,
+    revision: str | None,
+    vet: Callable[[Path], object],
+    select: Select | None = select_all,
 ) -> Path:
     """The folder of a checkpoint or adapter. A complete cached copy spares asking the hub.
 

@@ -130,7 +130,7 @@ def load(
         arrays = kept_weights.map_or_read(source.name, source.version(), source.shapes(), read)
     else:
         arrays = read()
-    return assemble(blueprint, structure.unflatten(arrays), placement, info, cache_type)
+    return assemble(blueprint, jax.tree.unflatten(structure, arrays), placement, info, cache_type)
 
 
 def check_mesh(name: str, blueprint: Blueprint, mesh: object) -> None:

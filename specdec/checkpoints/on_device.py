@@ -30,7 +30,7 @@ def store(recipe: Recipe, tensors: Tensors, placement: Placement) -> Any:
         parts = jax.device_put(parts, whole)
         if mesh is None:  # Otherwise JAX keeps the old mesh in their types.
             parts = [part.addressable_data(0) for part in parts]
-    values = _combined(recipe, [jnp.asarray(part, dtype) for part in parts])
+    values = _combined(recipe, [jnp.asarray(part, str(dtype)) for part in parts])
     axis, cuts = placement.cut(parameter, dtype)
     if not np.array_equal(cuts.ravel(), np.arange(parameter.shape[axis])):
         entries = np.where(cuts == ZERO, parameter.shape[axis], cuts).ravel()
@@ -45,7 +45,7 @@ def store(recipe: Recipe, tensors: Tensors, placement: Placement) -> Any:
         leaves = [jnp.array(values if is_upright else values.mT, shapes[0].dtype, copy=True)]
     if not is_traced:  # Waiting keeps the temporary copies to those of one parameter.
         leaves = jax.block_until_ready(jax.device_put(leaves, [x.sharding for x in shapes]))
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _combined(recipe: Recipe, parts: list[Any]) -> jax.Array:

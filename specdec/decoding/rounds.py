@@ -74,7 +74,9 @@ def run_round(
     target = Distributions(
         logits, proposal.tokens, shape, context.history, sampling, context.processors
     )
-    outcome, by_node = verifier.verify_with_logprobs(proposal, target, context.noise.fork(_VERIFYING))
+    outcome, by_node = verifier.verify_with_logprobs(
+        proposal, target, context.noise.fork(_VERIFYING)
+    )
 
     path = shape.path(outcome.node, drafter.depth)
     accepted = pick(shape.depths, outcome.node + 1)

@@ -1,7 +1,6 @@
 """Reads one of Tunix's models as a config and tensors of transformers."""
 
 import dataclasses
-
 import inspect
 import math
 import re
@@ -130,7 +129,7 @@ def _tensors(model: nnx.Module, module: Any, path: tuple[str, ...]) -> Iterator[
             yield name.format(i), _matrix(weight, weight.shape[1], None, i)
     else:
         inputs = weight.shape[0] * (weight.shape[1] if "o_proj" in path else 1)
-        factors = [getattr(module, f"{field}_lora_{x}", None) for x in "ab"]
+        factors: list[Any] = [getattr(module, f"{field}_lora_{x}", None) for x in "ab"]
         lora = None if factors[0] is None else (*(x.value for x in factors), _alpha(model, path))
         yield name, _matrix(weight, inputs, lora)
 

@@ -98,7 +98,10 @@ def assert_agrees_with_the_trainer(rollout, output):
 )
 def test_logprobs_are_the_trainers_before_and_after_it_changes_the_actor(name, lora):
     model = actor(name, lora)
-    rollout, trained = Plain(model, Hex(), None, CONFIG), nnx.Param if lora is None else nnx.LoRAParam
+    rollout, trained = (
+        Plain(model, Hex(), None, CONFIG),
+        nnx.Param if lora is None else nnx.LoRAParam,
+    )
     for seed in (1, 2):
         assert_agrees_with_the_trainer(rollout, rollout.generate(PROMPTS, CONFIG))
         nnx.update(model, shaken(nnx.state(model, trained), seed))
@@ -192,6 +195,9 @@ def test_grpo_raises_the_reward(device, lora, engine):
     assert learner.should_sync_weights == bool(device)
     learner.train([{"prompts": np.array(PROMPTS[2:])}] * 12)
     assert np.mean(rewards[:2]) < 0.2 and np.mean(rewards[-2:]) > 0.6, np.mean(rewards, 1)
-    pairs = (jax.tree.leaves(nnx.state(x)) for x in (cluster.rollout.model(), cluster.actor_trainer.model))
+    pairs = (
+        jax.tree.leaves(nnx.state(x))
+        for x in (cluster.rollout.model(), cluster.actor_trainer.model)
+    )
     jax.tree.map(np.testing.assert_array_equal, *pairs)
     assert_agrees_with_the_trainer(cluster.rollout, cluster.generate(PROMPTS))

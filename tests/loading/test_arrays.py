@@ -26,7 +26,9 @@ UP = "model.layers.1.mlp.up_proj.weight"
 def saved(tmp_path_factory):
     @functools.cache
     def write(family="llama", **options):
-        folder = write_tokenizer(write_checkpoint(tmp_path_factory.mktemp(family), family, **options))
+        folder = write_tokenizer(
+            write_checkpoint(tmp_path_factory.mktemp(family), family, **options)
+        )
         return folder, load_file(folder / "model.safetensors")
 
     return write

@@ -54,7 +54,9 @@ def test_results_and_scores_agree_with_each_other_and_with_numpy(options):
         )
         assert score.sampled_logprobs == result.sampled_logprobs != result.logprobs
         if not extra:
-            np.testing.assert_allclose(score.sampled_logprobs, [*expected(result, sampling)], atol=1e-5)
+            np.testing.assert_allclose(
+                score.sampled_logprobs, [*expected(result, sampling)], atol=1e-5
+            )
 
 
 def test_they_are_the_frequencies_of_whole_answers():

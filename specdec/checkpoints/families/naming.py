@@ -165,4 +165,6 @@ def interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:
 
 def _equal(first: StoredTensor, second: StoredTensor) -> bool:
     comparable = first.dtype == second.dtype and first.dtype in FLOAT_TYPES.values()
-    return comparable and first.shape == second.shape and bool((first.read() == second.read()).all())
+    return (
+        comparable and first.shape == second.shape and bool((first.read() == second.read()).all())
+    )

@@ -32,7 +32,9 @@ def _accept_above(
         best = pick(proposal.tokens, jnp.where(passing, offered, -jnp.inf).argmax(1))
         return jnp.where(passing.any(1), best, own)
 
-    return descend(proposal, lambda node, children: (choose(node, children), jnp.zeros_like(node, jnp.float32)))[0]
+    return descend(
+        proposal, lambda node, children: (choose(node, children), jnp.zeros_like(node, jnp.float32))
+    )[0]
 
 
 @pytree

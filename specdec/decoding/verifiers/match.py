@@ -94,7 +94,9 @@ class Match(Verifier):
     shares_noise = True
 
     def verify(self, proposal: Proposal, target: Distributions, noise: Noise) -> Outcome:
-        return descend(proposal, lambda node, _: (target.draw(node, noise), jnp.zeros_like(node, jnp.float32)))[0]
+        return descend(
+            proposal, lambda node, _: (target.draw(node, noise), jnp.zeros_like(node, jnp.float32))
+        )[0]
 
     def verify_with_logprobs(
         self, proposal: Proposal, target: Distributions, noise: Noise
