@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py $(wildcard specdec/ops/cpu/*.cc specdec/ops/cpu/*.h)
 
-.PHONY: demo install test test-slow test-optimized test-core test-install test-manual test-notebooks test-colab test-devices check-device compile-for-gpu compile-for-tpu docs lint format clean
+.PHONY: demo install test test-slow test-optimized test-core test-install test-manual test-notebooks test-colab test-devices test-tunix check-device compile-for-gpu compile-for-tpu docs lint format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/specdec demo $(FLAGS)
@@ -33,6 +33,10 @@ test-core: $(VENV)/.installed-test-core
 # Every drafter and family on eight fake devices, several hosts, and export for accelerators.
 test-devices: $(VENV)/.installed-test
 	JAX_NUM_CPU_DEVICES=8 $(BIN)/python -m pytest -n 2 tests/devices $(FLAGS)
+
+# Tiny models under Tunix's trainer. Its older transformers lies on top of $(VENV)'s packages.
+test-tunix: $(VENV)-tunix/.installed
+	JAX_NUM_CPU_DEVICES=2 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(VENV)-tunix/bin/python -m pytest tests/integrations $(FLAGS)
 
 # On a GPU or TPU. It installs nothing, so PYTHON must have a JAX that sees the device.
 check-device:
@@ -79,7 +83,7 @@ format: $(VENV)/.installed-lint
 	$(BIN)/python docs/list_flags.py > docs/flags.md
 
 clean:
-	rm -rf $(VENV) $(VENV)-gpu $(VENV)-tpu build dist site *.egg-info .pytest_cache .mypy_cache .ruff_cache
+	rm -rf $(VENV) $(VENV)-gpu $(VENV)-tpu $(VENV)-tunix build dist site *.egg-info .pytest_cache .mypy_cache .ruff_cache
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specdec needs Python 3.11 or newer: pass PYTHON=...")'
@@ -92,6 +96,14 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 $(VENV)-gpu/.installed: experiments/gpu-compiler.txt
 	$(GPU_PYTHON) -m venv $(VENV)-gpu
 	$(VENV)-gpu/bin/python -m pip install --no-compile -r $<
+	@touch $@
+
+# Tunix needs a safetensors that transformers 5.13 refuses. The limit spares pip finding that out.
+$(VENV)-tunix/.installed: $(VENV)/.installed-test-core
+	$(BIN)/python -m venv $(VENV)-tunix
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(VENV)-tunix/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(VENV)-tunix/bin/python -m pip install "specdec[tunix]" "transformers<5.13"
 	@touch $@
 
 $(VENV)/.installed-libtpu: $(VENV)/.installed

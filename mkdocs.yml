@@ -32,6 +32,7 @@ nav:
       - benchmarking.md
       - devices.md
       - compiling.md
+      - rollouts.md
       - training.md
       - cllm.md
       - trained-methods.md

@@ -22,7 +22,7 @@ EXPECTED = {
     "4": ["Look for an offset of one"],
     "5": ["written by the target"],
     "6": ["Same tokens: True"],
-    "7": ["Same tokens: [True, True, True, True]"],
+    "7": ["Same tokens as a fresh model: True", "The trainer agrees: True"],
 }
 
 

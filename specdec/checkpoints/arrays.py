@@ -155,6 +155,9 @@ def _adapted(
     tensors: Tensors = {new: _tensor(name, arrays[name], on_devices) for name, new in names.items()}
     try:
         blueprint, tensors = blueprint.adapt(tensors)
+        for name, tensor in tensors.items():  # Only now, since saved masks have been left out.
+            if tensor.dtype not in FLOAT_TYPES.values():
+                raise SpecdecError(f"{name!r:.100} must be an array of floats, not {tensor.dtype}.")
         check_tensors(jax.tree.leaves(blueprint.recipes()), tensors)
     except jax.errors.ConcretizationTypeError:
         raise SpecdecError("Under jit or grad, pass a tied embedding under one name.") from None
@@ -180,9 +183,8 @@ def _tensor(name: str, given: Any, on_devices: bool) -> StoredTensor:
         array = given if is_jax and on_devices else to_host(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SpecdecError(f"{name!r:.100} is no JAX or NumPy array: {error}") from None
-    if array.dtype.name not in FLOAT_TYPES.values():
-        found = type(given).__name__ if array.dtype == object else f"an array of {array.dtype}"
-        raise SpecdecError(f"{name!r:.100} must be an array of floats, not {found}.")
+    if array.dtype == object:
+        raise SpecdecError(f"{name!r:.100} must be an array of floats, not {type(given).__name__}.")
     return _ArrayTensor(Path(), 0, array.dtype.name, array.shape, array)
 
 

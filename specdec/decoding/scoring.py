@@ -31,13 +31,20 @@ def summarize_logits(
 
     It runs under `jit`, a block at a time, and returns arrays of `size` entries from `first` on.
     """
-    return _scan_logits(model, text, first, stop, lambda _, *x: (None, summarize(*x)), None, size)
+
+    def stateless(state: None, logits: Array, positions: Array, end: Array) -> tuple[None, Any]:
+        return None, summarize(logits, positions)
+
+    return _scan_logits(model, text, first, stop, stateless, None, size)
 
 
 def _scan_logits(
     model: Model, text: History, first: int, stop: int, summarize: Callable, state: Any, size: int
 ) -> Any:
-    """The same with a state, which `summarize` takes and gives first, as in `lax.scan`."""
+    """The same with a state, which `summarize` takes and gives first, as in `lax.scan`.
+
+    Last, it takes the position from which its block holds no real logits.
+    """
     capacity, one = text.tokens.shape[1], jnp.ones(1, jnp.int32)
     steps = jnp.arange(_BLOCK)
 
@@ -47,7 +54,9 @@ def _scan_logits(
             tokens = jnp.clip(text.window(position - one, _BLOCK), 0, model.vocab_size - 1)
             nodes = Nodes.chain(tokens, position - one, one * jnp.minimum(end - position, _BLOCK))
             scores, cache = model.extend(cache, nodes)
-            state, news = summarize(state, scores.logits[0].astype(jnp.float32), position + steps)
+            state, news = summarize(
+                state, scores.logits[0].astype(jnp.float32), position + steps, end
+            )
             places = position - first + steps
             found = jax.tree.map(lambda old, new: old.at[places].set(new, mode="drop"), found, news)
             return position + _BLOCK, model.commit(cache, nodes.count), (state, found)
@@ -59,7 +68,7 @@ def _scan_logits(
         return lax.while_loop(lambda carry: carry[0] < end, read, (begin, cache, found))[2]
 
     logits = jax.ShapeDtypeStruct((_BLOCK, model.vocab_size), jnp.float32)
-    shapes = jax.eval_shape(summarize, state, logits, steps)[1]
+    shapes = jax.eval_shape(summarize, state, logits, steps, stop)[1]
     empty = state, jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
     if (model.rereads_at or capacity) >= capacity:
         return part(empty, first, stop)[1]
@@ -82,21 +91,21 @@ def score_text(
     def before(position: Any) -> History:
         return dataclasses.replace(text, length=jnp.full(1, position, jnp.int32))
 
-    def draw(processors: Processors, at: tuple[Array, Array]) -> tuple[Processors, Array]:
+    def draw(processors: Processors, at: tuple[Array, ...]) -> tuple[Processors, Array]:
         assert sampling is not None
-        logits, position = at
+        logits, position, is_real = at
         token, no_path = text.tokens[:, position], text.tokens[:, :0]
-        processed = processors.only(position[None] < stop).apply(logits[None], no_path)
+        processed = processors.only(is_real[None]).apply(logits[None], no_path)
         penalized = sampling.penalized(processed, before(position), no_path)
         logprob = at_token(sampling.log_probs(penalized), token)
         logprob = jnp.where(at_token(penalized, token) > LOWEST, logprob, -jnp.inf)
-        return processors.after(token[:, None], jnp.int32(position[None] < stop)), logprob[0]
+        return processors.after(token[:, None], jnp.int32(is_real[None])), logprob[0]
 
-    def summarize(processors: Processors, logits: Array, positions: Array) -> tuple[Any, ...]:
+    def summarize(processors: Processors, logits: Array, positions: Array, end: Array) -> Any:
         logprobs = at_token(logits, text.tokens[0, positions]) - log_normalizer(logits)
         top, sampled = tops.likeliest(logits, width) if width else None, None
         if sampling is not None:
-            processors, sampled = lax.scan(draw, processors, (logits, positions))
+            processors, sampled = lax.scan(draw, processors, (logits, positions, positions < end))
         return processors, (logprobs, first_argmax(logits), sampled, top)
 
     started = processors.start(before(first), model.vocab_size)

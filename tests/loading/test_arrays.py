@@ -120,6 +120,12 @@ def test_a_config_or_a_folder_without_weights_is_enough(saved, tmp_path):
     assert_same(specdec.load(tmp_path, native=False), model)
 
 
+def test_a_saved_mask_is_left_out_as_in_load(saved):
+    folder, arrays = saved("gpt_neox")
+    mask = {"gpt_neox.layers.0.attention.bias": np.ones((1, 1, 4, 4), bool)}
+    assert_same(from_arrays(folder, arrays | mask), specdec.load(folder))
+
+
 def test_a_tied_table_may_come_under_either_name_or_both(saved):
     folder, arrays = saved(tie_word_embeddings=True)
     model, rest = specdec.load(folder), dict(arrays)

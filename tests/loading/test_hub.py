@@ -18,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 from specdec import drafters
 from specdec.checkpoints.loading import load
 from specdec.errors import SpecdecError
+from specdec.models import from_arrays
 from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
 from tests.heads import tiny
 from tests.quantized import write_gguf
@@ -110,6 +111,16 @@ def test_only_needed_files_are_fetched_and_only_once(hub, capsys, revision):
     hub.requests.clear()
     assert load(NAME, revision=revision).info.tokenizer is not None
     assert hub.requests == []
+
+
+def test_arrays_fetch_no_weights_and_load_then_does(hub):
+    arrays = {k: x for file in hub.folder.glob("*.safetensors") for k, x in load_file(file).items()}
+    assert from_arrays(NAME, arrays).info.tokenizer is not None
+    assert not any(file.endswith(".safetensors") for file in fetched(hub))
+    hub.requests.clear()
+    from_arrays(NAME, arrays)
+    assert hub.requests == []
+    assert load(NAME).info.name == NAME
 
 
 def test_a_shard_without_tensors_of_the_text_model_is_not_fetched(hub):

@@ -393,6 +393,12 @@ def test_check_device_keeps_to_its_time():
     assert "`device` | **OUT OF TIME**" in device_table()
 
 
+def test_rollouts():
+    # tests/integrations has the parts that need Tunix.
+    printed = quick("rollouts", "--parts=swap")
+    assert numbers(r"median ([\d.]+) s", printed) <= numbers(r"most ([\d.]+) s", printed) != []
+
+
 def test_heads():
     shown = quick("heads")
     # A random head is seldom accepted, and the comparison must say so.
