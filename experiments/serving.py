@@ -3,6 +3,7 @@
 python experiments/serving.py --config.prompts=question.jsonl
 """
 
+import ast
 import collections
 import contextlib
 import functools
@@ -43,8 +44,6 @@ _MALFORMED = (
     {"prompt": "One", "logit_bias": {"999999999": 1}},
 )
 _CITIES = ("Lima", "Oslo", "Cairo", "Kyoto", "Perth", "Quebec", "Naples", "Mumbai")
-_VERBS = ("scale", "adjust", "limit", "round", "shift")
-_NOUNS = ("price", "weight", "speed", "height", "count", "score")
 
 
 class City(pydantic.BaseModel):
@@ -160,40 +159,48 @@ def accepted(experiment: Experiment) -> Iterator[Row]:
 
 
 def edit(experiment: Experiment) -> Iterator[Row]:
-    """A file is written again with one function renamed. Prefill is not timed."""
+    """A function is renamed. Plain decoding writes each answer's start. Prefill is not timed."""
     config, timings = experiment.config, collections.defaultdict(list)
-    answers: dict[str, list[list[int]]] = collections.defaultdict(list)
+    answers: dict[str, list[specdec.Result]] = collections.defaultdict(list)
+    files = random.Random(0).sample(_functions(*config.edit_lines), config.edit_prompts)
     with _engine(experiment, capacity=config.edit_capacity) as engine:
-        for seed in range(config.edit_prompts):
-            old, name = _source_file(seed, config.edit_functions)
-            prompt = f"{old}Rename `{name}` to `compute`. Write the whole file again, and no more."
+        for number, (name, old) in enumerate(files):
+            task = f"Repeat this file exactly, but rename the function `{name}` to `compute`."
+            prompt = f"{task}\n\n{old}"
             engine.submit(prompt, max_new_tokens=1).result()  # Now the prompt can be reused.
-            for way, given in _in_turn({"plain": None, "predicted": old}, seed):
-                watch = clock.Stopwatch()
-                handle = engine.submit(prompt, prediction=given, max_new_tokens=config.edit_tokens)
-                answers[way].append(handle.result().tokens)
-                timings[way].append((len(answers[way][-1]), watch.seconds))
-    for way in ("plain", "predicted"):
+            ways = {
+                "plain": {"max_new_tokens": config.edit_plain_tokens},
+                "predicted": {"max_new_tokens": config.edit_tokens, "prediction": old},
+            }
+            for way, options in _in_turn(ways, number):
+                answer, seconds = clock.timed(engine.submit(prompt, **options).result)
+                answers[way].append(answer)
+                timings[way].append((len(answer.tokens), seconds))
+    olds = [set(old.splitlines()) for _, old in files]
+    for way, own in answers.items():
         tokens, seconds = np.sum(timings[way], 0)
-        same = sum(x == y for x, y in zip(answers[way], answers["plain"], strict=True))
-        row = {"answer": way, "tokens": int(tokens), "same answers": same}
-        speedup = tables.speedup_columns(timings[way], timings["plain"])
-        yield row | {"tokens/s": tokens / seconds} | speedup
+        pairs = zip(own, answers["plain"], strict=True)
+        kept = [x in old for y, old in zip(own, olds, strict=True) for x in y.text.splitlines()]
+        yield {
+            "answer": way,
+            "tokens": int(tokens),
+            "same starts": sum(x.tokens[: len(y.tokens)] == y.tokens for x, y in pairs),
+            "share of lines unchanged": np.mean(kept),
+            "tokens/s": tokens / seconds,
+        } | tables.speedup_columns(timings[way], timings["plain"])
 
 
-def _source_file(seed: int, functions: int) -> tuple[str, str]:
-    """A block of Python with four lines to a function, and the name of one of them."""
-    rng, lines = random.Random(seed), []
-    names = [f"{verb}_{noun}" for verb in _VERBS for noun in _NOUNS]
-    for name in (names := rng.sample(names, functions)):
-        first, second = rng.sample(_NOUNS, 2)
-        lines += [
-            f"def {name}({first}, {second}):",
-            f"    total = {first} {rng.choice('+-*')} {rng.randrange(2, 99)}",
-            f"    return {rng.choice(['min', 'max'])}(total, {second})",
-            "",
-        ]
-    return "\n".join(["```python", *lines[:-1], "```", ""]), rng.choice(names)
+def _functions(fewest: int, most: int) -> list[tuple[str, str]]:
+    """The names and the code blocks of the standard library's functions of so many lines."""
+    found = []
+    for path in sorted(Path(ast.__file__).parent.glob("*.py")):
+        lines = (text := path.read_text("utf-8")).split("\n")
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef):
+                own = lines[node.lineno - 1 : node.end_lineno]
+                if fewest <= len(own) <= most:
+                    found.append((node.name, "\n".join(["```python", *own, "```"])))
+    return found
 
 
 def load(experiment: Experiment) -> Iterator[Row]:
