@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from specdec.io.messages import Message, function_of, text_of
+from specdec.text.spellings import unique_mark
+
+_NO_REASONING, _BEFORE_CALLS = "<think>\n\n</think>\n", unique_mark()
 
 
 def one_call_each(chat: list[Message]) -> list[Message]:
@@ -65,8 +68,15 @@ def with_calls_in_content(message: Message) -> Message:
         f"<tool_call>\n{json.dumps(_name_first(call), ensure_ascii=False)}\n</tool_call>"
         for call in message.get("tool_calls", ())
     ]
-    parts = filter(None, [text_of(message), *calls])
-    return message | {"content": "\n".join(parts)} if calls else message
+    content = "\n".join(filter(None, [text_of(message), *calls]))
+    mark = _BEFORE_CALLS * ("</think>" not in text_of(message))
+    return message | {"content": mark + content} if calls else message
+
+
+def with_reasoning_before_calls(text: str, reasons: bool) -> str:
+    """Finishes such a chat. After calls without a `<think>`, SmolLM3 speaks as the user."""
+    text = text.replace(_NO_REASONING + _BEFORE_CALLS, _NO_REASONING)
+    return text.replace(_BEFORE_CALLS, _NO_REASONING * reasons)
 
 
 def _name_first(call: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError
 from specdec.io.files import damaged, read_json, read_text
 from specdec.io.messages import Message, checked_messages, checked_options, function_of, text_of
 from specdec.text.chat import render_chat, variables_of
-from specdec.text.histories import with_calls_in_content
+from specdec.text.histories import with_calls_in_content, with_reasoning_before_calls
 from specdec.text.markers import Markers
 from specdec.text.spellings import BREAK, EscapedEncoder
 from specdec.text.syntax import HARMONY, HERMES, Syntax, call_format, thinking_of
@@ -171,7 +171,7 @@ class Tokenizer:
             text = render_chat(template, calls.history(chat) if calls else chat, variables, escaped)
         except RecursionError:
             raise SpecdecError("The messages or chat_options are nested too deeply.") from None
-        return self._encode_escaped(text)
+        return self._encode_escaped(with_reasoning_before_calls(text, "</think>" in template))
 
     def ignored_by_template(self, chat: Sequence[Message], options: Mapping[str, Any]) -> list[str]:
         """The variables in `options` that the chat template never reads, and "tool_calls" too."""

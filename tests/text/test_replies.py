@@ -188,6 +188,17 @@ def test_a_template_that_prints_only_content_gets_the_calls_there(kind):
     assert (ids.count(tokenizer.eos_id), ids.count(tokenizer.vocabulary["<tool_call>"])) == (3, 1)
 
 
+@pytest.mark.parametrize("thinks", [True, False])
+@pytest.mark.parametrize("content", [None, "<think>Hm.</think>"])
+def test_calls_in_the_content_follow_one_block_of_reasoning(thinks, content):
+    empty = "<think>\n\n</think>\n"
+    own = f"{{{{ {empty!r} if m.role == 'assistant' and not enable_thinking }}}}"
+    tokenizer = tokenizer_of("json", "token", "{{ m.role }}:" + own + "{{ m.content }}")
+    ids = tokenizer.encode_chat(history("a", content=content), {"enable_thinking": thinks})
+    wanted = f"{empty * (not thinks)}{content}\n" if content else empty
+    assert f"assistant:{wanted}<tool_call>" in tokenizer.decode(ids, skip_special_tokens=False)
+
+
 def test_histories_take_the_form_that_each_template_needs():
     _, said, second, first = shown("mistral", history("call_1", "call_2"))
     ids = [call["id"] for call in said["tool_calls"]]
