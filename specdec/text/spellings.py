@@ -75,19 +75,28 @@ class EscapedEncoder:
         self._ids = {self._finder.token_to_id(t.content): i for i, t in self._added.items()}
 
     def encode(self, text: str) -> list[int]:
-        found, ids, done = self._finder.encode(text), [], 0
+        # Only `encode_batch` lets go of the GIL, and a long text must not stall other requests.
+        (found,), texts, marks, done = self._finder.encode_batch([text]), [], [], 0
         for token, (start, end) in zip(found.ids, found.offsets, strict=True):
             # A token of one character has its `BREAK` behind it.
             if token in self._ids and not text.startswith(BREAK, end):
-                ids += [*self._encode_plain(text[done:start], done == 0), self._ids[token]]
+                texts.append(text[done:start])
+                marks.append([self._ids[token]])
                 done = end
-        return ids + self._encode_plain(text[done:], done == 0)
-
-    def _encode_plain(self, text: str, is_first: bool) -> list[int]:
         # Some tokenizers add a space at the very start only, so later text follows a stand-in.
-        text = ("" if is_first else _START) + text.replace(BREAK, "")
-        found, ids = self._plain.encode(text), []
-        for token, (start, end) in list(zip(found.ids, found.offsets, strict=True))[not is_first :]:
+        texts = [
+            _START * (i > 0) + x.replace(BREAK, "") for i, x in enumerate([*texts, text[done:]])
+        ]
+        parts = zip(texts, self._plain.encode_batch(texts), [*marks, []], strict=True)
+        return [
+            token
+            for i, (own, encoding, mark) in enumerate(parts)
+            for token in self._plain_ids(own, encoding, i > 0) + mark
+        ]
+
+    def _plain_ids(self, text: str, found: tokenizers.Encoding, skipped: int) -> list[int]:
+        ids: list[int] = []
+        for token, (start, end) in list(zip(found.ids, found.offsets, strict=True))[skipped:]:
             added = self._added.get(token)
             if added is not None and added.special and added.content == text[start:end].strip():
                 # Unigram and word vocabularies hold the special tokens as ordinary entries too.

@@ -138,7 +138,8 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """Raw text, which may spell special tokens. A BOS or EOS that it has is not added again."""
         with _encoding(text):
-            found = self._backend.encode(text, add_special_tokens=special_tokens)
+            # Unlike `encode`, this lets other threads run.
+            (found,) = self._backend.encode_batch([text], add_special_tokens=special_tokens)
         ids, sources = found.ids, found.sequence_ids
         if not special_tokens or 0 not in sources:
             return ids
