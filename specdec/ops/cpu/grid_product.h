@@ -27,7 +27,7 @@ class GridProduct {
   struct Strip {
     int8_t values[kBlock];
     float scales[kMostRuns], totals[kMostRuns];
-    int32_t starts[kMostRuns];  // They cancel the byte that stands for zero, unless offsets do.
+    int32_t starts[kMostRuns];  // They take `centre_` off every byte.
   };
 
   explicit GridProduct(const Linear& op)
@@ -37,7 +37,11 @@ class GridProduct {
         is_signed_(grid_.bits == 8 && !kHasUnsignedDot),
         has_offsets_(is_stepped_ ? !folds_ : grid_.has_bases),
         run_(folds_ ? kFoldedRun : min(grid_.group, kGroup)),
-        zero_(folds_ ? 128 : is_signed_ ? 0 : grid_.zero) {}
+        centre_(folds_         ? 128
+                : is_signed_   ? 0
+                : has_offsets_ ? 1 << (grid_.bits - 1)
+                               : grid_.zero),
+        is_short_(kSplitsSums && max(centre_, (1 << grid_.bits) - 1 - centre_) * run_ <= 512) {}
 
   void encode(const float* x, int64_t strips, Strip* to, int64_t stride) const {
     for (int64_t s = 0; s < strips; ++s, x += kBlock, to += stride) {
@@ -53,17 +57,29 @@ class GridProduct {
   void multiply(const Block<Strip>& block, int inputs, const uint32_t* next) const {
     // The next block is fetched at an even pace. Expanding takes about as long as two rows.
     const int bytes = (grid_.header_lines + inputs / kGroup * grid_.bits) * kPanel * 4;
-    const int early = bytes * 2 / (2 + static_cast<int>(block.rows));
+    const int early = block.rows == 1 ? bytes : bytes * 2 / (2 + static_cast<int>(block.rows));
     Prefetcher ahead(next, 1);
     ahead.step = early / (inputs / kGroup * grid_.bits * 4) + 1;
     Expanded w;
-    expand(block.weights, inputs, w, ahead);
+    is_stepped_ ? expand_steps(block.weights, inputs, w) : expand_scales(block.weights, inputs, w);
+    if (block.fresh) __builtin_memset(block.sums, 0, block.rows * kPanel * sizeof(float));
+    switch (grid_.bits + 8 * folds_) {
+      case 2: read_levels<2, false>(block, inputs, w, ahead); break;
+      case 3: read_levels<3, false>(block, inputs, w, ahead); break;
+      case 4: read_levels<4, false>(block, inputs, w, ahead); break;
+      case 5: read_levels<5, false>(block, inputs, w, ahead); break;
+      case 6: read_levels<6, false>(block, inputs, w, ahead); break;
+      case 8: read_levels<8, false>(block, inputs, w, ahead); break;
+      case 8 + 4: read_levels<4, kHasUnsignedDot>(block, inputs, w, ahead); break;
+      case 8 + 5: read_levels<5, kHasUnsignedDot>(block, inputs, w, ahead); break;
+      case 8 + 6: read_levels<6, kHasUnsignedDot>(block, inputs, w, ahead); break;
+    }
+    if (block.rows == 1) return;
     int fetches = 0;
     for_each_tile<Tiles>(block.rows, [&](auto shape, int64_t, int) {
       fetches += inputs / 4 * fetches_per_line(shape.kRows);
     });
     ahead.step = (bytes - early) / fetches + 1;
-    if (block.fresh) __builtin_memset(block.sums, 0, block.rows * kPanel * sizeof(float));
     for_each_tile<Tiles>(block.rows, [&](auto shape, int64_t row, int column) {
       const auto tile = tile_for<shape.kRows, shape.kVectors>();
       (this->*tile)(w, block.x + row, inputs, column, block.sums + row * kPanel + column, ahead);
@@ -88,7 +104,8 @@ class GridProduct {
     float scales[kMostRuns][kPanel], offsets[kMostRuns][kPanel];
   };
 
-  // Bytes below 16, whose run fits in sums of 16 bits; unsigned bytes; and signed ones.
+  // Levels so near their centre that a run ends within two sums of 16 bits, which may wrap around
+  // on the way; unsigned bytes; and signed ones.
   enum class Dot { kShort, kPlain, kSigned };
 
   static constexpr int fetches_per_line(int rows) { return kHasUnsignedDot && rows <= 4 ? 3 : 2; }
@@ -105,19 +122,19 @@ class GridProduct {
     const __m256i pairs = D == Dot::kSigned
                               ? _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a))
                               : _mm256_maddubs_epi16(a, b);
-    sum = D == Dot::kShort ? (Ints)((Shorts)sum + (Shorts)pairs)
+    sum = D == Dot::kShort ? (Ints)((UnsignedShorts)sum + (UnsignedShorts)pairs)
                            : sum + add_halves((Ints)pairs);
     asm volatile("" : "+x"(sum));  // Or GCC reorders the sums, and spills them.
     return sum;
 #else
-    return D == Dot::kShort ? dot_int4(sum, w, x) : dot_int8(sum, {w}, x);
+    return D == Dot::kShort ? dot_levels(sum, w, x) : dot_int8(sum, {w}, x);
 #endif
   }
 
   template <int Rows, int Vectors, Dot D = Dot::kPlain>
   INLINE Multiply tile_for() const {
     if constexpr (D == Dot::kPlain && !kHasUnsignedDot) {
-      if (grid_.bits <= 4) return tile_for<Rows, Vectors, Dot::kShort>();
+      if (is_short_) return tile_for<Rows, Vectors, Dot::kShort>();
       if (is_signed_) return tile_for<Rows, Vectors, Dot::kSigned>();
     }
     return has_offsets_ ? &GridProduct::multiply_tile<Rows, Vectors, D, true>
@@ -141,24 +158,16 @@ class GridProduct {
       const bool finite = total == total;
       strip.scales[run] = finite ? scale : total;
       strip.totals[run] = total;
-      strip.starts[run] = finite ? -zero_ * static_cast<int32_t>(total) : 0;
+      strip.starts[run] = finite ? start_of(totals, total) : 0;
     }
     for (int i = 0; i < kBlock; ++i) strip.values[i] = levels[i];
   }
 
-  void expand(const uint32_t* header, int inputs, Expanded& to, Prefetcher& ahead) const {
-    is_stepped_ ? expand_steps(header, inputs, to) : expand_scales(header, inputs, to);
-    switch (grid_.bits + 8 * folds_) {
-      case 2: return expand_levels<2, false>(header, inputs, to, ahead);
-      case 3: return expand_levels<3, false>(header, inputs, to, ahead);
-      case 4: return expand_levels<4, false>(header, inputs, to, ahead);
-      case 5: return expand_levels<5, false>(header, inputs, to, ahead);
-      case 6: return expand_levels<6, false>(header, inputs, to, ahead);
-      case 8: return expand_levels<8, false>(header, inputs, to, ahead);
-      case 8 + 4: return expand_levels<4, kHasUnsignedDot>(header, inputs, to, ahead);
-      case 8 + 5: return expand_levels<5, kHasUnsignedDot>(header, inputs, to, ahead);
-      case 8 + 6: return expand_levels<6, kHasUnsignedDot>(header, inputs, to, ahead);
-    }
+  INLINE int32_t start_of(Floats totals, int32_t total) const {
+    if (!is_short_) return -centre_ * total;
+    int32_t low = 0;  // Of each word's first two inputs.
+    UNROLL for (int i = 0; i < kLanes; i += 4) low += totals[i] + totals[i + 1];
+    return static_cast<uint32_t>(-centre_ * (total - low)) << 16 | (-centre_ * low & 0xffff);
   }
 
   static INLINE Words step_of(const uint32_t* header, int group) {
@@ -178,8 +187,10 @@ class GridProduct {
         continue;
       }
       for (int g = 0; g < inputs / kGroup; ++g) {
-        store(to.scales[g] + n, scale * to_floats((Ints)step_of(header + n, g)));
-        store(to.offsets[g] + n, scale * to_floats((Ints)shift_of(header + n, g) - 128));
+        const Floats step = to_floats((Ints)step_of(header + n, g));
+        const Floats shift = to_floats((Ints)shift_of(header + n, g) - 128);
+        store(to.scales[g] + n, scale * step);
+        store(to.offsets[g] + n, scale * fma(step, splat(centre_), shift));
       }
     }
   }
@@ -200,7 +211,7 @@ class GridProduct {
       return to_floats((Ints)(four << (24 - 8 * (i & 3))) >> 24);
     };
     const int length = run_;
-    const Floats minus_zero = splat(-zero_);
+    const Floats rest = splat(is_signed_ ? 0 : centre_ - grid.zero);
     for (int n = 0; n < kPanel; n += kLanes) {
       Floats scale{}, base{};
       for (int k = 0, run = 0; k < inputs; k += length, ++run) {
@@ -213,7 +224,7 @@ class GridProduct {
         store(to.scales[run] + n, unit);
         if (!grid.has_bases) continue;
         const Floats offset = grid.has_shifts ? base * byte(shifts, g, n) : base;
-        store(to.offsets[run] + n, fma(unit, minus_zero, offset));
+        store(to.offsets[run] + n, fma(unit, rest, offset));
       }
     }
   }
@@ -231,9 +242,10 @@ class GridProduct {
     return Words{};
   }
 
-  template <int Bits, bool Folds>
-  __attribute__((noinline)) void expand_levels(const uint32_t* header, int inputs, Expanded& to,
-                                               Prefetcher& prefetcher) const {
+  // Calls use(group, column, bytes) for each vector of a block. bytes(quad) unpacks four inputs.
+  template <int Bits, bool Folds, typename Use>
+  __attribute__((noinline)) void unpack(const uint32_t* header, int inputs, Prefetcher& prefetcher,
+                                        const Use use) const {
     Prefetcher ahead = prefetcher;
     const uint32_t* w = header + grid_.header_lines * kPanel;
     for (int g = 0; g < inputs / kGroup; ++g, w += Bits * kPanel) {
@@ -247,17 +259,66 @@ class GridProduct {
           steps = step_of(header + n, g), steps |= steps << 16;
           shifts = shift_of(header + n, g) * 0x01010101u;
         }
-        UNROLL for (int quad = 0; quad < 8; ++quad) {
+        use(g, n, [&](int quad) INLINE_LAMBDA {
           Words bytes = plane<Bits, 8>(lines, quad) | plane<Bits, 4>(lines, quad) |
                         plane<Bits, 2>(lines, quad) | plane<Bits, 1>(lines, quad);
           // The quantizer keeps each result within its byte.
           if (Folds) bytes = (Words)((UnsignedShorts)bytes * (UnsignedShorts)steps) + shifts;
-          if (Bits == 8 && !kHasUnsignedDot) bytes ^= 0x80808080u;
-          store(to.bytes[8 * g + quad] + n, bytes);
-        }
+          return Bits == 8 && !kHasUnsignedDot ? bytes ^ 0x80808080u : bytes;
+        });
       }
     }
     prefetcher = ahead;
+  }
+
+  // Expands the levels. A single row has nobody to share them with, so it is multiplied at once.
+  template <int Bits, bool Folds>
+  INLINE void read_levels(const Block<Strip>& block, int inputs, Expanded& to,
+                          Prefetcher& ahead) const {
+    if (block.rows > 1) {
+      const auto keep = [&to](int g, int n, const auto& bytes) INLINE_LAMBDA {
+        UNROLL for (int quad = 0; quad < 8; ++quad) store(to.bytes[8 * g + quad] + n, bytes(quad));
+      };
+      return unpack<Bits, Folds>(block.weights, inputs, ahead, keep);
+    }
+    if constexpr (kSplitsSums && Bits < 8) {
+      if (is_short_) return multiply_row<Bits, Folds, Dot::kShort>(block, inputs, to, ahead);
+    }
+    constexpr Dot kDot = Bits == 8 && !kHasUnsignedDot ? Dot::kSigned : Dot::kPlain;
+    multiply_row<Bits, Folds, kDot>(block, inputs, to, ahead);
+  }
+
+  template <int Bits, bool Folds, Dot D>
+  INLINE void multiply_row(const Block<Strip>& block, int inputs, const Expanded& w,
+                           Prefetcher& ahead) const {
+    Ints open[kPanel / kLanes];  // The sums of a run that spans several groups.
+    const auto add = [&open, &w, &x = *block.x, sums = block.sums, inputs, length = run_,
+                      has_offsets = has_offsets_](int g, int n, const auto& bytes) INLINE_LAMBDA {
+      const bool is_halved = !Folds && length < kGroup;
+      int run = Folds ? g / (kFoldedRun / kGroup) : g << is_halved;
+      const bool begins = !Folds || g * kGroup % kFoldedRun == 0;
+      Ints sum = begins ? splat_int(x.starts[run]) : open[n / kLanes];
+      UNROLL for (int quad = 0; quad < 8; ++quad) {
+        if (quad == 4 && is_halved) {
+          add_run<D>(sum, w, run, n, x.scales[run], x.totals[run], has_offsets, sums + n);
+          sum = splat_int(x.starts[++run]);
+        }
+        sum = dot<D>(sum, bytes(quad), splat_int(load<int32_t>(x.values + g * kGroup + 4 * quad)));
+      }
+      const int end = (g + 1) * kGroup;
+      if (Folds && end % kFoldedRun && end < inputs) return void(open[n / kLanes] = sum);
+      add_run<D>(sum, w, run, n, x.scales[run], x.totals[run], !Folds && has_offsets, sums + n);
+    };
+    unpack<Bits, Folds>(block.weights, inputs, ahead, add);
+  }
+
+  template <Dot D>
+  static INLINE void add_run(Ints sum, const Expanded& w, int run, int column, float scale,
+                             float total, bool has_offsets, float* to) {
+    if (D == Dot::kShort) sum = add_halves(sum);
+    Floats term = to_floats(sum) * load(w.scales[run] + column);
+    if (has_offsets) term = fma(load(w.offsets[run] + column), splat(total), term);
+    store(to, fma(term, splat(scale), load(to)));
   }
 
   template <int Rows, int Vectors, Dot D, bool HasOffsets>
@@ -265,13 +326,12 @@ class GridProduct {
                                                int column, float* sums,
                                                Prefetcher& prefetcher) const {
     constexpr int kFetches = fetches_per_line(Rows);
-    constexpr bool kSplits = D == Dot::kShort && kSplitsInt4Sums;
     Prefetcher ahead = prefetcher;
     const int length = run_;
     for (int k = 0, run = 0; k < inputs; ++run) {
       Ints dots[Rows][Vectors];
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints start = splat_int(kSplits || HasOffsets ? 0 : x[r].starts[run]);
+        const Ints start = splat_int(x[r].starts[run]);
         UNROLL for (Ints& sum : dots[r]) sum = start;
       }
       const int end = min(k + length, inputs);
@@ -288,16 +348,12 @@ class GridProduct {
         }
       } while (k < end);
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const float* scales = reloaded(w.scales[run] + column);
-        const float* offsets = HasOffsets ? reloaded(w.offsets[run] + column) : nullptr;
+        const Expanded& floats = *reloaded(&w);
         float* totals = reloaded(sums) + r * kPanel;
-        const Floats scale = splat(x[r].scales[run]), total = splat(x[r].totals[run]);
+        const float scale = x[r].scales[run], total = x[r].totals[run];
         UNROLL for (int i = 0; i < Vectors * kLanes; i += kLanes) {
-          Ints sum = dots[r][i / kLanes];
-          if (kSplits) sum = add_halves(sum) + (HasOffsets ? 0 : x[r].starts[run]);
-          Floats term = to_floats(sum) * load(scales + i);
-          if constexpr (HasOffsets) term = fma(load(offsets + i), total, term);
-          store(totals + i, fma(term, scale, load(totals + i)));
+          add_run<D>(dots[r][i / kLanes], floats, run, column + i, scale, total, HasOffsets,
+                     totals + i);
         }
       }
     }
@@ -306,7 +362,8 @@ class GridProduct {
 
   const Grid grid_;
   const bool is_stepped_, folds_, is_signed_, has_offsets_;
-  const int run_, zero_;
+  const int run_, centre_;
+  const bool is_short_;
 };
 
 }  // namespace

@@ -157,8 +157,8 @@ INLINE float max_lanes(Floats value) {
 //
 //   Int8Weights           A vector of signed bytes, made ready for dot_int8.
 //   dot_int8(sum, w, x)   Adds four products to each lane, as if w were greater by kInt8Offset.
-//   dot_int4(sum, w, x)   The same for bytes from 0 to 15, at most eight times into one sum.
-//   kSplitsInt4Sums       Whether such a sum is two of 16 bits, which add_halves must join.
+//   dot_levels(sum, w, x) The same for bytes below 128, with no offset.
+//   kSplitsSums           Whether such a sum is two of 16 bits, which add_halves must join.
 
 #if defined(SPECDEC_AVX512)
 
@@ -183,23 +183,23 @@ INLINE void dot_int16(Ints* sums, const Ints* w, Ints x) {
 }
 
 constexpr int kInt8Offset = 128;
-constexpr bool kSplitsInt4Sums = false;
+constexpr bool kSplitsSums = false;
 
 struct Int8Weights {
   Words offset;
   static INLINE Int8Weights from(Words bytes) { return {bytes ^ 0x80808080u}; }
 };
 
-INLINE Ints dot_int4(Ints sum, Words w, Ints x) {
+INLINE Ints dot_levels(Ints sum, Words w, Ints x) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
   return sum;
 }
 
-INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) { return dot_int4(sum, w.offset, x); }
+INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) { return dot_levels(sum, w.offset, x); }
 
 #elif defined(SPECDEC_AVX2)
 
-constexpr bool kSplitsInt4Sums = true;
+constexpr bool kSplitsSums = true;
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -263,25 +263,26 @@ struct Int8Weights {
 
 #if defined(__ARM_FEATURE_DOTPROD)
 
-constexpr bool kSplitsInt4Sums = false;
+constexpr bool kSplitsSums = false;
 
-INLINE Ints dot_int4(Ints sum, Words w, Ints x) {
+INLINE Ints dot_levels(Ints sum, Words w, Ints x) {
   return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
 }
 
-INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) { return dot_int4(sum, w.bytes, x); }
+INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) { return dot_levels(sum, w.bytes, x); }
 
 #else
 
-constexpr bool kSplitsInt4Sums = true;
+constexpr bool kSplitsSums = true;
 
-INLINE Ints dot_int4(Ints sum, Words w, Ints x) {
+INLINE Ints dot_levels(Ints sum, Words w, Ints x) {
   const Shorts a = (Shorts)w, b = (Shorts)x;
-  return (Ints)((Shorts)sum + (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+  const Shorts pairs = (a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8);
+  return (Ints)((UnsignedShorts)sum + (UnsignedShorts)pairs);
 }
 
 INLINE Ints dot_int8(Ints sum, Int8Weights w, Ints x) {
-  return sum + add_halves(dot_int4(Ints{}, w.bytes, x));
+  return sum + add_halves(dot_levels(Ints{}, w.bytes, x));
 }
 
 #endif
