@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     )
     from specdec.decoding.decode import decode
     from specdec.decoding.hosts import join_hosts
+    from specdec.decoding.shared import SharedState
     from specdec.decoding.state import Decoded
     from specdec.decoding.statistics import Stats
     from specdec.early_exit.calibration import calibrate
@@ -54,6 +55,7 @@ __all__ = [  # noqa: RUF022
     "generate",
     "stream",
     "Engine",
+    "SharedState",
     "decode",
     "rounds",
     "score",
@@ -113,6 +115,7 @@ _HOMES = {
     "Noise Outcome Processor Proposal Review Sampling Scores Source Verifier",
     "decoding.decode": "decode",
     "decoding.hosts": "join_hosts",
+    "decoding.shared": "SharedState",
     "decoding.state": "Decoded",
     "decoding.statistics": "Stats",
     "early_exit.calibration": "calibrate",

@@ -6,6 +6,7 @@ from typing import Any
 
 from specdec.contracts import Drafter, Model, Verifier
 from specdec.decoding.notices import Tally
+from specdec.decoding.shared import SharedState
 from specdec.errors import SpecdecError
 from specdec.prompting import inputs
 from specdec.prompting.inputs import Prompt
@@ -34,6 +35,7 @@ def generate(
     top_logprobs: int | Sequence[int] = 0,
     prediction: PredictionOption = None,
     speculate: bool | Sequence[bool] = True,
+    shared: SharedState | None = None,
 ) -> Any:
     """Answers one prompt with a `Result`, or a list of prompts with a list of them.
 
@@ -62,6 +64,7 @@ def generate(
         prediction: A text or ids that much of the answer may repeat, such as a file before its
             edit. It is drafted from, with any drafter or none. One for all prompts, or one each.
         speculate: False drafts nothing. One for all prompts, or one for each.
+        shared: Keeps what the drafter learns for later calls. By default, it lasts for this one.
 
     Raises:
         SpecdecError: For bad input, before anything compiles. Also if the target gives NaN for a

@@ -20,7 +20,7 @@ from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.tuner.tuning import conditions
 from specdec.checkpoints.loading import load
 from specdec.cli import measuring, options
-from specdec.drafters import auto
+from specdec.drafters import Memory, auto
 from specdec.errors import SpecdecError
 from specdec.methods import plugins, registry
 from specdec.methods.config_files import read_config
@@ -34,6 +34,7 @@ def define(values: flags.FlagValues) -> None:
     values["max_new_tokens"].help += " Default: 128, or 1,024 with reference answers."
     options.define(values, "list", "methods", "Default: auto, lookup and, with a draft, draft.")
     options.define(values, "integer", "turns", "Play this many turns of each. Default: all.")
+    options.define(values, "switch", "cold", "Drafters forget all between prompts.", False)
     options.define(values, "text", "out", "A folder. Default: one in results/, named by the run.")
 
 
@@ -52,18 +53,20 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         parts = setup.options(own, drafts := setup.load_drafts(loader, own))
         own = parts.get("target", own)
         # What `auto` keeps of its drafts depends on timings.
-        weights = drafts if registry.find_method(setup.method).origin is auto else None
+        given = [*drafts, Memory.load(setup.memory, own).start] if setup.memory else drafts
+        weights = given if registry.find_method(setup.method).origin is auto else None
         contestants[name] = Contestant(
             parts["drafter"], parts["verifier"], own, identities[name], weights
         )
         options.note(f"Method {name}: {registry.describe_method(parts)}")
     if not (folder := values["out"].value):
         run = [baseline.changed(), identities, workload.digest, environment()]
+        run += ["cold"] * values["cold"].value
         digest = hashlib.sha256(json.dumps([*run, weights_of(target, contestants)]).encode())
         folder = f"results/bench-{digest.hexdigest()[:8]}"
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = conditions(baseline, target) | {"max_new_tokens": limit}
+        settings = conditions(baseline, target) | {"max_new_tokens": limit, "cold": values["cold"].value}
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
 

@@ -4,9 +4,11 @@ Answers go to standard output. The settings in force, and how speculation went, 
 error.
 """
 
+import dataclasses
 import functools
 import itertools
 import json
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,9 +16,13 @@ from typing import Any, NamedTuple
 from absl import flags
 
 import specdec
+from specdec import clock
 from specdec.cli import constraints, grouping, options
-from specdec.contracts import Model
+from specdec.contracts import Drafter, Model
 from specdec.decoding.notices import Tally
+from specdec.decoding.shared import SharedState
+from specdec.drafters.memory import files as memory_files
+from specdec.drafters.memory.drafter import Memory, memory_in
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.audio import Audio
 from specdec.io.escaping import for_terminal
@@ -27,7 +33,7 @@ from specdec.results import Result
 from specdec.runtime import inline
 from specdec.text.conversation import next_turn
 
-_LOW_ACCEPTANCE_LENGTH = 1.1
+_LOW_LENGTH, _ENOUGH_ROUNDS = 1.5, 32
 _BATCHES_AHEAD = 32
 """So many batches of a file are scheduled together, so that a row that ends is refilled."""
 
@@ -37,6 +43,27 @@ class _Asked(NamedTuple):
     prompt: Any
     follow_ups: tuple[str, ...] = ()
     tokens: Any = None
+
+
+@dataclasses.dataclass
+class _Totals:
+    tokens: int = 0
+    rounds: int = 0
+    drafted: int = 0
+    failures: list[BaseException] = dataclasses.field(default_factory=list)
+
+    @property
+    def length(self) -> float:
+        return self.tokens / self.rounds
+
+    def add(self, outcome: Result | BaseException) -> "_Totals":
+        if isinstance(outcome, Result):
+            self.tokens += len(outcome.tokens)
+            self.rounds += outcome.stats.rounds
+            self.drafted += outcome.stats.drafted
+        else:
+            self.failures.append(outcome)
+        return self
 
 
 def define(values: flags.FlagValues) -> None:
@@ -53,6 +80,7 @@ def define(values: flags.FlagValues) -> None:
     options.define(
         values, "integer", "top_logprobs", "With --json, list this many tokens a position."
     )
+    options.define(values, "text", "save_memory", "A file for what the drafter has learnt.")
     constraints.define(values)
 
 
@@ -77,11 +105,54 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     target = settings.pop("target", target)
     settings.pop("chat_options", None)  # The prompts are token ids by now.
     processors = [*settings.get("processors", ()), *processors]
-    settings |= {"processors": processors, "top_logprobs": top or 0}
+    settings |= {"processors": processors, "top_logprobs": top or 0, "shared": SharedState()}
+    if (destination := values["save_memory"].value) is not None:
+        _check_saving(destination, setup, target, settings["drafter"])
 
     if values["prompts"].value is None and not values["json"].value:
-        summarize(_stream(target, opening.tokens, settings), setup)
-        return
+        result, speed = _stream(target, opening.tokens, settings)
+        summarize(result, setup, speed)
+        totals = _Totals().add(result)
+    else:
+        totals = _answer_all(values, setup, target, itertools.chain([opening], encoded), settings)
+    if destination is not None:
+        Memory.of(settings["shared"]).save(destination)
+    if totals.rounds >= _ENOUGH_ROUNDS and totals.drafted and totals.length < _LOW_LENGTH:
+        options.note(_advice(setup, totals.length))
+    if failures := totals.failures:
+        raise SpecdecError(f"{len(failures):,} of the answers failed. {failures[0]}")
+
+
+def _check_saving(destination: str, setup: Setup, target: Model, drafter: Drafter) -> None:
+    """Refuses now what could otherwise fail only after all the answers."""
+    if memory_in(drafter) is None or setup.coordinator is not None:
+        raise SpecdecError(
+            "--save_memory needs one host, and a method with a memory: memory, or auto unless it "
+            "finds that plain decoding is fastest."
+        )
+    if memory_files.check_destination(destination).exists():
+        Memory.load(destination, target)
+
+
+def _advice(setup: Setup, length: float) -> str:
+    train = f"specdec train --model={shlex.quote(setup.target)} --prompts=FILE --out=FOLDER"
+    remedies = [f"train a head on prompts like this, with `{train}`"]
+    if not setup.draft:
+        remedies.append("name a small model of the same family with --draft")
+    if setup.method != "auto":
+        remedies.append("try --method=auto")
+    elif not (setup.draft or setup.memory):
+        remedies.append("draft from earlier answers, with --save_memory=FILE and then --memory=FILE")
+    return f"Speculation gained little: {length:.2f} tokens a round. You could {'; or '.join(remedies)}."
+
+
+def _answer_all(
+    values: flags.FlagValues,
+    setup: Setup,
+    target: Model,
+    prompts: Iterator[_Asked],
+    settings: dict[str, Any],
+) -> _Totals:
     seed, tally = inputs.seeds_for(setup.seed, 1)[0], Tally()
     size = setup.batch_size * _BATCHES_AHEAD if setup.batch_size > 1 else 1
     # Several hosts must form the same groups.
@@ -89,14 +160,15 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if is_piped and setup.coordinator is not None:
         is_piped, size = False, setup.batch_size
     groups = grouping.arrived_groups if is_piped else grouping.full_groups
-    done, failures = 0, []
-    for group in groups(itertools.chain([opening], encoded), size):
+    done, totals, seconds = 0, _Totals(), 0.0
+    for group in groups(prompts, size):
+        watch = clock.Stopwatch()
         seeds = inputs.seeds_for(seed, len(group), done)
         done += len(group)
         for turn, result in _converse(setup, target, group, seeds, settings, tally):
+            totals.add(result)
             if not isinstance(result, Result):
                 # It keeps its place, so that the later answers stay in line with their prompts.
-                failures.append(result)
                 print(
                     json.dumps({"error": str(result)}) if values["json"].value else "\n", flush=True
                 )
@@ -105,8 +177,12 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             else:
                 print(shown(result.text), end="\n\n", flush=True)
                 summarize(result, setup)
-    if failures:
-        raise SpecdecError(f"{len(failures):,} of the answers failed. {failures[0]}")
+        seconds += watch.seconds
+    options.note(
+        f"{totals.tokens:,} tokens at {totals.tokens / seconds:.1f} tokens/s, with prefill and any "
+        "compilation."
+    )
+    return totals
 
 
 def _converse(
@@ -175,31 +251,37 @@ def _prompts(values: flags.FlagValues) -> Iterator[_Asked]:
         yield _Asked(f"The prompt at line {record.line}", prompt, record.turns[1:turns])
 
 
-def _stream(target: Model, prompt: list[int], settings: dict[str, Any]) -> Result:
+def _stream(target: Model, prompt: list[int], settings: dict[str, Any]) -> tuple[Result, float | None]:
+    """Also the tokens/s after the first round, which waits for prefill and compilation."""
+    watch, timed = None, 0
     for piece in specdec.stream(target, prompt, **settings):
         print(shown(piece.text), end="", flush=True)
+        if watch is not None:
+            timed += 1
+        elif not piece.from_drafter:
+            watch = clock.Stopwatch()
     print(flush=True)
     assert piece.result is not None
-    return piece.result
+    return piece.result, timed / watch.seconds if watch and timed else None
 
 
 def shown(text: str) -> str:
     return for_terminal(text) if sys.stdout.isatty() else text
 
 
-def summarize(result: Result, setup: Setup) -> None:
+def summarize(result: Result, setup: Setup, speed: float | None = None) -> None:
     stats, length = result.stats, result.stats.tokens_per_round or 0.0
     parts = [
         f"{len(result.tokens)} tokens in {stats.rounds} rounds (acceptance length {length:.2f})",
         f"{stats.accepted} of {stats.drafted} draft tokens accepted",
         f"ended by {result.finish_reason}",
     ]
+    if speed is not None:
+        parts.insert(1, f"{speed:.1f} tokens/s")
     if stats.reused_tokens:
         parts.append(f"{stats.reused_tokens} prompt tokens reused")
     if setup.temperature or setup.sampling:
         parts.append(f"seed {result.seed}")
     if not result.exact:
         parts.append("LOSSY: this is not the target's own output")
-    if stats.drafted and stats.rounds >= 32 and length < _LOW_ACCEPTANCE_LENGTH:
-        parts.append("speculation gained almost nothing here")
     options.note(f"[{'; '.join(parts)}]")

@@ -28,7 +28,7 @@ COMMANDS = {
     "bench": "Benchmark methods against plain decoding on your prompts.",
     "estimate": "Predict what a draft model will gain, in a short run.",
     "tune": "Search for the fastest set-up, and write its config.",
-    "train": "Fine-tune a model, or train a drafter for it.",
+    "train": "Train a head that makes a model faster, or fine-tune a model.",
     "index": "Build the index of your own text for --method=corpus.",
 }
 _WRITE_FILES = ("bench", "tune", "train", "index")
@@ -110,9 +110,11 @@ def _run_command(argv: Sequence[str]) -> None:
 def _start_up(argv: Sequence[str]) -> None:
     """Imports the command, and turns on what is kept on disk."""
     gc.disable()  # Imports make many objects and no garbage.
-    from specdec.storage import programs
+    from specdec.storage import memory, programs
     from specdec.storage.compilation import cache_compilations
 
+    if argv[0] == "train":
+        memory.keep_freed()
     cache_compilations()
     if argv[0] in _ANSWER:
         store.keep_all()

@@ -1,35 +1,54 @@
-"""specdec train --config=FILE [--model=NAME --data=FILE --out=FOLDER]
+"""specdec train --model=NAME --prompts=FILE --out=FOLDER [--minutes=30]
 
-Fine-tunes a model, or trains a drafter for it. The same command resumes a run that was stopped.
+The model answers your prompts, a head learns from that, and its speed-up is measured on prompts
+that it has not seen. With --config=FILE, any objective trains instead. The same command resumes a
+run that was stopped.
 """
 
 import datetime
+import shlex
 import time
 from typing import Any
 
 from absl import flags
 
-from specdec.cli import options
+from specdec import drafters
+from specdec.analysis import benchmark
+from specdec.checkpoints.loading import load
+from specdec.cli import measuring, options
+from specdec.contracts import Model
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError
+from specdec.io.prompts import read_prompts
 from specdec.methods.config_files import read_config
+from specdec.prompting import inputs
 from specdec.training import export_checkpoint, train
+from specdec.training.head_run import train_head
 from specdec.training.progress import Progress
 from specdec.training.recipes import Recipe
 
 _OVERRIDES = {
     "model": "The model to train, or to train heads for.",
-    "data": "A JSON Lines, JSON, CSV or Parquet file of examples.",
+    "prompts": "A file of prompts, which the model answers itself.",
+    "data": "With --config: a JSON Lines, JSON, CSV or Parquet file of examples.",
     "encoding": options.ENCODING_HELP,
     "out": "The run's folder.",
 }
+_WITH_CONFIG = ("data", "export", "coordinator", "processes", "process_id")
+_WITHOUT_CONFIG = ("minutes", "start", "field", "max_new_tokens", "quantize")
+_MEASURED_TOKENS = 128
 _SECONDS_BETWEEN_LINES = 10
 
 
 def define(values: flags.FlagValues) -> None:
-    options.define(values, "text", "config", "A JSON or ml_collections file. Flags win.")
     for name, about in _OVERRIDES.items():
         options.define(values, "text", name, about)
+    options.define(values, "number", "minutes", "For answering and training together.", 30)
+    options.define(values, "text", "start", "An EAGLE-3 head to start from: a hub name or folder.")
+    options.define(values, "text", "field", "The key or column that holds the prompts.")
+    options.define(values, "integer", "max_new_tokens", "The limit for each answer.", 256)
+    options.define(values, "text", "quantize", "The model's weights: int16, int8 or int4.")
+    options.define(values, "text", "config", "A JSON or ml_collections file. Flags win.")
     options.define(values, "text", "export", "Do not train: save the last checkpoint here.")
     options.define(values, "text", "coordinator", "For several hosts: auto, or HOST:PORT.")
     options.define(values, "integer", "processes", "With HOST:PORT: how many hosts there are.")
@@ -37,9 +56,13 @@ def define(values: flags.FlagValues) -> None:
 
 
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
-    if values["config"].value is None:
-        raise SpecdecError("Usage: specdec train --config=FILE. See docs/training.md for its keys.")
     flag: dict[str, Any] = values.flag_values_dict()
+    has_config = flag["config"] is not None
+    for name in _WITHOUT_CONFIG if has_config else _WITH_CONFIG:
+        if values[name].present:
+            raise SpecdecError(f"--{name} applies only with{'out' * has_config} --config.")
+    if not has_config:
+        return _train_head(flag)
     given = {name: flag[name] for name in _OVERRIDES if values[name].present}
     recipe = Recipe(**read_config(values["config"].value, Recipe) | given)
     if values["coordinator"].value is not None:
@@ -51,6 +74,46 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     else:
         folder = export_checkpoint(*arguments_of_run, values["export"].value)
     options.note(f"Saved in {folder}.")
+
+
+def _train_head(flag: dict[str, Any]) -> None:
+    if not all(flag[name] for name in ("model", "prompts", "out")):
+        raise SpecdecError(
+            "Usage: specdec train --model=NAME --prompts=FILE --out=FOLDER, or --config=FILE."
+        )
+    records = [*read_prompts(flag["prompts"], field=flag["field"], encoding=flag["encoding"])]
+    target = load(flag["model"], quantize=flag["quantize"])
+    prompts = [
+        list(inputs.encode(target, x.first_prompt(), True, f"The prompt at line {x.line}"))
+        for x in records
+    ]
+    settings = {name: flag[name] for name in ("minutes", "max_new_tokens", "start")}
+    lines = {"answering": ProgressLines("Answer"), "stepping": ProgressLines("Step")}
+    held_out = train_head(target, prompts, flag["out"], **settings, **lines)
+    options.note(f"Saved in {flag['out']}.")
+    _measure(target, held_out, flag)
+
+
+def _measure(target: Model, prompts: list[list[int]], flag: dict[str, Any]) -> None:
+    """Says what the head gains on these prompts, and how to use it."""
+    with_head = drafters.auto(target, drafters.load(flag["out"], target))
+    methods = {"With the head": with_head, "Without it": drafters.auto(target)}
+    limit = min(flag["max_new_tokens"], _MEASURED_TOKENS)
+    with measuring.progress() as progress:
+        found = benchmark(target, methods, prompts, max_new_tokens=limit, progress=progress).overall
+    print(f"auto on {len(prompts)} held-out prompts, against plain decoding:")
+    for name in methods:
+        each = found[name]
+        print(
+            f"  {name}: speed-up {each.speedup:.2f}, acceptance length {each.tokens_per_round:.2f}, "
+            f"{each.tokens_per_second.value:.1f} tokens/s, {each.matched}/{each.answers} matched"
+        )
+    speedup, without = (found[name].speedup.value for name in methods)
+    if speedup <= without:
+        print("The head does not pay yet. Give it more --minutes or prompts, with --start=FOLDER.")
+    words = {"target": flag["model"], "quantize": flag["quantize"], "draft": flag["out"]}
+    given = (f"--{name}={shlex.quote(value)}" for name, value in words.items() if value)
+    print(f"Use it with: specdec generate {' '.join(given)} --prompt=TEXT")
 
 
 class ProgressLines:

@@ -58,6 +58,8 @@ class Context:
     every call, `hidden.window` reads any part of them without the cost of the whole capacity."""
     shared: State = None
     """What `Drafter.init_shared` and `Drafter.learn` have made of the scope's requests so far."""
+    scopes: Int[Array, " B"] | None = None
+    """A number for each row's scope, for a drafter that `separates_scopes`. None stands for 0."""
     allocate: Callable[[Model, int, int, int], Cache] | None = static(default=None)
     """What `new_cache` calls, where there are pages."""
 
@@ -261,6 +263,14 @@ class Drafter(abc.ABC):
         """
         return None
 
+    def separates_scopes(self, shared: State) -> bool:
+        """Promises that a row reads only what rows with its number in `Context.scopes` have taught.
+
+        One shared state then serves all scopes. Otherwise each has its own, so their rows take
+        turns instead of running as one batch. `shared` may hold shapes alone.
+        """
+        return shared is None
+
     def learn(self, shared: State, context: Context, review: Review) -> State:
         """Updates the shared state after `observe`, from the rows whose `context.room` is not 0.
 
@@ -328,6 +338,10 @@ class DrafterWrapper(Drafter):
 
     def init_shared(self, target: Model) -> State:
         return self.drafter.init_shared(target)
+
+    def separates_scopes(self, shared: State) -> bool:
+        is_passed_on = type(self).init_shared is DrafterWrapper.init_shared
+        return self.drafter.separates_scopes(shared) if is_passed_on else shared is None
 
     def learn(self, shared: State, context: Context, review: Review) -> State:
         return self.drafter.learn(shared, context, review)

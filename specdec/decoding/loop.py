@@ -30,6 +30,7 @@ from specdec.decoding.forced import with_free_drafts
 from specdec.decoding.paging import Pager
 from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.rounds import RoundResult, run_round
+from specdec.decoding.shared import UNHEARD
 from specdec.decoding.state import Decoded, Inputs, LoopState
 from specdec.decoding.stopping import Finish, cut
 from specdec.ops.platforms import columns
@@ -107,6 +108,7 @@ class Decoder:
             rounds=zeros if inputs.rounds is None else inputs.rounds,
             context=jnp.where(history.length < rereads_at, rereads_at, most).astype(jnp.int32),
             shared=shared,
+            scopes=None if shared is None else inputs.scopes,
         )
         state = self.finish_full_rows(state)
         context = dataclasses.replace(
@@ -200,7 +202,8 @@ class Decoder:
         drafter_state, shared = drafter.observe(drafter_state, seen, review), state.shared
         # With other verifiers, what one request has taught would change the tokens of another.
         if shared is not None and self.gives_plain_tokens:
-            shared = self.drafter.learn(shared, seen, review)
+            room = seen.room * (True if state.scopes is None else state.scopes != UNHEARD)
+            shared = self.drafter.learn(shared, dataclasses.replace(seen, room=room), review)
         return dataclasses.replace(after, drafter=drafter_state, shared=shared), result
 
     def advance(
@@ -266,6 +269,7 @@ class Decoder:
             processors=state.processors.only(state.finish == Finish.RUNNING),
             hidden=state.taps,
             shared=state.shared,
+            scopes=state.scopes,
         )
 
 

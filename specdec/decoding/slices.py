@@ -119,7 +119,7 @@ def advance(common: Any, pools: paging.Pools, carry: Any, given: Any) -> Step:
     state = guides.taken_from(state)
     news = dataclasses.replace(state.logged({}), rounds=state.rounds - before.rounds)
     pools, after = paging.split(dataclasses.replace(state, shared=None, log=None))
-    if shared is not None:  # The rows of other scopes have only paused.
+    if not decoder.drafter.separates_scopes(state.shared):  # Other scopes' rows have only paused.
         after = dataclasses.replace(
             after, drafter=select_rows(running, after.drafter, before.drafter)
         )

@@ -38,6 +38,7 @@ class Inputs:
     """How many of each prompt's last tokens are the start of its answer, after a preemption."""
     rounds: Int[Array, " B"] | None = None
     """How many rounds those took. Each round's noise goes by its number."""
+    scopes: Int[Array, " B"] | None = None
 
 
 @pytree
@@ -106,6 +107,7 @@ class LoopState:
     context: Int[Array, " B"]
     """The longest text that each row's cache can take."""
     shared: State = None
+    scopes: Int[Array, " B"] | None = None
     log: Log | None = None
     hints: Hints | None = None
 

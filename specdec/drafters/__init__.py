@@ -17,6 +17,7 @@ from specdec.drafters.jacobi import Jacobi
 from specdec.drafters.lookahead import Lookahead
 from specdec.drafters.lookup import Lookup
 from specdec.drafters.medusa import Medusa
+from specdec.drafters.memory.drafter import Memory
 from specdec.drafters.merge import Fallback, Merge
 from specdec.drafters.recycling import Recycling
 
@@ -34,6 +35,7 @@ __all__ = [
     "Lookahead",
     "Lookup",
     "Medusa",
+    "Memory",
     "Merge",
     "Plain",
     "Recycling",

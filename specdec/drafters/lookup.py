@@ -11,20 +11,25 @@ from specdec.errors import set_integer
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
-_LONGEST_MATCH = 24
+LONGEST_MATCH = 24
 _SHORT = 8192
 
 
 def match_lengths(history: History) -> Int[Array, "B C"]:
     """For each position, how many tokens before it equal the text's last ones."""
-    capacity = history.tokens.shape[1]
-    padded = jnp.pad(history.tokens, ((0, 0), (_LONGEST_MATCH, 0)), constant_values=-2)
-    suffix = history.last(_LONGEST_MATCH)
-    lengths = jnp.zeros_like(history.tokens)
-    for offset in range(_LONGEST_MATCH):
-        same = padded[:, offset : offset + capacity] == suffix[:, offset, None]
+    lengths = matches_before(history.tokens, history.last(LONGEST_MATCH))
+    return jnp.where(jnp.arange(lengths.shape[1]) < history.length[:, None], lengths, 0)
+
+
+def matches_before(text: Int[Array, "B T"], ending: Int[Array, "B L"]) -> Int[Array, "B T"]:
+    """For each position, how many tokens before it equal the last of `ending`. -1 equals none."""
+    size, longest = text.shape[1], ending.shape[1]
+    padded = jnp.pad(text, ((0, 0), (longest, 0)), constant_values=-1)
+    ending, lengths = jnp.where(ending < 0, -2, ending), jnp.zeros_like(text)
+    for offset in range(longest):
+        same = padded[:, offset : offset + size] == ending[:, offset, None]
         lengths = jnp.where(same, lengths + 1, 0)
-    return jnp.where(jnp.arange(capacity) < history.length[:, None], lengths, 0)
+    return lengths
 
 
 def _copy_acceptance(matched: Int[Array, "..."]) -> Float[Array, "..."]:
@@ -52,7 +57,7 @@ class Lookup(Drafter):
     def __post_init__(self) -> None:
         set_integer(self, "length", 1, MOST_SLOTS)
         set_integer(self, "matches", 1, min(16, MOST_SLOTS // self.length))
-        set_integer(self, "min_match", 1, _LONGEST_MATCH)
+        set_integer(self, "min_match", 1, LONGEST_MATCH)
 
     @property
     def slots(self) -> int:

@@ -17,6 +17,7 @@ from specdec.drafters.common.acceptance import AcceptanceEstimate, conditional_a
 from specdec.drafters.common.model_based import ModelBased
 from specdec.drafters.common.tree_growth import best_nodes
 from specdec.drafters.lookup import Lookup
+from specdec.drafters.memory.drafter import Repeats
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
@@ -169,6 +170,11 @@ class Merge(Drafter):
         shared = tuple(member.init_shared(target) for member in self.drafters)
         return shared if any(own is not None for own in shared) else None
 
+    def separates_scopes(self, shared: State) -> bool:
+        return shared is None or all(
+            member.separates_scopes(own) for member, own in zip(self.drafters, shared, strict=True)
+        )
+
     def learn(self, shared: State, context: Context, review: Review) -> State:
         return tuple(
             x.learn(own, seen, dataclasses.replace(review, taps=self._taps_of(x, review.taps)))
@@ -193,11 +199,11 @@ class Merge(Drafter):
         return tuple(taps[self.taps.index(tap)] for tap in member.taps)
 
     def _copy_slots(self) -> list[np.ndarray]:
-        """Which slots are lookup's, and which a draft model's. It matters only when they cost."""
+        """Which slots are copies, and which a draft model's. It matters only when they cost."""
         sizes, weighs = np.diff(self._bounds), self.costs is not None
         return [
             np.repeat([weighs and isinstance(member, kind) for member in self.drafters], sizes)
-            for kind in (Lookup, ModelBased)
+            for kind in (Lookup | Repeats, ModelBased)
         ]
 
     def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:

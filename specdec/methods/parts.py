@@ -6,7 +6,7 @@ from typing import Any
 
 from specdec.checkpoints.drafts import load_draft
 from specdec.contracts import Model
-from specdec.drafters import CorpusIndex, Costs, lengths
+from specdec.drafters import CorpusIndex, Costs, Memory, lengths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Parts:
 FILES: dict[str, Callable[[str, Model], Any]] = {
     "heads": load_draft,
     "index": lambda path, _: CorpusIndex.load(path),
+    "memory": Memory.load,
 }
 
 RULES: dict[str, Callable[[Parts], lengths.Fixed]] = {

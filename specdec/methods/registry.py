@@ -80,6 +80,15 @@ def _chain(parts: Parts) -> Drafter:
     return inner
 
 
+def _memory(
+    memory: drafters.Memory | None = None, nodes: int = 15, length: int = 15, size: int | None = None
+) -> Drafter:
+    if memory and size:
+        raise SpecdecError("A saved memory has its own size. Leave size out.")
+    memory = memory or (drafters.Memory() if size is None else drafters.Memory(size=size))
+    return dataclasses.replace(memory, nodes=nodes, length=length)
+
+
 _CHAINING = ("length", "rule", "confidence", "translate", "lookup")
 _TREE = method_of(drafters.DraftTree)
 
@@ -91,6 +100,7 @@ METHODS: dict[str, Method] = {
         drafters.DraftModel, build=or_head(_chain), options=_CHAINING, drafts=range(2, 9)
     ),
     "tree": dataclasses.replace(_TREE, build=or_head(_TREE.build)),
+    "memory": method_of(_memory),
     "jacobi": method_of(drafters.Jacobi, length="block"),
     "lookahead": method_of(drafters.Lookahead, length="ngram"),
     "self": Method(

@@ -75,6 +75,7 @@ class Setup:
     translate: bool = _of_method("The drafts have another tokenizer.", False)
     heads: str | None = _of_method("A folder that `specdec train` wrote, or a published head.")
     index: str | None = _of_method("A file that `specdec index` wrote.")
+    memory: str | None = _of_method("A file that `specdec generate --save_memory` wrote.")
 
     exit_layers: tuple[int, ...] = _of_method("After how many layers a token may exit.", ())
     exit_policy: str | None = _of_method(exit_methods.POLICY_HELP)

@@ -12,7 +12,8 @@ from typing import Any, Self
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding import compiling, hosts, top_logprobs
 from specdec.decoding.decode import make_decoder
-from specdec.errors import PromptTooLong, SpecdecError, check_integer
+from specdec.decoding.shared import SharedState
+from specdec.errors import PromptTooLong, SpecdecError, check_integer, check_switch
 from specdec.processors.batching import Layout
 from specdec.prompting import inputs, sources
 from specdec.runtime import inline, sizing, warming
@@ -47,6 +48,7 @@ class Engine:
             requests in any case. 0 caches none.
         max_waiting: How many requests may wait for a row. Beyond that, `submit` raises
             `Engine.Full`. By default, there is no limit.
+        shared: Keeps what the drafter learns, so that it can be saved or outlive the engine.
     """
 
     class Full(SpecdecError):
@@ -63,6 +65,7 @@ class Engine:
         capacity: int | None = None,
         prefix_bytes: int | None = None,
         max_waiting: int | None = None,
+        shared: SharedState | None = None,
     ) -> None:
         decoder = make_decoder(target, drafter, verifier)
         check_integer("batch_size", batch_size, 1)
@@ -102,7 +105,9 @@ class Engine:
         self._arrived: list[Sequence] = []
         self._cancelled: set[Sequence] = set()
         # Only the engine's thread changes it.
-        self._scheduler = Scheduler(decoder, form, memory, is_open=True, prefix_bytes=prefix_bytes)
+        self._scheduler = Scheduler(
+            decoder, form, memory, is_open=True, prefix_bytes=prefix_bytes, shared=shared
+        )
         _engines.add(self)
 
     @property
@@ -129,7 +134,7 @@ class Engine:
         )
 
     def submit(
-        self, prompt: inputs.Prompt, *, scope: Hashable = None, **options: Any
+        self, prompt: inputs.Prompt, *, scope: Hashable = None, remember: bool = True, **options: Any
     ) -> RequestHandle:
         """Queues a request, without waiting for the device.
 
@@ -137,13 +142,15 @@ class Engine:
             prompt: A string, a list of token ids or a list of chat messages.
             scope: Any hashable value, such as a user's name. Requests of different scopes share
                 no cached prefix and nothing that the drafter has learnt.
-            **options: Those of `generate`, but for `drafter`, `verifier` and `batch_size`.
+            remember: If False, it shares nothing that the drafter learns with any other request.
+            **options: Those of `generate`, but for the ones that the engine takes.
 
         Raises:
             SpecdecError: For bad input, a full queue or a closed engine. Nothing is queued then.
         """
         listed = one_prompt("submit", prompt)
-        check_options("submit", options, (*REQUEST_OPTIONS, "scope"))
+        check_options("submit", options, (*REQUEST_OPTIONS, "scope", "remember"))
+        check_switch("remember", remember)
         try:
             hash(scope)
         except TypeError:
@@ -158,7 +165,7 @@ class Engine:
                 f"{self.capacity:,}, the answer included. Shorten it, or raise the engine's "
                 "capacity and memory."
             )
-        request, limit = dataclasses.replace(request, scope=scope), self.capacity
+        request, limit = dataclasses.replace(request, scope=scope, remember=remember), self.capacity
         if request.budget >= UNLIMITED and not self._scheduler.resumes:
             # It will hold all of its room from the start, so it gets a row's share.
             batch = self._scheduler.batch

@@ -75,6 +75,7 @@ class Form:
             ),
             "rounds": _column(*(sequence.rounds for sequence in filled)),
             "written": _column(*(len(sequence.tokens) for sequence in filled)),
+            "scopes": _column(*(sequence.scope_number for sequence in filled)),
         }
         return Inputs(inputs.stacked([x.text for x in filled], self.capacity), **arrays)
 

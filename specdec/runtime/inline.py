@@ -15,6 +15,7 @@ from specdec.decoding import compiling, hosts, parallel
 from specdec.decoding.decode import make_decoder
 from specdec.decoding.loop import Decoder
 from specdec.decoding.notices import Tally
+from specdec.decoding.shared import SharedState
 from specdec.errors import check_integer
 from specdec.models.sharding import mesh_of
 from specdec.processors.matching import Compiled
@@ -60,11 +61,14 @@ def on_devices(decoder: Decoder) -> Decoder:
     return decoder if mesh is None else parallel.spread(decoder, mesh)
 
 
-def schedule(target: Model, prompts: list[Any], **options: Any) -> tuple[list[Sequence], Scheduler]:
+def schedule(
+    target: Model, prompts: list[Any], *, shared: SharedState | None = None, **options: Any
+) -> tuple[list[Sequence], Scheduler]:
     """Checks the options of `generate`. Returns each prompt's sequence, and what decodes them."""
     decoder, requests, form = prepare(target, prompts, **options)
     sequences = [sequence_for(decoder, request, target.max_context) for request in requests]
-    scheduler = Scheduler(decoder, *sizing.fit(decoder, form, sequences[0], None, is_open=False))
+    sizes = sizing.fit(decoder, form, sequences[0], None, is_open=False)
+    scheduler = Scheduler(decoder, *sizes, shared=shared)
     kinds = [*dict.fromkeys(kind_of(x.request.sampling) for x in sequences)]
     # The longest answers go first, so that the batch stays full for as long as possible.
     for sequence in sorted(

@@ -6,8 +6,10 @@ from typing import Any
 from specdec.contracts import Model
 from specdec.decoding import compiling
 from specdec.decoding.loop import Decoder
+from specdec.decoding.shared import SharedState
 from specdec.decoding.state import Inputs
 from specdec.prompting import inputs, sources
+from specdec.pytrees import tree_bytes
 from specdec.results import Result
 from specdec.runtime import guidance, inline, sizing
 from specdec.runtime.form import Form
@@ -20,10 +22,12 @@ from specdec.runtime.warming import warm_up
 class Job:
     """At most one batch of prompts. Call `run`, or `start` and then `advance` until `finished`."""
 
-    def __init__(self, decoder: Decoder, sequences: list[Sequence], form: Form) -> None:
+    def __init__(
+        self, decoder: Decoder, sequences: list[Sequence], form: Form, shared: SharedState | None
+    ) -> None:
         self.decoder, self.sequences, self._form = decoder, sequences, form
         self._sizes = sizing.fit(decoder, form, sequences[0], None, is_open=False)
-        self._scheduler = Scheduler(decoder, *self._sizes)
+        self._scheduler = Scheduler(decoder, *self._sizes, shared=shared)
         for sequence in sequences:
             self._scheduler.add(sequence)
 
@@ -43,14 +47,19 @@ class Job:
         """The memory that its rows use if each runs to its limit."""
         form, memory = self._sizes
         pages = sum(memory.pages_for(sequence.size) for sequence in self.sequences)
-        return form.rows * memory.row_bytes + pages * memory.page_bytes
+        return form.rows * memory.row_bytes + pages * memory.page_bytes + tree_bytes(memory.shared)
+
+    @property
+    def learns(self) -> bool:
+        """Whether its drafter learns from one request for the next."""
+        return bool(self._sizes[1].scopes) and self.decoder.gives_plain_tokens
 
     @property
     def finished(self) -> bool:
         return not self._scheduler.is_busy
 
     def warm_up(self) -> None:
-        """Compiles its programs, on a prompt of no meaning."""
+        """Compiles its programs, on a prompt of no meaning and with a shared state of its own."""
         warm_up(Scheduler(self.decoder, *self._sizes), self.sequences[0].request)
 
     def run(self) -> list[Result]:
@@ -83,15 +92,17 @@ class Job:
         return [sequence.result() for sequence in self.sequences]
 
 
-def plan(target: Model, prompts: list[Any], **options: Any) -> Iterator[Job]:
-    """Jobs of one shape, in order. Takes the options of `generate`."""
+def plan(
+    target: Model, prompts: list[Any], *, shared: SharedState | None = None, **options: Any
+) -> Iterator[Job]:
+    """Jobs of one shape, for the options of `generate`. Without `shared`, each is cold."""
     decoder, requests, form = inline.prepare(target, prompts, **options)
     for request in requests:
         sources.check_one_window(request.prompt)
     sequences = [Sequence(decoder, request, target.max_context) for request in requests]
     compiling.make_room()
     starts = range(0, len(sequences), form.rows)
-    return (Job(decoder, sequences[first : first + form.rows], form) for first in starts)
+    return (Job(decoder, sequences[first : first + form.rows], form, shared) for first in starts)
 
 
 def single_job(caller: str, target: Model, prompt: inputs.Prompt, options: dict[str, Any]) -> Job:

@@ -44,6 +44,8 @@ class Request:
     """How the answer marks reasoning and tool calls."""
     prediction: Sequence[int] = ()
     speculate: bool = True
+    remember: bool = True
+    """If not, it shares nothing that the drafter learns, not even within its scope."""
 
     @property
     def constraint(self) -> Compiled | None:
@@ -126,7 +128,7 @@ class Options:
 
 
 REQUEST_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
-OPTIONS = ("drafter", "verifier", *REQUEST_OPTIONS, "batch_size")
+OPTIONS = ("drafter", "verifier", *REQUEST_OPTIONS, "batch_size", "shared")
 
 
 def check_options(caller: str, options: Mapping[str, Any], known: Sequence[str] = OPTIONS) -> None:

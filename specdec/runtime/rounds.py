@@ -21,7 +21,7 @@ from specdec.runtime.sequence import Sequence
 from specdec.text import markup
 
 _TOKENS_BEFORE = 3
-_LACKING = "top_logprobs", "prediction", "speculate"
+_LACKING = "top_logprobs", "prediction", "speculate", "shared"
 _EAGER: Any = loop.Decoder.start, loop.Decoder.round, loop.Decoder.reread
 _COMPILED = tuple(map(jax.jit, _EAGER))
 
@@ -76,9 +76,9 @@ class Round:
 
 
 def rounds(target: Model, prompt: Prompt, *, eager: bool = True, **options: Any) -> Iterator[Round]:
-    """Decodes one prompt round by round. Takes the options of `generate`, but for four.
+    """Decodes one prompt round by round. Takes the options of `generate`, but for five.
 
-    It has no `stop`, `top_logprobs`, `prediction` or `speculate`.
+    It has no `stop`, `top_logprobs`, `prediction`, `speculate` or `shared`.
 
     If `eager`, the drafter's methods run outside `jit`, so `print` and a debugger see real values.
     That is slow: turn it off to only look at the rounds.

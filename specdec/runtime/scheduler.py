@@ -5,14 +5,16 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Hashable
 from typing import Any
 
 from specdec.contracts import State
 from specdec.decoding import compiling, hosts
 from specdec.decoding.loop import Decoder
+from specdec.decoding.shared import UNHEARD, SharedState
 from specdec.decoding.slices import SLICE_TOKENS
 from specdec.decoding.stopping import Finish
+from specdec.errors import check_type
+from specdec.models.sharding import mesh_of
 from specdec.prompting import inputs
 from specdec.runtime import sizing
 from specdec.runtime.allocation import Allocation
@@ -36,6 +38,7 @@ class Scheduler:
         memory: What `sizing.fit` made of that form.
         is_open: Whether more sequences may be added while it runs.
         prefix_bytes: A limit for the cached prefixes, within `memory`.
+        shared: Where the drafter's shared state outlives this scheduler.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Scheduler:
         *,
         is_open: bool = False,
         prefix_bytes: int | None = None,
+        shared: SharedState | None = None,
     ) -> None:
         self.decoder, self._usual, self._is_open = decoder, form, is_open
         self._prefix_bytes, target = prefix_bytes, decoder.target
@@ -59,8 +63,10 @@ class Scheduler:
         """Those that are entering or have a row, the oldest first."""
         self._working: list[Sequence] = []
         """Those of the latest call to the device, which a failure is blamed on."""
-        self._shared: dict[Hashable, State] = {}
-        """By scope, the least recently used first."""
+        check_type("shared", shared, SharedState | None, "a specdec.SharedState")
+        self._lent, self._shared = shared, shared or SharedState()
+        if shared is not None and memory.scopes:
+            shared.bind(target, decoder.drafter, (memory.shared, mesh_of(decoder)))
         self._reset(form, memory)
         is_timed = not hosts.spans_hosts(decoder)
         seconds = (_TURN_SECONDS if is_open else _SLICE_SECONDS) if is_timed else None
@@ -83,6 +89,11 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         if not self.is_busy:  # What earlier requests needed of the form no longer costs anything.
             self._reform(dataclasses.replace(self._usual, capacity=self.batch.form.capacity))
+        if sequence.request.remember:
+            sequence.scope_number = self._shared.number_of(sequence.request.scope)
+        else:
+            mixes = self.batch.memory.mixes_scopes
+            sequence.scope_number = self._shared.new_number() if mixes else UNHEARD
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -137,11 +148,12 @@ class Scheduler:
                     self.batch.extract(*self._rows),
                     {0: self._working[0]},
                 )
-            rows, scope = self._rows_in_turn()
+            rows, turn = self._rows_in_turn()
             began, hurries = time.perf_counter(), bool(self.waiting)
-            shared = self._shared_of(scope)
-            news, shared = self.batch.advance(rows, shared, rounds, hurries, self._is_open)
-            self._shared |= {} if shared is None else {scope: shared}
+            with self._shared.lock:
+                shared = self._take_shared(turn)
+                news, shared = self.batch.advance(rows, shared, rounds, hurries, self._is_open)
+                self._put_shared(turn, shared)
             self._rounds.note(int(news.rounds.max()), began)
             for row, sequence in rows.items():
                 sequence.update(news, row)
@@ -167,7 +179,6 @@ class Scheduler:
             batch.state = None
             for sequence in reversed([*self._active]):
                 self._preempt(sequence)
-            self._shared.clear()
         for sequence in lost:
             self.remove(sequence)
             sequence.error = error
@@ -178,8 +189,9 @@ class Scheduler:
 
     def release(self) -> None:
         """Forgets everything. After Ctrl-C, a notebook's traceback would keep the caches alive."""
-        for held in (self.waiting, self._entering, self._rows, self._active, self._shared):
+        for held in (self.waiting, self._entering, self._rows, self._active):
             held.clear()
+        self._shared = self._lent or SharedState()
         self.batch.release()
         self.allocation = Allocation(self.batch, self._prefix_bytes)
 
@@ -214,7 +226,7 @@ class Scheduler:
                 break
             self._entering.append(entry)
             self._working = [*entry.sequences.values()]
-            shared = functools.partial(self._shared_of, self._working[0].request.scope)
+            shared = functools.partial(self._shared_of, self._turn_of(self._working[0]))
             cache = self.allocation.cache
             entry.calls = entry.run(self.batch, self._tokens, shared, self._others, cache)
             next(entry.calls)
@@ -247,7 +259,8 @@ class Scheduler:
         return True
 
     def _place(self, sequence: Sequence, entry: Prefill) -> bool:
-        if any(x.request.scope != sequence.request.scope for x in entry.sequences.values()):
+        party = sequence.request.scope, self._turn_of(sequence)
+        if any((x.request.scope, self._turn_of(x)) != party for x in entry.sequences.values()):
             return False
         counts, batch = collections.Counter(x.shard for x in self._active), self.batch
         free = [shard for shard in range(batch.shards) if counts[shard] < batch.each]
@@ -314,22 +327,28 @@ class Scheduler:
                 self._preempt([x for x in self._active if x.shard == sequence.shard][-1])
                 self.preemptions += 1
 
-    def _rows_in_turn(self) -> tuple[dict[int, Sequence], Hashable]:
-        """A slice has one shared state. If the drafter has any, scopes take turns."""
-        rows, scope = dict(self._rows), next(iter(self._rows.values())).request.scope
-        if self.batch.memory.scopes:
-            rows = {row: x for row, x in rows.items() if x.request.scope == scope}
-            self._rows = {row: x for row, x in self._rows.items() if row not in rows} | rows
-        return rows, scope
+    def _turn_of(self, sequence: Sequence) -> int:
+        """A slice has one shared state. Unless that can serve all scopes, they take turns."""
+        return 0 if self.batch.memory.mixes_scopes else sequence.scope_number
 
-    def _shared_of(self, scope: Hashable) -> State:
-        if not self.batch.memory.scopes:
-            return None
-        shared = self._shared.pop(scope, None)
-        while len(self._shared) >= self.batch.memory.scopes:
-            del self._shared[next(iter(self._shared))]
-        self._shared[scope] = self.batch.new_shared() if shared is None else shared
-        return self._shared[scope]
+    def _rows_in_turn(self) -> tuple[dict[int, Sequence], int]:
+        turn = self._turn_of(next(iter(self._rows.values())))
+        rows = {row: x for row, x in self._rows.items() if self._turn_of(x) == turn}
+        self._rows = {row: x for row, x in self._rows.items() if row not in rows} | rows
+        return rows, turn
+
+    def _take_shared(self, turn: int) -> State:
+        most = self.batch.memory.scopes
+        return self._shared.take(turn, most, self.batch.new_shared) if most else None
+
+    def _put_shared(self, turn: int, state: State) -> None:
+        if state is not None:
+            self._shared.put(turn, state)
+
+    def _shared_of(self, turn: int) -> State:
+        with self._shared.lock:
+            self._put_shared(turn, state := self._take_shared(turn))
+        return state
 
     def _preempt(self, sequence: Sequence) -> None:
         """Sends it back to the head of the queue. What it has written stays cached for a while."""

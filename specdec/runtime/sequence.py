@@ -36,6 +36,8 @@ class Sequence:
         """Which pool holds its text, and where."""
         self.key = self._key()
         """Texts share prefixes if this is equal."""
+        self.scope_number = 0
+        """Its entry in `Context.scopes`, which the scheduler gives it."""
         self.prediction = Prediction(request.prediction) if request.prediction else None
         self._logprobs: list[float] = []
         self._log: list[list[int]] = []

@@ -68,6 +68,10 @@ class Memory:
     rewinds: bool
     """Whether the target can continue from any token of a cached text, or only from its end."""
     has_reports: bool
+    mixes_scopes: bool = True
+    """Whether rows of different scopes can run together."""
+    shared: Any = dataclasses.field(default=None, repr=False)
+    """The shapes of a shared state."""
 
     @property
     def margin(self) -> int:
@@ -165,11 +169,13 @@ def fit(
         pools=survey.pools,
         rewinds=survey.rewound is not None,
         has_reports=bool(survey.reports),
+        mixes_scopes=decoder.drafter.separates_scopes(survey.shared),
+        shared=survey.shared,
     )
     if shared_bytes := tree_bytes(survey.shared) * shards:
         scopes = (
             np.clip(memory.budget // 8 // shared_bytes, form.rows, max(form.rows, _MOST_SCOPES))
-            if is_open
+            if is_open and not memory.mixes_scopes
             else 1
         )
         memory = dataclasses.replace(memory, scopes=int(scopes))

@@ -41,7 +41,9 @@ class Transcription(Sequence):
         window[:] = last.prompt_tokens if _has_speech(last) else self.request.prompt
         (seed,) = inputs.seeds_for(self._seed, 1, len(self._earlier))
         request = dataclasses.replace(self.request, prompt=window, seed=seed)
+        number = self.scope_number
         super().__init__(self._decoder, request, self.limit)
+        self.scope_number = number
         return True
 
     def new_pieces(self) -> list[Piece]:

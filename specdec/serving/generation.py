@@ -3,7 +3,7 @@
 import asyncio
 import concurrent.futures
 import dataclasses
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from typing import Any
 
 from specdec.errors import SpecdecError
@@ -28,8 +28,8 @@ MOST_ENTRIES = 2**19
 class Generation:
     """The answers to one HTTP request: `n` for each prompt, in that order."""
 
-    def __init__(self, service: Service, parameters: Parameters, key: Hashable) -> None:
-        """`key` tells the clients' API keys apart."""
+    def __init__(self, service: Service, parameters: Parameters, key: tuple[bool, ...]) -> None:
+        """`key` marks which of the API keys the client has sent."""
         self._service, self._parameters, self._key = service, parameters, key
         self._requests: list[RequestHandle] = []
         self._is_cancelled = False
@@ -99,6 +99,8 @@ class Generation:
             "prediction": parameters.predicted,
             "speculate": parameters.speculate,
             "scope": (self._key, *parameters.labels),
+            # Strangers are in one scope, and acceptance would give away another's text.
+            "remember": any((*self._key, *parameters.labels)),
             "skip_special_tokens": defaults.skip_special_tokens,
         }
         seed = defaults.seed if parameters.seed is None else parameters.seed % 2**64

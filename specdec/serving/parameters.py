@@ -141,7 +141,7 @@ class Parameters(_Object):
     def labels(self) -> tuple[bytes, ...]:
         """Only requests with equal ones share cached text. Digests, since they are kept."""
         given = self.prompt_cache_key, self.cache_salt, self.user, self.safety_identifier
-        return tuple(hashlib.sha256(ascii(label).encode()).digest() for label in given)
+        return tuple(hashlib.sha256(ascii(x).encode()).digest() if x else b"" for x in given)
 
     @property
     def limit(self) -> int | None:

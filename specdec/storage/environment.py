@@ -46,6 +46,11 @@ def compiling_environment() -> str:
     )
 
 
+def has_bfloat16() -> bool:
+    """Whether the device multiplies bfloat16 faster than float32."""
+    return jax.default_backend() != "cpu" or "_bf16" in _first_core().get("flags", "")
+
+
 @functools.cache
 def hash_code(folders: tuple[str, ...]) -> tuple[str, list[Path]]:
     """A digest of the sources and kernels in these folders, or in all, and the files it covers."""

@@ -40,6 +40,17 @@ def trim() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def keep_freed() -> None:
+    """Stops glibc from giving back a training step's scratch memory, only to fault it in again.
+
+    It must come before JAX starts its threads, and holds for the whole process.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for parameter, value in {trim_threshold: -1, mmap_max: 0, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def advice() -> str:
     """The sentence that ends a refusal, where JAX holds back some of the device's memory."""
     if jax.local_devices()[0].platform != "gpu":

@@ -170,6 +170,6 @@ def _recorded(rows: Sequence[Row]) -> dict[int, Any] | None:
     states = np.zeros((len(rows), rows[0].length, *first.stored.shape[1:]), first.stored.dtype)
     for i, row in enumerate(rows):
         for text, recorded in row.recorded:
-            nodes = row.find(text)
+            nodes = row.find(text[: recorded.stored.shape[0]])
             states[i, nodes] = recorded.stored.read()[: len(nodes)]
     return {layer: states[:, :, k] for k, layer in enumerate(first.layers)}

@@ -12,14 +12,16 @@ from specdec import training
 from specdec.checkpoints.loading import load
 from specdec.contracts import Sampling
 from specdec.errors import SpecdecError
+from specdec.io.prompts import read_prompts
 from specdec.methods import plugins
 from specdec.methods.registry import OBJECTIVES
 from specdec.models import Transformer, TransformerConfig
 from specdec.training.examples import Example, encode_pairs
 from specdec.training.objective import Objective, check_trainable
 from specdec.training.objectives.jacobi_tuning import JacobiTuning
-from specdec.training.pairs import read_pairs
+from specdec.training.pairs import Pair, read_pairs
 from specdec.training.progress import Reporter
+from specdec.training.recording import record_taps
 from specdec.training.scratch import fresh_model
 from specdec.training.settings import Settings
 from specdec.training.trajectories import collect
@@ -27,6 +29,7 @@ from specdec.training.trajectories import collect
 OBJECTIVES.update(plugins.listed(training, Objective) | OBJECTIVES)
 
 _MODELS = {"model", "target"}
+_NO_ANSWER = "-"
 _SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
 _COLLECTING = ("block", "sliding", "max_new_tokens", "batch_size", "augment", "seed", *_SAMPLING)
 _SIZES = (
@@ -60,6 +63,9 @@ class Recipe:
         trainer: Fields of `Settings`.
         chat_options: Variables of the chat template. A record's own tools win.
         encoding: That of `data`, such as cp1251. By default it is detected.
+        prompts: In place of `data`, a file of prompts alone, if a model writes the answers.
+        vocabulary: For a head that can have one: so many of the answers' commonest tokens.
+        record: For a head with taps: the model reads each example once, and not in every step.
     """
 
     model: str = ""
@@ -78,16 +84,21 @@ class Recipe:
     trainer: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     encoding: str = ""
+    prompts: str = ""
+    vocabulary: int = 0
+    record: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             kind = dict if field.default is dataclasses.MISSING else type(field.default)
             if not isinstance(value := getattr(self, field.name), kind):
                 raise SpecdecError(f"{field.name} must be a {kind.__name__}, not {value!r:.60}.")
-        for name in ("model", "data", "out"):
+        for name in ("model", "prompts" if self.prompts else "data", "out"):
             if not getattr(self, name):
                 raise SpecdecError(f"No {name} was given. Set it in the config, or with --{name}.")
-        self._objective()
+        build = self._objective()[0]
+        if (self.vocabulary or self.record) and not hasattr(build, "with_vocabulary"):
+            raise SpecdecError("vocabulary and record apply only to eagle3 and dspark.")
         plugins.check_keys("scratch", self.scratch, _SIZES)
         plugins.check_keys("collect", self.collect, _COLLECTING)
         plugins.check_keys("trainer", self.trainer, plugins.parameters(Settings)[0])
@@ -98,30 +109,39 @@ class Recipe:
         return Settings(**self.trainer)
 
     def prepare(self, progress: Reporter | None = None) -> tuple[Objective, Sequence[Example]]:
-        """Loads the data and the models. Answers that a model writes go to `OUT.collected`."""
-        pairs = read_pairs(
-            self.data,
-            prompt=self.prompt,
-            answer=self.answer,
-            group=self.group,
-            encoding=self.encoding or None,
-        )
+        """Loads the data and the models. Answers go to `OUT.collected`, and states to `OUT.taps`."""
+        pairs = self._pairs()
         models = {"model": self._model()} | ({"target": _load(self.target)} if self.target else {})
         build, settings = self._objective()
-        objective = plugins.make(Objective, build, **models, **settings)
-        examples = encode_pairs(
+        objective: Any = plugins.make(Objective, build, **models, **settings)
+        examples: Sequence[Example] = encode_pairs(
             objective.model, pairs, chat=self.chat, chat_options=self.chat_options
         )
-        if self._writer == "data":
-            return objective, examples
+        if self._writer != "data":
+            examples = self._answered(examples, progress)
+        if self.vocabulary:
+            objective = objective.with_vocabulary(examples, self.vocabulary)
+        if self.record:
+            examples = record_taps(load(self.model), examples, self._beside("taps"), objective.taps)
+        return objective, examples
+
+    def _pairs(self) -> list[Pair]:
+        encoding = self.encoding or None
+        if self.prompts:
+            records = read_prompts(self.prompts, encoding=encoding)
+            return [Pair(record.first_prompt(), _NO_ANSWER) for record in records]
+        templates = {"prompt": self.prompt, "answer": self.answer, "group": self.group}
+        return read_pairs(self.data, **templates, encoding=encoding)
+
+    def _answered(self, examples: Sequence[Example], progress: Reporter | None) -> Sequence[Example]:
         options: dict[str, Any] = {} if self._needs_trajectories else {"block": 1}
         options |= {key: value for key, value in self.collect.items() if key not in _SAMPLING}
         sampling = Sampling(**{k: value for k, value in self.collect.items() if k in _SAMPLING})
-        folder = f"{os.path.abspath(Path(self.out).expanduser())}.collected"
-        writer = load(getattr(self, self._writer))
-        return objective, collect(
-            writer, examples, folder, sampling=sampling, progress=progress, **options
-        )
+        writer, folder = load(getattr(self, self._writer)), self._beside("collected")
+        return collect(writer, examples, folder, sampling=sampling, progress=progress, **options)
+
+    def _beside(self, suffix: str) -> str:
+        return f"{os.path.abspath(Path(self.out).expanduser())}.{suffix}"
 
     def _objective(self) -> tuple[plugins.Build, dict[str, Any]]:
         """What makes the objective, and its checked arguments other than the models."""
@@ -161,6 +181,11 @@ class Recipe:
             )
         if self.collect and self._writer == "data":
             raise SpecdecError("collect applies only if a model writes the answers. Set `text`.")
+        if self.prompts and (self.data or self._writer == "data" or self._needs_trajectories):
+            raise SpecdecError(
+                "prompts takes the place of data, and only where `text` has a model write the "
+                "answers and the objective reads no reference. Give --data alone."
+            )
 
     def _model(self) -> Transformer:
         model = _load(self.model)

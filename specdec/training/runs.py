@@ -19,7 +19,7 @@ from specdec.checkpoints.saved import MANIFEST, read_manifest, write_manifest
 from specdec.errors import SpecdecError, check_type
 from specdec.io.files import read_json
 from specdec.models import Transformer
-from specdec.models.heads import Signature
+from specdec.models.heads import Heads, Signature
 from specdec.storage.atomic import atomic_write
 from specdec.storage.identity import (
     Flexible,
@@ -50,6 +50,8 @@ def identify(part: Any) -> Any:
     """The identity of a plug-in. A model is known by its config and its weights."""
     if isinstance(part, Transformer):
         return _identify_model(part)
+    if isinstance(part, Heads):
+        return arrays_digest(part)
     if dataclasses.is_dataclass(part):
         return {"kind": type(part).__name__} | field_values(part, identify)
     if isinstance(part, str | None):

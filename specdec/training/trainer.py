@@ -60,7 +60,7 @@ def train(
         if not runs.is_finished(folder):
             with contextlib.closing(Checkpoints(folder / CHECKPOINTS)) as checkpoints:
                 run = _Run(objective, settings, placement, checkpoints)
-                for report in _steps(run, stream, examples, folder):
+                for report in _steps(run, stream, examples, folder, checkpoints):
                     if progress:
                         progress(report)
             _save(objective, run.state["params"], folder)
@@ -98,6 +98,19 @@ def export_checkpoint(
     return folder
 
 
+def step_seconds(objective: Objective, examples: Sequence[Example], settings: Settings) -> float:
+    """What a step takes here, once it is compiled."""
+    run = _Run(objective, settings, Placement(settings))
+    stream = Stream(objective, examples, settings)
+
+    def step() -> Metrics:
+        batches = run.placement.batches(stream.take(0)[0])
+        run.state, metrics = run.update(run.state, run.objective, batches, settings.seed, 1)
+        return metrics
+
+    return min(clock.timed(step)[1] for _ in range(3))
+
+
 class _Run:
     """The arrays of a run, from its checkpoint if it has one."""
 
@@ -106,16 +119,16 @@ class _Run:
         objective: Objective,
         settings: Settings,
         placement: Placement,
-        checkpoints: Checkpoints,
+        checkpoints: Checkpoints | None = None,
     ) -> None:
-        self.settings, self.placement, self.checkpoints = settings, placement, checkpoints
+        self.settings, self.placement = settings, placement
         self.objective = placement.weights(objective.frozen())
         params = placement.weights(objective.init(settings.seed))
         shardings = placement.of_weights(_start.eval_shape(settings, params))
         # Not donated, so that the caller's model survives the first step.
         self.state = jax.jit(_start, static_argnums=0, out_shardings=shardings)(settings, params)
         self.totals = dict.fromkeys(runs.TOTALS, 0.0)
-        if checkpoints.step is not None:
+        if checkpoints and checkpoints.step is not None:
             self.state, self.totals = checkpoints.restore([self.state, self.totals])
         # The settings are static, and not in a closure, so that equal runs share one program.
         update = jax.jit(
@@ -125,7 +138,7 @@ class _Run:
 
 
 def _steps(
-    run: _Run, stream: Stream, examples: Sequence[Example], folder: Path
+    run: _Run, stream: Stream, examples: Sequence[Example], folder: Path, checkpoints: Checkpoints
 ) -> Iterator[Progress]:
     settings, totals = run.settings, run.totals
     first, timer = int(totals["step"]) + 1, Timer(settings.steps)
@@ -139,7 +152,7 @@ def _steps(
         )
         metrics = {name: float(value) for name, value in jax.device_get(values).items()}
         if not all(math.isfinite(metrics[name]) for name in ("loss", "gradient", "weights")):
-            kept = run.checkpoints.step
+            kept = checkpoints.step
             raise SpecdecError(
                 f"The loss, its gradient or the weights are not finite at step {step}. "
                 + (f"The checkpoint of step {kept} in {folder} is intact. " if kept else "")
@@ -154,7 +167,7 @@ def _steps(
             counts = {name: int(totals[name]) for name in runs.TOTALS[:3]}
             runs.append_metrics(folder, totals | counts | metrics)
         if is_due and step < settings.steps:
-            run.checkpoints.save(step, [run.state, totals])
+            checkpoints.save(step, [run.state, totals])
         yield timer.at(step, metrics)
 
 

@@ -1,5 +1,6 @@
 """Benchmarks drafters against plain decoding, and keeps the results as it goes."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -24,9 +25,11 @@ from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding.compiling import clearings
 from specdec.decoding.decode import checked_sampling, make_decoder, padded_eos_ids
 from specdec.decoding.loop import Decoder
+from specdec.decoding.shared import SharedState
 from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.memory.drafter import memory_in
 from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.methods.plugins import code_digest
 from specdec.methods.registry import describe
@@ -79,6 +82,7 @@ def benchmark(
     eos_ids: Sequence[int] | None = None,
     skip_special_tokens: bool = True,
     batch_size: int = 1,
+    cold: bool = False,
     out: str | os.PathLike[str] | None = None,
     progress: Progress = lambda *_: None,
 ) -> Report:
@@ -90,6 +94,8 @@ def benchmark(
         prompts: A `Workload`, or what one takes.
         max_new_tokens: By default 128, or 1,024 if there are reference answers. An answer that
             the default limit cuts off is not judged.
+        cold: Start each batch with a new shared state. By default each method carries its own
+            from prompt to prompt, as an `Engine` does.
         out: A folder for the tables, the plots and `results.jsonl`. The same call continues that
             file where it ended.
         progress: Is called before each step.
@@ -99,6 +105,7 @@ def benchmark(
     check_type("out", out, str | os.PathLike | None, "a path")
     check_type("progress", progress, Callable, "a function")
     check_switch("skip_special_tokens", skip_special_tokens)
+    check_switch("cold", cold)
     if max_new_tokens is not None:
         check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
@@ -137,6 +144,7 @@ def benchmark(
         "prompts": f"{len(workload)} with digest {workload.digest}",
         "sampling": field_values(sampling),
         "seed": seed,
+        **({"cold": True} if cold else {}),
         **environment(),
     }
     with contextlib.ExitStack() as stack:
@@ -146,6 +154,7 @@ def benchmark(
         weights = "" if out is None else weights_of(target, contestants)
         options |= {"sampling": sampling}
         run = _Run(decoders, options, journal, progress, weights, max_new_tokens is not None)
+        run.shared = {} if cold else {name: SharedState() for name in decoders}
         run.finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:
@@ -201,6 +210,10 @@ class _Run:
     judges_cut: bool
     """Whether the user chose the limit, so that an answer counts as it stands there."""
     warm: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
+    shared: dict[str, SharedState] = dataclasses.field(default_factory=dict)
+    """Only the timed runs use these, so they hold no answer before its prompt has been timed."""
+    asked: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+    """The hashes of the prompts that those have seen."""
 
     def finish(self, workload: Workload, seed: int) -> None:
         size = self.options["batch_size"]
@@ -312,6 +325,7 @@ class _Run:
         for name in names[first:] + names[:first]:
             each = self.decoders[name]
             parts = {key: getattr(each, key) for key in ("drafter", "verifier")}
+            parts["shared"] = self.shared.get(name)
             planned[name] = next(
                 jobs.plan(each.target, prompts, seed=seeds, **parts, **self.options)
             )
@@ -324,13 +338,22 @@ class _Run:
         timing.check_room(sum(sizes.values()))
         laps = timing.race(planned, single_rounds=bool(self.options["stop"]))
         plain = laps[PLAIN].results
+        warmth = self._warmth([hash(tuple(result.prompt_tokens)) for result in plain])
         return {
             name: _measured(laps[name], plain)
             | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
             | {"logprob": self._logprob(name, laps[name].results)}
+            | (warmth | _preloaded(planned[name]) if planned[name].learns else {})
             | accuracy.judged(laps[name].results, references, self.judges_cut)
             for name in names
         }, plain
+
+    def _warmth(self, prompts: list[int]) -> dict[str, int]:
+        """What a shared state had seen before these prompts, summed over them."""
+        found = {"learns": 1, "earlier": len(prompts) * self.asked.total()}
+        found["repeated"] = sum(prompt in self.asked for prompt in prompts)
+        self.asked.update(prompts if self.shared else ())
+        return found
 
     def _logprob(self, name: str, results: list[Result]) -> float:
         """Under the baseline, since a lossy target thinks well of its own answers."""
@@ -345,6 +368,11 @@ def _references(questions: list[Question]) -> dict[str, str]:
     """What a batch was judged by. The header lacks it, so results without accuracy still match."""
     answers = [question.answers for question in questions]
     return {"references": accuracy.digest(answers)} if any(answers) else {}
+
+
+def _preloaded(job: jobs.Job) -> dict[str, int]:
+    memory = memory_in(job.decoder.drafter)
+    return {"preloaded": int(memory is not None and memory.start is not None)}
 
 
 def _head_kind(drafter: Drafter) -> str | None:

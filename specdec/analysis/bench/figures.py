@@ -35,6 +35,24 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True)
+class Warmth:
+    """What a method's shared state knew when its prompts came.
+
+    Attributes:
+        earlier: The mean number of answers of this run that it had seen.
+        repeated: How many of the prompts it had seen answered.
+        is_preloaded: Whether it started from a saved memory.
+    """
+
+    earlier: float
+    repeated: int
+    is_preloaded: bool
+
+    def __str__(self) -> str:
+        return "warm" if self.earlier or self.is_preloaded else "cold"
+
+
+@dataclasses.dataclass(frozen=True)
 class Figures:
     """One method on a set of prompts. Speeds are totals over totals, without prefill.
 
@@ -53,6 +71,7 @@ class Figures:
         judged: How many answers were compared with a reference in the prompt file.
         correct: How many of those agreed with it.
         cut: How many answers with a reference ended at the limit of tokens or of the context.
+        warmth: None for a drafter that learns nothing across requests.
     """
 
     description: str
@@ -85,6 +104,7 @@ class Figures:
     judged: int = 0
     correct: int = 0
     cut: int = 0
+    warmth: Warmth | None = None
 
     @property
     def accuracy(self) -> float | None:
@@ -159,6 +179,7 @@ class _Tally:
             drafting=draft_step and draft_step * drafted,
             total=self.round_seconds / plain.round_seconds,
         )
+        warmth = Warmth(sums["earlier"] / sums["answers"], sums["repeated"], sums["preloaded"] > 0)
         return Figures(
             description=probe["description"],
             exact=probe["exact"],
@@ -186,6 +207,7 @@ class _Tally:
             judged=sums["judged"],
             correct=sums["correct"],
             cut=sums["cut"],
+            warmth=warmth if sums["learns"] else None,
         )
 
 

@@ -47,7 +47,7 @@ class Report(Printable):
         blocks: list[Table | str] = [title]
         if self.categories:
             rows = (
-                [category, name, *_speeds(figures, is_judged)]
+                [category, _named(name, figures), *_speeds(figures, is_judged)]
                 for category, group in self.categories.items()
                 for name, figures in group.items()
             )
@@ -58,13 +58,17 @@ class Report(Printable):
             table(
                 ["method", *speed, "accepted by depth"],
                 (
-                    [name, *_speeds(each, is_judged), _depths(each)]
+                    [_named(name, each), *_speeds(each, is_judged), _depths(each)]
                     for name, each in overall.items()
                 ),
             ),
             table(["method", *costs], ([name, *_costs(each)] for name, each in overall.items())),
             *verdict(overall),
         )
+
+
+def _named(name: str, figures: Figures) -> str:
+    return f"{name} ({figures.warmth})" if figures.warmth else name
 
 
 def _speeds(figures: Figures, is_judged: bool) -> list[str]:
@@ -122,6 +126,7 @@ def _cells(figures: Figures, is_judged: bool) -> dict[str, Any]:
     for key in ("tokens_per_second", "speedup"):
         interval = cells[key]
         cells |= {key: interval.value, f"{key}_low": interval.low, f"{key}_high": interval.high}
+    cells["warmth"] = str(figures.warmth or "")
     cells |= {f"round_{part}": value for part, value in vars(cells.pop("split")).items()}
     cells["acceptance_by_depth"] = " ".join(f"{rate:.3f}" for rate in figures.acceptance_by_depth)
     if is_judged:

@@ -23,6 +23,7 @@ def verdict(overall: Mapping[str, Figures]) -> list[str]:
     for name, each in others.items():
         sentences = (
             _speed(name, each),
+            _warmth(each),
             _limit(each),
             _head(each),
             _length(each),
@@ -56,6 +57,18 @@ def _speed(name: str, figures: Figures) -> str:
         f"{figures.tokens_per_round:.2f}, the cost of {known} alone predicts "
         f"{figures.predicted_speedup:.2f}."
     )
+
+
+def _warmth(figures: Figures) -> str:
+    if (warmth := figures.warmth) is None:
+        return ""
+    known = {
+        "a saved memory": warmth.is_preloaded,
+        f"{warmth.earlier:.1f} earlier answers of this run, on average": warmth.earlier,
+    }
+    sources = " and ".join(filter(known.get, known)) or "nothing of earlier prompts"
+    repeats = f" It had seen {warmth.repeated} of the prompts answered." * (warmth.repeated > 0)
+    return f"These figures are {warmth}: it knew {sources}.{repeats}"
 
 
 def _limit(figures: Figures) -> str:

@@ -27,7 +27,7 @@ from specdec.training.batches import Batch, Row
 from specdec.training.examples import Example
 from specdec.training.losses import cross_entropy, total_variation
 from specdec.training.objective import HeadTraining, Metrics, Params, check_choice
-from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix
+from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix, with_output_of
 from specdec.training.recording import checked_taps
 from specdec.training.scratch import fresh_parameters
 
@@ -159,7 +159,8 @@ class DSpark(HeadTraining):
             model, context, batch.tokens, batch.sight, nodes[..., 0], batch.remat
         )
         student, confidence = head.follow_text(model, hidden, pick(batch.tokens, nodes))
-        teacher = self._teacher().logits(pick(last, lax.collapse(nodes, 1))).reshape(student.shape)
+        teacher = with_output_of(model, self.token_ids).logits(pick(last, lax.collapse(nodes, 1)))
+        teacher = teacher.reshape(student.shape)
         is_draftable: Any = True
         if self.token_ids is not None:
             rows = (
@@ -193,12 +194,6 @@ class DSpark(HeadTraining):
     @property
     def _length(self) -> int:
         return self.block - (not self.anchor_predicts)
-
-    def _teacher(self) -> Transformer:
-        """The model, with its logits cut to the head's vocabulary."""
-        model = lax.stop_gradient(self.model)
-        table = {model.config.output_table: {"weight": output_matrix(model, self.token_ids)}}
-        return dataclasses.replace(model, params=model.params | table)
 
     def _draw_blocks(
         self, batch: Batch, key: Array

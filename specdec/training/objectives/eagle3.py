@@ -20,8 +20,8 @@ from jaxtyping import Array, Bool, Float
 from specdec.checkpoints.export import describe
 from specdec.checkpoints.heads import eagle3 as layout
 from specdec.checkpoints.heads.speculators import default_taps
-from specdec.errors import set_integer, set_number
-from specdec.models import Rope, TransformerConfig
+from specdec.errors import SpecdecError, set_integer, set_number
+from specdec.models import Rope, Transformer, TransformerConfig
 from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec
 from specdec.models.heads.eagle3 import with_paired_input
@@ -34,11 +34,13 @@ from specdec.training.batches import Batch
 from specdec.training.examples import Example
 from specdec.training.losses import DIVERGENCES
 from specdec.training.objective import HeadTraining, Metrics, Params, check_choice
-from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix
+from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix, with_output_of
 from specdec.training.recording import checked_taps
 from specdec.training.scratch import fresh_parameters
 
 _HIDDEN = -1e30  # Finite, since a row's first token sees nothing.
+_TABLES = ("embedding", "head")
+"""They stay frozen."""
 _KeysAndValues = Float[Array, "B T Hkv 2 D"]
 
 
@@ -56,6 +58,10 @@ class Eagle3(HeadTraining):
         divergence: "forward_kl", "reverse_kl" or "total_variation".
         normalized: Adds the norms of EAGLE-3.1, on each tap and on the head's own features.
         token_ids: The tokens that it may draft. By default, all. See `with_vocabulary`.
+        start: A head in float32 to train further. It sets `taps` and the norms, and without
+            `token_ids` it keeps its vocabulary and its output matrix.
+        is_own_text: The answers are the model's own greedy ones. That spares computing its logits
+            over the whole vocabulary.
     """
 
     taps: tuple[int, ...] = static(default=())
@@ -64,9 +70,14 @@ class Eagle3(HeadTraining):
     divergence: str = static(default="forward_kl")
     normalized: bool = static(default=True)
     token_ids: Any = dataclasses.field(default=None, repr=False)
+    start: Eagle3Head | None = dataclasses.field(default=None, repr=False)
+    is_own_text: bool = static(default=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.start is not None:
+            _check_start(self.start, self.model)
+            object.__setattr__(self, "taps", self.start.taps)
         layers = self.model.config.layers
         default = [min(max(tap, 0), layers) for tap in default_taps(layers)]
         object.__setattr__(self, "taps", checked_taps(self.taps or default, self.model))
@@ -74,6 +85,7 @@ class Eagle3(HeadTraining):
         set_number(self, "decay", 1e-6, 1)
         check_choice("divergence", self.divergence, tuple(DIVERGENCES))
         check_choice("normalized", self.normalized, (False, True))
+        check_choice("is_own_text", self.is_own_text, (False, True))
         object.__setattr__(self, "token_ids", checked_ids(self.token_ids, self.model))
 
     def with_vocabulary(self, examples: Sequence[Example], size: int = 32_000) -> "Eagle3":
@@ -82,23 +94,28 @@ class Eagle3(HeadTraining):
 
     def heads(self, params: Params) -> Eagle3Head:
         config, name = self.model.config, self.model.info.name
-        head = Eagle3Head(
-            params,
+        spec, norms = TargetSpec(config.width, config.layers, name), bool(self.normalized)
+        head = self.start or Eagle3Head(
+            {},
             with_paired_input(_llama_layer(config)),
             taps=self.taps,
-            target=TargetSpec(config.width, config.layers, name),
-            tap_norms=bool(self.normalized),
-            norm_output=bool(self.normalized),
+            target=spec,
+            tap_norms=norms,
+            norm_output=norms,
         )
-        if params is None:
+        tables = {name: head.params[name] for name in _TABLES if name in head.params}
+        head = dataclasses.replace(head, params=params and params | tables, target=spec)
+        if params is None or (head.output_size and self.token_ids is None):
             return head
         table = output_matrix(self.model, self.token_ids)
-        params = params | {"head": {"weight": table}}
+        params = head.params | {"head": {"weight": table}}
         return dataclasses.replace(
             head, params=params, output_size=table.shape[1], token_ids=self.token_ids
         )
 
     def init(self, seed: int) -> Params:
+        if self.start is not None:
+            return {name: x for name, x in self.start.params.items() if name not in _TABLES}
         # The frozen output matrix expects the scale of the target's own final norm.
         scale = {"weight": self.model.params["final_norm"]["weight"]}
         return fresh_parameters(self.heads(None).declare(), seed) | {"final_norm": scale}
@@ -109,14 +126,17 @@ class Eagle3(HeadTraining):
     def loss(self, params: Params, batch: Batch, key: Array) -> Metrics:
         model, marks = lax.stop_gradient(self.model), batch.marks["answer"]
         *taps, last = batch.taps(model, (*self.taps, model.config.layers))
-        teacher = model.logits(marks.read(last))
-        best = first_argmax(teacher)
-        if self.token_ids is not None:
-            teacher = teacher[..., self.token_ids]
-        tokens = jnp.arange(model.vocab_size) if self.token_ids is None else self.token_ids
+        head, positions = self.heads(params), marks.read(batch.sight.positions)
+        tokens = jnp.arange(model.vocab_size) if head.token_ids is None else head.token_ids
+        if self.is_own_text:
+            teacher = with_output_of(model, head.token_ids).logits(marks.read(last))
+            best = marks.targets[..., 0]
+        else:
+            teacher = model.logits(marks.read(last))
+            best = first_argmax(teacher)
+            teacher = teacher if head.token_ids is None else teacher[..., tokens]
         # Where the target's best token cannot be drafted, there is nothing to learn.
         is_draftable = tokens[first_argmax(teacher)] == best
-        head, positions = self.heads(params), marks.read(batch.sight.positions)
 
         @jax.checkpoint  # Otherwise the backward pass would keep every step's logits.
         def judge(features: Hidden, counts: Bool[Array, "B R"]) -> tuple[Array, Array]:
@@ -177,6 +197,28 @@ class Eagle3(HeadTraining):
         drafted = jnp.zeros((self.depth, *committed.shape), committed.dtype)
         run = jax.checkpoint(step) if batch.remat else step
         return lax.scan(run, (features, drafted), jnp.arange(self.depth))[1]
+
+
+def _check_start(head: Any, model: Transformer) -> None:
+    """Refuses what the loss cannot run, or the layout that it is saved in cannot hold."""
+    if not isinstance(head, Eagle3Head):
+        kind = getattr(head, "kind", type(head).__name__)
+        raise SpecdecError(f"Training can start only from an EAGLE-3 head, not from {kind!r:.40}.")
+    head.check(model)
+    config = head.config
+    unusual = {
+        "several layers": config.layers != 1,
+        "another width than its target": config.width != model.config.width,
+        "a sliding window": any(config.windows or ()),
+        "scaled rope": config.rope is None or config.rope != Rope(config.rope.theta),
+        "another activation than silu": config.activation != "silu",
+        "scaled or unnormalized logits": head.logit_scale != 1 or not head.norm_logits,
+        "weights that are not float32": any(
+            getattr(x, "dtype", None) != jnp.float32 for x in jax.tree.leaves(head.params)
+        ),
+    }
+    for what in filter(unusual.get, unusual):
+        raise SpecdecError(f"Training cannot start from a head with {what}. Train a new one.")
 
 
 def _llama_layer(config: TransformerConfig) -> TransformerConfig:

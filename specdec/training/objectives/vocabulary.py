@@ -1,5 +1,6 @@
 """A head's small vocabulary, which makes both its training and its drafts cheaper."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,3 +35,9 @@ def output_matrix(model: Transformer, token_ids: Any) -> Float[Array, "H size"]:
     """The model's own, for those tokens. It stays frozen."""
     table = model.params[model.config.output_table]["weight"]
     return lax.stop_gradient(table if token_ids is None else table[:, token_ids])
+
+
+def with_output_of(model: Transformer, token_ids: Any) -> Transformer:
+    """The model, with its logits cut to those tokens. It can no longer embed any."""
+    table = {model.config.output_table: {"weight": output_matrix(model, token_ids)}}
+    return dataclasses.replace(model, params=model.params | table)

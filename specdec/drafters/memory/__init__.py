@@ -1,0 +1,1 @@
+"""Drafting from what the target has written and predicted before."""
