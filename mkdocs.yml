@@ -28,6 +28,7 @@ nav:
       - chat.md
       - processors.md
       - prompt-files.md
+      - memory.md
       - corpus.md
       - benchmarking.md
       - devices.md

@@ -1,4 +1,4 @@
-"""SmolLM2-135M learns from the 1.7B model, on its own text. A starting point."""
+"""SmolLM2-135M learns from the 360M model, on its own text. A starting point."""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +7,7 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "target": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+            "target": "HuggingFaceTB/SmolLM2-360M-Instruct",
             "objective": "distillation",
             "options": {"lora": 16, "divergence": "forward_kl"},
             "text": "model",

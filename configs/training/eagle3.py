@@ -8,8 +8,18 @@ def get_config() -> ConfigDict:
         {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "objective": "eagle3",
+            "options": {"depth": 3, "is_own_text": True},
             "text": "model",
             "collect": {"max_new_tokens": 128},
-            "trainer": {"steps": 200, "rows": 1, "length": 512, "learning_rate": 0.001},
+            "vocabulary": 2048,
+            "record": True,
+            "trainer": {
+                "steps": 600,
+                "rows": 2,
+                "length": 512,
+                "optimizer": "muon",
+                "learning_rate": 0.003,
+                "dtype": "bfloat16",
+            },
         }
     )

@@ -72,7 +72,9 @@ def _read_one(table: Table, text: Any, first: Any, count: Any, scope: Any, *top:
         wanted = jnp.stack([same[..., 0], (same * probs).sum(-1)], -1)
         wanted = jnp.concatenate([wanted, 1 - wanted.sum(2, keepdims=True)], 2)
         keys = keys_of(tails, ORDERS)
-        is_wanted = jnp.broadcast_to(index < count, keys.shape)
+        # Unless the update depends on all that was read, XLA copies the table for it.
+        was_read = evidence.features.sum() + wanted.sum() > 0
+        is_wanted = jnp.broadcast_to((index < count) & was_read, keys.shape)
         table = table.updated(keys, scopes, None, ids[:KEPT], probs[:KEPT], is_wanted)
         return table, (evidence, wanted)
 

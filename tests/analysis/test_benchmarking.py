@@ -10,6 +10,7 @@ from specdec.analysis import Contestant, Report, benchmark, exits
 from specdec.analysis.bench import timing
 from specdec.analysis.bench.verdicts import verdict
 from specdec.runtime import jobs
+from tests.runtime.schedules import Bigrams
 
 PROMPTS = ["abc", "lkj", "ffa"]
 
@@ -27,6 +28,24 @@ def test_counts_are_those_of_generate_and_a_lossy_method_is_named(models):
     assert draft.accepted == sum(result.stats.accepted for result in results)
     assert not loose.exact and loose.matched < 3 and loose.logprob < draft.logprob
     assert "LOSSY" in str(report) and "Use loose" not in str(report)
+
+
+def test_shared_state_is_carried_from_prompt_to_prompt_and_the_report_says_so(models):
+    def run(prompts, **options):
+        methods = {"mine": Bigrams(), "lookup": drafters.Lookup()}
+        return benchmark(models["big"], methods, prompts, max_new_tokens=24, **options)
+
+    def rounds(prompts):
+        options = dict(drafter=Bigrams(), max_new_tokens=24, batch_size=1)
+        return sum(x.stats.rounds for x in specdec.generate(models["big"], prompts, **options))
+
+    warm, cold = run(["abc", "abc"]), run(["abc", "abc"], cold=True)
+    # So neither the warm-up nor plain decoding has taught it anything.
+    assert warm.overall["mine"].rounds == rounds(["abc", "abc"]) < 2 * rounds(["abc"])
+    assert cold.overall["mine"].rounds == 2 * rounds(["abc"])
+    assert "mine (warm)" in str(warm) and "mine (cold)" in str(cold)
+    assert "seen 1 of the prompts answered" in verdict(warm.overall)[0]
+    assert warm.overall["lookup"].warmth is None
 
 
 def test_a_lossy_target_is_scored_by_the_baseline(models):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -43,6 +44,23 @@ def test_json_lines_are_the_librarys_results(command, folder, tmp_path):
     expected = specdec.generate(specdec.load(folder), ["one", "one", "[red]two"], **options)
     assert status == 0
     assert [json.loads(line) for line in out.splitlines()] == [r.to_dict() for r in expected]
+
+
+def test_a_saved_memory_drafts_the_same_answer_and_a_cold_run_gets_advice(command, tmp_path):
+    path = tmp_path / "memory"
+    flags = ["--prompt=one", "--temperature=1", "--seed=5", "--max_new_tokens=50", "--eos_ids="]
+    status, first, cold = command(*flags, "--method=memory:size=4096", f"--save_memory={path}")
+    assert status == 0 and re.search(r"; [\d.]+ tokens/s;", cold) and "specdec train" in cold
+    status, again, warm = command(*flags, "--method=memory", f"--memory={path}")
+    rounds = [int(re.search(r"in (\d+) rounds", err)[1]) for err in (cold, warm)]
+    assert (status, again) == (0, first) and rounds[1] < rounds[0]
+
+    path.write_bytes(damaged := path.read_bytes()[:-3])
+    for flag in ("memory", "save_memory"):
+        status, out, err = command(*flags, "--method=memory", f"--{flag}={path}")
+        assert (status, out) == (2, "") and f"{path} is damaged" in err
+    assert path.read_bytes() == damaged
+    assert "a method with a memory" in command(*flags, "--method=lookup", "--save_memory=x")[2]
 
 
 def test_a_batch_answers_in_order_up_to_a_bad_prompt(command, folder, tmp_path):

@@ -73,6 +73,7 @@ DRAFTERS = {
     "jacobi": lambda target, draft: drafters.Jacobi(),
     "lookahead": lambda target, draft: drafters.Lookahead(),
     "recycling": lambda target, draft: drafters.Recycling(),
+    "memory": lambda target, draft: drafters.Memory(7, 4, size=4096),
     "corpus": lambda target, draft: _corpus(target),
     "function": lambda target, draft: drafters.Function(_count_on, length=3),
     "merge": lambda target, draft: drafters.Merge([drafters.Jacobi(4), drafters.Lookahead()]),

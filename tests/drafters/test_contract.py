@@ -58,9 +58,9 @@ def test_tokens_are_plain_decodings_on_a_transformer(name, backend, target, draf
         results = run(target, prompts, drafter=drafter, **options)
         assert_same(results, run(target, prompts, **options), native=backend == "native")
         accepted += sum(result.stats.accepted for result in results)
-        # Draft tokens do not depend on the batch either.
+        # Draft tokens do not depend on the batch either, unless its rows teach each other.
         alone = run(target, prompts[2], drafter=drafter, **options | {"seed": results[2].seed})
-        assert alone.stats == results[2].stats
+        assert alone.stats == results[2].stats or name in ("memory", "auto")
     assert accepted > 0
 
 

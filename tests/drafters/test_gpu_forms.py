@@ -13,6 +13,7 @@ DRAFTERS = {
     "chain": lambda draft: drafters.DraftModel(draft, length=3),
     "tree": lambda draft: drafters.DraftTree(draft, length=3),
     "recycling": lambda _: drafters.Recycling(),
+    "memory": lambda _: drafters.Memory(7, 4, size=4096),
 }
 
 

@@ -85,7 +85,7 @@ def test_auto_pauses_a_head_whose_tokens_are_rejected():
     def drafted(draft_step):
         costs = drafters.Costs([1.0] * 16, draft_step)
         drafter = drafters.auto(target_on(), load("zlab-sliding"), costs=costs)
-        # Without lookup, all draft tokens are the head's.
+        # Without the memory, all draft tokens are the head's.
         drafter = dataclasses.replace(drafter, drafters=drafter.drafters[1:], costs=None)
         results = specdec.generate(target_on(), PROMPTS, drafter=drafter, max_new_tokens=NEW_TOKENS)
         return Stats.pooled([result.stats for result in results]).drafted
@@ -129,7 +129,7 @@ def test_a_built_in_head_is_used_unasked_and_by_the_targets_name(tmp_path):
     assert "MtpHead" in describe(setup.options(target, setup.load_drafts())["drafter"])
     edit_tensors(tmp_path, lambda found: {k: x for k, x in found.items() if k != "mtp.norm.weight"})
     with pytest.warns(UserWarning, match="without the target's built-in head.*lacks"):
-        assert "Recycling" in describe(drafters.auto(target, costs=COSTS))
+        assert [*map(type, drafters.auto(target, costs=COSTS).drafters)] == [drafters.Memory]
 
 
 def test_the_heads_flag_takes_a_published_head():

@@ -75,9 +75,9 @@ def test_in_bfloat16_auto_times_nothing_and_divides_a_pass_among_the_rows(monkey
         head = drafters.auto(target, jax.eval_shape(lambda: block_head(target)))
     assert [free.slots_for(rows) for rows in (1, 2, 8, 128, 999)] == [63, 63, 15, 0, 0]
     assert [drafted.slots_for(rows) for rows in (1, 8)] == [63, 31]
-    assert isinstance(drafted.drafters[1], drafters.DraftTree)
+    assert isinstance(drafted.drafters[-1], drafters.DraftTree)
     assert isinstance(head.drafters[1], drafters.DraftBlock)
-    assert not isinstance(deep.drafters[1], drafters.DraftTree)
+    assert not isinstance(deep.drafters[-1], drafters.DraftTree)
 
 
 def test_a_full_batch_verifies_fewer_slots_and_gives_the_same_tokens(target):

@@ -1,5 +1,6 @@
 """Stored configs and benchmarks still open, although they name fields that have been removed."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def test_a_benchmark_of_auto_with_copies_and_a_roofline(model, expected):
     draft = pytree(Skipping)(np.zeros((1, 3, 3), np.float32))
     costs = drafters.Costs([1 + 0.1 * drafted for drafted in range(32)], draft_step=0.05)
     auto = drafters.auto(draft, draft, costs=costs)
+    auto = dataclasses.replace(auto, drafters=auto.drafters[1:])  # That of 0.1 had no memory.
 
     def reopen(beam=2, more_bytes=0):
         size = weight_bytes(model, auto) + more_bytes

@@ -313,6 +313,16 @@ def test_only_requests_with_one_key_and_the_same_labels_share_a_prefix(start):
     assert {cached(first, [*range(5, end), 1, 1]) for end in (36, 37, 40, 48)} == {0, 32}
 
 
+def test_callers_with_neither_a_key_nor_a_label_share_no_memory(start, engine, monkeypatch):
+    asked, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda *a, **k: asked.append(k) or submit(*a, **k))
+    anonymous, keyed = start().client, start("one").client
+    for client, labels in ((anonymous, {}), (anonymous, {"user": ""}), (anonymous, {"user": "a"})):
+        complete(client, **labels)
+    complete(keyed)
+    assert [options["remember"] for options in asked] == [False, False, True, True]
+
+
 def test_a_key_guards_all_but_the_health_check(start):
     running = start("sesame", exact=False)
     client, stranger = running.client, running.client.with_options(api_key="sesam")
