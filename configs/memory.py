@@ -7,7 +7,8 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "target": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "int16"),
-            "max_new_tokens": 96,
+            "max_new_tokens": 128,
+            "plain_tokens": 24,
             "warming_tokens": 224,
             "warming_batch": 16,
             "per_category": 2,
@@ -20,7 +21,7 @@ def get_config() -> ConfigDict:
             "fit_steps": 4000,
             "quick": {
                 "target": ("<tiny>", "int16"),
-                **dict.fromkeys(("max_new_tokens", "warming_tokens"), 8),
+                **dict.fromkeys(("max_new_tokens", "plain_tokens", "warming_tokens"), 8),
                 **dict.fromkeys(("warming_batch", "per_category", "repeated"), 1),
                 **dict.fromkeys(("gsm8k_earlier", "gsm8k_timed", "spider_timed"), 2),
                 "spider_prompt": "Count.",

@@ -9,18 +9,22 @@ writes the contents of specdec/drafters/memory/fitted.py.
 """
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
-from common import memory_fit
+from common import memory_fit, tables
 from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, define_parts, launch
 
 import specdec
 from specdec import analysis, drafters
+from specdec.analysis.bench import timing
+from specdec.analysis.bench.figures import PLAIN
 from specdec.io.prompts import read_prompts
+from specdec.runtime import jobs
 
 SPEC_BENCH = flags.DEFINE_string("spec_bench", None, "Spec-Bench's questions.")
 TRAIN = flags.DEFINE_string("gsm8k_train", None, "GSM8K's training questions.")
@@ -49,12 +53,11 @@ def _memory(experiment: Experiment, name: str, prompts: list[Any]) -> drafters.M
         options = {"max_new_tokens": config.warming_tokens, "batch_size": config.warming_batch}
         drafter = drafters.Memory(nodes=1)
         specdec.generate(target, prompts, drafter=drafter, shared=shared, **options)
-        path.parent.mkdir(parents=True, exist_ok=True)
         drafters.Memory.of(shared).save(path)
     return drafters.Memory.load(path, target)
 
 
-def _case(experiment: Experiment, part: str) -> tuple[Any, drafters.Memory | None]:
+def _case(experiment: Experiment, part: str) -> tuple[list[Any], drafters.Memory | None]:
     """The prompts to time, and the memory to start from."""
     config = experiment.config
     if part == "gsm8k":
@@ -66,22 +69,53 @@ def _case(experiment: Experiment, part: str) -> tuple[Any, drafters.Memory | Non
         earlier, timed = prompts[: config.spider_earlier], prompts[config.spider_earlier :]
         return timed[: config.spider_timed], _memory(experiment, part, earlier) if earlier else None
     sample = analysis.Workload(_path(SPEC_BENCH), per_category=config.per_category, turns=1)
+    prompts = [question.prompt for question in sample]
     if part == "spec_bench":
-        return sample, None
-    prompts = [question.prompt for question in sample][: config.repeated]
-    return prompts, _memory(experiment, part, prompts)
+        return prompts, None
+    return prompts[: config.repeated], _memory(experiment, part, prompts[: config.repeated])
 
 
-def _time(experiment: Experiment, part: str) -> None:
-    target, (prompts, memory) = experiment.model("target"), _case(experiment, part)
-    auto: Any = drafters.auto(target, memory=memory)
-    methods = {"auto": auto}
+def _time(experiment: Experiment, part: str, costs: drafters.Costs) -> list[tables.Row]:
+    """The methods take turns on each prompt. Plain decoding writes only an answer's start."""
+    config, target = experiment.config, experiment.model("target")
+    prompts, memory = _case(experiment, part)
+    auto: Any = drafters.auto(target, costs=costs, memory=memory)
+    methods = {PLAIN: None, "auto": auto}
     if isinstance(auto, drafters.Merge):
         members = drafters.Lookup(min(auto.slots, 15), 2), drafters.Recycling(auto.slots)
         methods["lookup with recycling"] = dataclasses.replace(auto, drafters=members)
-    options = {"max_new_tokens": experiment.config.max_new_tokens, "cold": part == "spec_bench"}
-    report = analysis.benchmark(target, methods, prompts, out=experiment.out / part, **options)
-    print(f"\n# {part}\n{report}", flush=True)
+    plans = [
+        jobs.plan(
+            target,
+            prompts,
+            drafter=drafter,
+            batch_size=1,
+            max_new_tokens=config.max_new_tokens if drafter else config.plain_tokens,
+            shared=None if part == "spec_bench" else specdec.SharedState(),
+        )
+        for drafter in methods.values()
+    ]
+    races: list[dict[str, timing.Lap]] = []
+    for rivals in zip(*plans, strict=True):
+        for job in () if races else rivals:
+            job.warm_up()
+        races.append(timing.race(dict(zip(methods, rivals, strict=True))))
+
+    def row(name: str) -> tables.Row:
+        own, plain = ([race[key] for race in races] for key in (name, PLAIN))
+        pairs = [(a.results[0], b.results[0]) for a, b in zip(own, plain, strict=True)]
+        timings = ([(lap.tokens, lap.decode_seconds) for lap in laps] for laps in (own, plain))
+        stats = specdec.Stats.pooled([result.stats for result, _ in pairs])
+        return {
+            "case": part,
+            "method": name,
+            "prompts": len(races),
+            "acceptance length": stats.acceptance_length,
+            **tables.speedup_columns(*timings),
+            "matched": sum(a.tokens[: len(b.tokens)] == b.tokens for a, b in pairs),
+        }
+
+    return [row(name) for name in methods if name != PLAIN]
 
 
 def _fit(experiment: Experiment) -> None:
@@ -94,13 +128,18 @@ def _fit(experiment: Experiment) -> None:
         raise app.UsageError("Pass --recorded.")
     weights, losses = memory_fit.fit(memory_fit.replay(texts), experiment.config.fit_steps)
     print(f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f}.")
-    experiment.out.mkdir(parents=True, exist_ok=True)
     experiment.write_text("fitted.py", memory_fit.source(weights))
 
 
 def main(experiment: Experiment) -> None:
-    for part in PARTS.value:
-        _fit(experiment) if part == "fit" else _time(experiment, part)
+    experiment.out.mkdir(parents=True, exist_ok=True)
+    if "fit" in PARTS.value:
+        _fit(experiment)
+    if parts := [part for part in PARTS.value if part != "fit"]:
+        costs = drafters.Costs.measure(experiment.model("target"))
+        for part in parts:
+            work = functools.partial(_time, experiment, part, costs)
+            print(tables.markdown(experiment.cached(part, experiment.settings, work)), flush=True)
 
 
 if __name__ == "__main__":

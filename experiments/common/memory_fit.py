@@ -104,14 +104,18 @@ def fit(streams: Sequence[Stream], steps: int) -> tuple[Weights, np.ndarray]:
 
         return lax.scan(step, (weights, optimizer.init(weights)), batches)
 
-    (found, _), losses = run(data, rng.choice(len(shares), (steps, _BATCH), p=shares / shares.sum()))
+    (found, _), losses = run(
+        data, rng.choice(len(shares), (steps, _BATCH), p=shares / shares.sum())
+    )
     return jax.device_get((found, losses))
 
 
 def source(weights: Weights) -> str:
     def rows(matrix: np.ndarray) -> str:
         lines = (f"({', '.join(f'{x:.2f}' for x in row)})," for row in matrix)
-        return "\n".join(textwrap.fill(x, 100, initial_indent=" " * 4, subsequent_indent=" " * 5) for x in lines)
+        return "\n".join(
+            textwrap.fill(x, 100, initial_indent=" " * 4, subsequent_indent=" " * 5) for x in lines
+        )
 
     first, second = weights
     return (

@@ -66,7 +66,10 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         folder = f"results/bench-{digest.hexdigest()[:8]}"
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = conditions(baseline, target) | {"max_new_tokens": limit, "cold": values["cold"].value}
+        settings = conditions(baseline, target) | {
+            "max_new_tokens": limit,
+            "cold": values["cold"].value,
+        }
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
 

@@ -142,8 +142,11 @@ def _advice(setup: Setup, length: float) -> str:
     if setup.method != "auto":
         remedies.append("try --method=auto")
     elif not (setup.draft or setup.memory):
-        remedies.append("draft from earlier answers, with --save_memory=FILE and then --memory=FILE")
-    return f"Speculation gained little: {length:.2f} tokens a round. You could {'; or '.join(remedies)}."
+        remedies.append(
+            "draft from earlier answers, with --save_memory=FILE and then --memory=FILE"
+        )
+    finding = f"Speculation gained little: {length:.2f} tokens a round."
+    return f"{finding} You could {'; or '.join(remedies)}."
 
 
 def _answer_all(
@@ -251,7 +254,9 @@ def _prompts(values: flags.FlagValues) -> Iterator[_Asked]:
         yield _Asked(f"The prompt at line {record.line}", prompt, record.turns[1:turns])
 
 
-def _stream(target: Model, prompt: list[int], settings: dict[str, Any]) -> tuple[Result, float | None]:
+def _stream(
+    target: Model, prompt: list[int], settings: dict[str, Any]
+) -> tuple[Result, float | None]:
     """Also the tokens/s after the first round, which waits for prefill and compilation."""
     watch, timed = None, 0
     for piece in specdec.stream(target, prompt, **settings):

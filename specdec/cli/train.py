@@ -105,8 +105,8 @@ def _measure(target: Model, prompts: list[list[int]], flag: dict[str, Any]) -> N
     for name in methods:
         each = found[name]
         print(
-            f"  {name}: speed-up {each.speedup:.2f}, acceptance length {each.tokens_per_round:.2f}, "
-            f"{each.tokens_per_second.value:.1f} tokens/s, {each.matched}/{each.answers} matched"
+            f"  {name}: speed-up {each.speedup:.2f}, {each.tokens_per_second.value:.1f} tokens/s, "
+            f"acceptance length {each.tokens_per_round:.2f}, {each.matched}/{each.answers} matched"
         )
     speedup, without = (found[name].speedup.value for name in methods)
     if speedup <= without:

@@ -129,7 +129,8 @@ class Merge(Drafter):
             proposal, shape = admit(member, proposal, asked)
             estimate = state.estimates[index]
             steps = _corrected(conditional_acceptance(proposal), estimate.factor)
-            expected += fold_paths(jnp.multiply, steps, proposal.parents).sum(1)
+            chances = fold_paths(jnp.multiply, steps, proposal.parents)
+            expected += chances.sum(1)
             # The members' slots are laid end to end, so parents move by the member's offset.
             parents = jnp.where(
                 proposal.parents == ROOT, ROOT, proposal.parents + self._bounds[index]
@@ -141,7 +142,11 @@ class Merge(Drafter):
         columns = zip(*parts, strict=True)
         tokens, parents, depths, live, odds = (jnp.concatenate(column, 1) for column in columns)
 
-        twin, parents, probs = _united(tokens, parents, depths, live, odds, *self._copy_slots())
+        if len(self.drafters) == 1:  # It compiles faster with nothing to unite.
+            twin = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+            probs = live * jnp.maximum(chances, _SCORE_ONLY_PROB)
+        else:
+            twin, parents, probs = _united(tokens, parents, depths, live, odds, *self._copy_slots())
         # The last token that a row has room for will be the bonus token. Score-only nodes, whose
         # odds are 0, are useful at any depth, but not below a node that was cut.
         fits = (depths < context.room[:, None]) | (odds == 0)

@@ -81,12 +81,12 @@ def _chain(parts: Parts) -> Drafter:
 
 
 def _memory(
-    memory: drafters.Memory | None = None, nodes: int = 15, length: int = 15, size: int | None = None
+    memory: drafters.Memory | None = None,
+    nodes: int = drafters.Memory.nodes,
+    length: int = drafters.Memory.length,
+    size: int = drafters.Memory.size,
 ) -> Drafter:
-    if memory and size:
-        raise SpecdecError("A saved memory has its own size. Leave size out.")
-    memory = memory or (drafters.Memory() if size is None else drafters.Memory(size=size))
-    return dataclasses.replace(memory, nodes=nodes, length=length)
+    return dataclasses.replace(memory or drafters.Memory(), nodes=nodes, length=length, size=size)
 
 
 _CHAINING = ("length", "rule", "confidence", "translate", "lookup")

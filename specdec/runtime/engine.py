@@ -134,7 +134,12 @@ class Engine:
         )
 
     def submit(
-        self, prompt: inputs.Prompt, *, scope: Hashable = None, remember: bool = True, **options: Any
+        self,
+        prompt: inputs.Prompt,
+        *,
+        scope: Hashable = None,
+        remember: bool = True,
+        **options: Any,
     ) -> RequestHandle:
         """Queues a request, without waiting for the device.
 

@@ -89,7 +89,9 @@ class Answering:
             shape = len(prompt) + len(answer) - 1, len(layers), self.model.config.width
             if getattr(found.get(str(i)), "shape", None) != shape:
                 raise damaged(path, f"it lacks the states of its answer {i + 1}")
-            examples.append(TappedExample(prompt, answer, "", Recorded(layers, source, found[str(i)])))
+            examples.append(
+                TappedExample(prompt, answer, "", Recorded(layers, source, found[str(i)]))
+            )
         return examples
 
 

@@ -6,7 +6,6 @@ import os
 import shutil
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,9 +13,7 @@ import numpy as np
 
 from specdec import clock, ops
 from specdec.checkpoints.drafts import load_draft
-from specdec.checkpoints.hub import CONFIG
-from specdec.checkpoints.saved import read_manifest
-from specdec.checkpoints.tensors import SINGLE
+from specdec.checkpoints.saved import MANIFEST, read_manifest
 from specdec.errors import SpecdecError, check_integer, check_number
 from specdec.models import Transformer
 from specdec.models.encoder import refuse_encoder
@@ -101,8 +98,8 @@ def train_head(
                 objective = objective.with_vocabulary(examples, _vocabulary_size(examples))
             settings = _settings(objective, examples, 60 * minutes - spent, begun)
             train(objective, examples, run, settings, progress=stepping)
-            for name in (SINGLE, CONFIG, runs.METRICS, "curves.png"):
-                shutil.copyfile(run / name, folder / name)
+            others = shutil.ignore_patterns(MANIFEST, ".*")
+            shutil.copytree(run, folder, ignore=others, dirs_exist_ok=True)
             runs.finish(folder)
         for spare in (answers, run):
             shutil.rmtree(spare, ignore_errors=True)
@@ -122,7 +119,9 @@ def _split(
             f"there are {len(fitting)}. Hundreds are better. A lower max_new_tokens admits longer."
         )
     if left_out := len(distinct) - len(fitting):
-        warnings.warn(f"{left_out:,} prompts of over {longest:,} tokens are left out.", stacklevel=3)
+        warnings.warn(
+            f"{left_out:,} prompts of over {longest:,} tokens are left out.", stacklevel=3
+        )
     fitting.sort(key=lambda prompt: hashlib.sha256(repr(prompt).encode()).digest())
     count = min(_HELD_OUT, -(-len(fitting) // 10))
     return fitting[:count], fitting[count:]
@@ -141,7 +140,10 @@ def _stand_in(target: Transformer) -> Transformer:
     }
     params["final_norm"] = jax.tree.map(np.float32, target.params["final_norm"])
     # Enough of the last layer for its `Signature`.
-    names, last = target.config.layer(target.config.layers - 1).matrices(), target.params["layers"][-1]
+    names, last = (
+        target.config.layer(target.config.layers - 1).matrices(),
+        target.params["layers"][-1],
+    )
     params["layers"] = ({name: columns(last[name]["weight"], 2) for name in (names[0], names[-1])},)
     return Transformer(jax.device_put(params), target.config, info=target.info)
 

@@ -109,7 +109,7 @@ class Recipe:
         return Settings(**self.trainer)
 
     def prepare(self, progress: Reporter | None = None) -> tuple[Objective, Sequence[Example]]:
-        """Loads the data and the models. Answers go to `OUT.collected`, and states to `OUT.taps`."""
+        """Loads the data and the models. Answers go to `OUT.collected`, states to `OUT.taps`."""
         pairs = self._pairs()
         models = {"model": self._model()} | ({"target": _load(self.target)} if self.target else {})
         build, settings = self._objective()
@@ -133,7 +133,9 @@ class Recipe:
         templates = {"prompt": self.prompt, "answer": self.answer, "group": self.group}
         return read_pairs(self.data, **templates, encoding=encoding)
 
-    def _answered(self, examples: Sequence[Example], progress: Reporter | None) -> Sequence[Example]:
+    def _answered(
+        self, examples: Sequence[Example], progress: Reporter | None
+    ) -> Sequence[Example]:
         options: dict[str, Any] = {} if self._needs_trajectories else {"block": 1}
         options |= {key: value for key, value in self.collect.items() if key not in _SAMPLING}
         sampling = Sampling(**{k: value for k, value in self.collect.items() if k in _SAMPLING})

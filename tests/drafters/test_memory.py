@@ -182,7 +182,7 @@ def test_a_file_that_is_not_this_models_memory_is_refused_by_name_and_left_alone
     whole, later = path.read_bytes(), {"format": "specdec-memory", "version": "2"}
     for content, complaint in (
         (whole[:-1] + bytes([whole[-1] ^ 1]), "is damaged"),
-        (whole.replace(b'"4096"', b'"4097"'), "is damaged"),
+        (whole.replace(b"200 ids", b"201 ids"), "is damaged"),
         (whole[: len(whole) // 2], "is damaged"),
         (b"My notes", "is not a memory file"),
         (safetensors.numpy.save({}, later), "has format version '2'"),

@@ -258,6 +258,14 @@ def test_drafter_speeds():
         assert all(each["matched"] == each["answers"] for turn in turns for each in turn.values())
 
 
+def test_memory():
+    said = quick("memory", "--parts=repeat,fit")
+    auto = entries("memory/kept/repeat.jsonl")[0]["value"][0]
+    assert (auto["method"], auto["prompts"], auto["matched"]) == ("auto", 1, 1)
+    first, last = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", said).groups())
+    assert last < first and "HIDDEN = (" in Path("results/quick/memory/fitted.py").read_text()
+
+
 def test_serving():
     quick("serving")
     uneven, second_turn, (_, constrained), accepted, edit, load, soak = parts(

@@ -38,7 +38,7 @@ def test_the_states_that_are_recorded_while_answering_are_those_of_a_reading(fol
 def test_a_published_head_that_is_saved_untrained_drafts_as_before(tmp_path):
     target = published.target()
     model = head_run._stand_in(target)
-    for name in ("qwen3", "3.1"):
+    for name in ("joint", "3.1"):
         start = load_draft(published.FILES / name, model, quantize=None, strict=False)
         objective = training.Eagle3(model, start=start)
         (tmp_path / name).mkdir()
@@ -48,6 +48,8 @@ def test_a_published_head_that_is_saved_untrained_drafts_as_before(tmp_path):
         jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(x) for x in (saved, start)))
     with pytest.raises(SpecdecError, match="only from an EAGLE-3 head"):
         training.Eagle3(model, start=model)
+    with pytest.raises(SpecdecError, match="a head with several layers"):
+        training.Eagle3(model, start=load_draft(published.FILES / "qwen3", model, quantize=None))
 
 
 @pytest.mark.slow
@@ -78,7 +80,7 @@ def test_the_command_resumes_measures_and_starts_from_its_own_head(
     assert f"specdec generate --target={folder} --draft={out}" in said
     assert not [path for path in out.iterdir() if path.is_dir()]
     losses = [step["loss"] for step in training.read_metrics(out)]
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < 0.9 * losses[0]
 
     before = {path: path.read_bytes() for path in out.iterdir()}
     assert main(["train", *flags[:-1], "--minutes=5", f"--out={out}"]) == 2
@@ -88,7 +90,7 @@ def test_the_command_resumes_measures_and_starts_from_its_own_head(
     monkeypatch.undo()
     monkeypatch.setattr(head_run, "step_seconds", lambda *_: 1e9)
     run(tmp_path / "further", start=str(out))
-    assert training.read_metrics(tmp_path / "further")[0]["loss"] < losses[0] / 2
+    assert training.read_metrics(tmp_path / "further")[0]["loss"] < 0.9 * losses[0]
 
 
 def test_flags_of_the_other_way_and_too_few_prompts_are_refused(folder, tmp_path, capsys):

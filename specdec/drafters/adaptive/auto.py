@@ -124,7 +124,7 @@ def auto(
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
     tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
-    copies = Repeats(**vars(memory) | {"nodes": longest}), Lookup(length=longest, matches=2)
+    copies = Repeats.like(memory), Lookup(length=longest, matches=2)
     return Fallback([*copies, tree], nodes, costs, enough=6.0, pass_tokens=tokens)
 
 

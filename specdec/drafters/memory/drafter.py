@@ -60,7 +60,7 @@ class Memory(TreeDrafter):
     nodes: int = static(default=15)
     length: int = static(default=15)
     size: int = static(default=1 << 20)
-    start: UInt32[Array, "size words"] | None = dataclasses.field(default=None, repr=False)
+    start: UInt32[Array, "entries words"] | None = dataclasses.field(default=None, repr=False)
     tokenizer: str | None = static(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -75,15 +75,18 @@ class Memory(TreeDrafter):
             raise SpecdecError("This SharedState has not been used with a Memory, or with auto.")
         state, number = shared.copy_of(scope)
         known = [x.of_scope(number) for own in _parts(state, Table) for x in _copies_of(own)]
-        known += [] if found.start is None else [table.used(found.start)]
-        entries = np.concatenate([np.zeros((0, table.WORDS), np.uint32), *known])
-        return cls._starting(entries, _fingerprint(shared.tokenizer, shared.vocab_size), found.size)
+        start = np.zeros((0, table.WORDS), np.uint32) if found.start is None else found.start
+        before = table.used(start)
+        entries = table.filled(np.concatenate([*known, before]), max(found.size, len(before)))
+        tokenizer = _fingerprint(shared.tokenizer, shared.vocab_size)
+        return cls(start=jax.device_put(entries), tokenizer=tokenizer)
 
     @classmethod
     def load(cls, path: files.Place, target: Model) -> "Memory":
         """A memory that starts with what `save` wrote. A damaged file is refused."""
         check_type("target", target, Model, "a model from specdec.load")
-        memory = cls._starting(*files.read(path))
+        entries, tokenizer = files.read(path)
+        memory = cls(start=jax.device_put(table.filled(entries, len(entries))), tokenizer=tokenizer)
         memory._check_tokenizer(target, str(path))
         return memory
 
@@ -91,7 +94,7 @@ class Memory(TreeDrafter):
         """Writes `start`, from which the answers can be read. It replaces no other kind of file."""
         if self.start is None or self.tokenizer is None:
             raise SpecdecError("A drafter holds nothing that it learns. Save Memory.of(shared).")
-        files.write(path, table.used(self.start), self.tokenizer, self.size)
+        files.write(path, table.used(self.start), self.tokenizer)
 
     def check(self, target: Model) -> None:
         if target.vocab_size > table.MOST_IDS:
@@ -151,13 +154,10 @@ class Memory(TreeDrafter):
         keys, news = keys_of(_tails(review), ORDERS), (tokens[:, :, None], probs[:, :, None])
         return shared.updated(keys, _scopes(context), self.start, *news, is_wanted)
 
-    @classmethod
-    def _starting(cls, entries: np.ndarray, tokenizer: str, size: int) -> "Memory":
-        empty = cls(size=size, tokenizer=tokenizer)
-        return dataclasses.replace(empty, start=jax.device_put(table.filled(entries, size)))
-
     def _check_tokenizer(self, target: Model, name: str) -> None:
-        if self.tokenizer and self.tokenizer != _fingerprint(target.info.tokenizer, target.vocab_size):
+        if self.tokenizer and self.tokenizer != _fingerprint(
+            target.info.tokenizer, target.vocab_size
+        ):
             raise SpecdecError(
                 f"{name} was made with another tokenizer than that of {target.info.name}. It is "
                 "left as it is. Start another memory for this model."
@@ -172,6 +172,12 @@ class Repeats(Memory):
     """
 
     branches = False
+
+    @classmethod
+    def like(cls, memory: Memory) -> "Repeats":
+        """One that knows what `memory` does, and has room for as much text."""
+        size = max(memory.size // 8, table.WAYS)
+        return cls(**vars(memory) | {"nodes": memory.length, "size": size})
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         def draft_one(carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -21,13 +21,13 @@ _REMEDY = "It is left as it is. Name another file, or delete it."
 Place = str | os.PathLike[str]
 
 
-def write(place: Place, entries: np.ndarray, tokenizer: str, size: int) -> None:
+def write(place: Place, entries: np.ndarray, tokenizer: str) -> None:
     """Writes the whole file or nothing. It replaces only an intact memory of this tokenizer."""
     path = check_destination(place)
     if path.exists() and read(path)[1] != tokenizer:
         raise SpecdecError(f"{path} is the memory of another tokenizer. {_REMEDY}")
-    metadata = {"format": _FORMAT, "version": _VERSION, "tokenizer": tokenizer, "size": str(size)}
-    metadata["crc32"] = _checksum(entries, metadata)
+    metadata = {"format": _FORMAT, "version": _VERSION, "tokenizer": tokenizer}
+    metadata["crc32"] = _checksum(entries, tokenizer)
     with writing(path), atomic_write(path.resolve()) as partial:
         partial.touch(0o600)  # The answers can be read from it.
         partial.write_bytes(safetensors.numpy.save({"entries": entries}, metadata))
@@ -40,8 +40,8 @@ def check_destination(place: Place) -> Path:
     return path
 
 
-def read(place: Place) -> tuple[np.ndarray, str, int]:
-    """The entries, the tokenizer's fingerprint and the table's size."""
+def read(place: Place) -> tuple[np.ndarray, str]:
+    """The entries and the tokenizer's fingerprint."""
     check_type("path", place, str | os.PathLike, "a path")
     path = Path(place).expanduser()
     try:
@@ -61,11 +61,11 @@ def read(place: Place) -> tuple[np.ndarray, str, int]:
     except (safetensors.SafetensorError, TypeError) as error:
         raise SpecdecError(f"{path} is damaged ({error!s:.200}). {_REMEDY}") from error
     is_whole = entries.dtype == np.uint32 and entries.shape[1:] == (WORDS,)
-    if not (is_whole and metadata.get("crc32") == _checksum(entries, metadata)):
+    tokenizer = metadata.get("tokenizer", "")
+    if not (is_whole and metadata.get("crc32") == _checksum(entries, tokenizer)):
         raise SpecdecError(f"{path} is damaged: its contents have changed. {_REMEDY}")
-    return entries, metadata["tokenizer"], int(metadata["size"])
+    return entries, tokenizer
 
 
-def _checksum(entries: np.ndarray, metadata: dict[str, str]) -> str:
-    described = f"{metadata.get('tokenizer')} {metadata.get('size')}".encode()
-    return f"{zlib.crc32(entries.tobytes(), zlib.crc32(described)):08x}"
+def _checksum(entries: np.ndarray, tokenizer: str) -> str:
+    return f"{zlib.crc32(entries.tobytes(), zlib.crc32(tokenizer.encode())):08x}"

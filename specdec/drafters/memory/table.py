@@ -90,7 +90,9 @@ class Table:
         entries = (bucket * hits[..., None]).max(-2)
         if start is not None:
             _, bucket, known = _bucket(start, keys, jnp.uint32(0))
-            entries = jnp.where(hits.any(-1)[..., None], entries, (bucket * known[..., None]).max(-2))
+            entries = jnp.where(
+                hits.any(-1)[..., None], entries, (bucket * known[..., None]).max(-2)
+            )
         return places + way, entries
 
 
@@ -106,9 +108,11 @@ def is_first(same: Bool[Array, "*B N N"]) -> Bool[Array, "*B N"]:
     return ~(same & np.tri(same.shape[-1], k=-1, dtype=bool)).any(-1)
 
 
-def filled(entries: np.ndarray, size: int) -> np.ndarray:
-    """On the host: a table's array with these entries of scope 0. Earlier ones take precedence."""
-    entries = entries[np.sort(np.unique(entries[:, _KEY], return_index=True)[1])]
+def filled(entries: np.ndarray, most: int) -> np.ndarray:
+    """On the host: a table's array for entries of scope 0. Earlier ones take precedence."""
+    entries = entries[np.sort(np.unique(entries[:, _KEY], return_index=True)[1])[:most]]
+    # Half empty, so that few buckets overflow, and in few sizes, so that few programs compile.
+    size = max(2 << len(entries).bit_length(), 1 << 16)
     places = _first_place(entries[:, _KEY], np.zeros(1, np.uint32), size)
     order = np.argsort(places, kind="stable")
     places, table = places[order], np.zeros((size, WORDS), np.uint32)

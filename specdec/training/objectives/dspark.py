@@ -27,7 +27,12 @@ from specdec.training.batches import Batch, Row
 from specdec.training.examples import Example
 from specdec.training.losses import cross_entropy, total_variation
 from specdec.training.objective import HeadTraining, Metrics, Params, check_choice
-from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix, with_output_of
+from specdec.training.objectives.vocabulary import (
+    checked_ids,
+    commonest,
+    output_matrix,
+    with_output_of,
+)
 from specdec.training.recording import checked_taps
 from specdec.training.scratch import fresh_parameters
 

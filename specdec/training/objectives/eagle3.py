@@ -34,7 +34,12 @@ from specdec.training.batches import Batch
 from specdec.training.examples import Example
 from specdec.training.losses import DIVERGENCES
 from specdec.training.objective import HeadTraining, Metrics, Params, check_choice
-from specdec.training.objectives.vocabulary import checked_ids, commonest, output_matrix, with_output_of
+from specdec.training.objectives.vocabulary import (
+    checked_ids,
+    commonest,
+    output_matrix,
+    with_output_of,
+)
 from specdec.training.recording import checked_taps
 from specdec.training.scratch import fresh_parameters
 
