@@ -44,22 +44,25 @@ def read(
 ) -> tuple[Table, Evidence, np.ndarray]:
     """Teaches `table` these answers. Also gives what it knew before some of their tokens."""
     found, rng = [], np.random.default_rng(0)
+    size = 1 << max(max(x["prompt_tokens"] + x["tokens"]) for x in results).bit_length()
     chance = _MOST_POSITIONS / sum(len(result["tokens"]) for result in results)
     for result, scope in zip(results, scopes, strict=True):
         text, count = result["prompt_tokens"] + result["tokens"], len(result["tokens"])
         # Few shapes, so few compilations.
-        text = np.pad(text, (0, max(512, 1 << len(text).bit_length()) - len(text)))
-        top = np.pad(result["top_logprobs"], ((0, -count % 64), (0, 0), (0, 0)))
+        text = np.pad(text, (0, -len(text) % (512 if len(text) <= 512 else 2048)))
+        top = np.pad(result["top_logprobs"], ((0, -count % 128), (0, 0), (0, 0)))
         given = np.int32(text), len(result["prompt_tokens"]), count, scope
-        table, *seen = _read_one(table, *given, np.int32(top[..., 0]), np.exp(top[..., 1]))
+        table, *seen = _read_one(size, table, *given, np.int32(top[..., 0]), np.exp(top[..., 1]))
         kept = np.flatnonzero(rng.random(count) < chance)
         found.append(jax.tree.map(lambda x, kept=kept: np.asarray(x)[kept, 0], seen))
     return table, *jax.tree.map(lambda *parts: np.concatenate(parts), *found)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _read_one(table: Table, text: Any, first: Any, count: Any, scope: Any, *top: Any) -> Any:
-    vocabulary = TableModel(jnp.zeros((1, 1, 1 << 18)))
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _read_one(
+    size: int, table: Table, text: Any, first: Any, count: Any, scope: Any, *top: Any
+) -> Any:
+    vocabulary = TableModel(jnp.zeros((1, 1, size)))
 
     def step(table: Table, given: Any) -> Any:
         index, ids, probs = given

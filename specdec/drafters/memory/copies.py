@@ -1,5 +1,6 @@
 """Where the end of a draft has occurred in the request's own text, and what came next."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
@@ -10,7 +11,7 @@ from specdec.ops.platforms import bounded_for
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
-_STRETCH, _MATCHES = 1024, 8
+_STRETCH, _MATCHES, _COMMONEST = 1024, 8, 5
 
 
 @pytree
@@ -21,6 +22,25 @@ class Copies:
     lengths: Int[Array, "B W M"]
     """0 marks an empty place."""
     distances: Int[Array, "B W M"]
+
+
+@pytree
+class Census:
+    """Which tokens the text has. It gives a guess where nothing matches."""
+
+    counts: Int[Array, "B V"]
+    commonest: Int[Array, "B M"]
+    total: Int[Array, " B"]
+
+    @classmethod
+    def of(cls, text: Int[Array, "B T"], vocab_size: int) -> "Census":
+        ids, places = jnp.where(text < 0, vocab_size, text), jnp.arange(text.shape[1])
+        zeros = jnp.zeros(vocab_size, jnp.int32)
+        counts = jax.vmap(lambda row: zeros.at[row].add(1, mode="drop"))(ids)
+        last = jax.vmap(lambda row: zeros.at[row].max(places, mode="drop"))(ids)
+        scores = pick(counts, text) * (pick(last, text) == places) + places / len(places)
+        best = lax.top_k(jnp.where(text < 0, 0, scores), min(_COMMONEST, len(places)))[1]
+        return cls(counts, pick(text, best), (text >= 0).sum(1))
 
 
 def searched_text(history: History) -> Int[Array, "B T"]:

@@ -127,15 +127,16 @@ class Memory(TreeDrafter):
 
     def evidence(self, context: Context) -> tuple[Any, Tip]:
         """A function that adds tokens to a tip and weighs their children, and the root's parent."""
-        text, size = copies.searched_text(context.history), context.target.vocab_size
-        mark = jax.vmap(lambda ids: jnp.zeros(size, bool).at[ids].set(True, mode="drop"))
-        in_text, tail = mark(jnp.where(text < 0, size, text)), context.history.last(_TAIL + 1)
+        text, tail = copies.searched_text(context.history), context.history.last(_TAIL + 1)
+        census = copies.Census.of(text, context.target.vocab_size)
 
         def weigh(tip: Tip, tokens: Int[Array, "B W"]) -> tuple[Evidence, Tip]:
             tails = jnp.concatenate([tip[0][..., 1:], tokens[..., None]], -1)
             lengths = copies.extended(text, tip[1], tokens)
-            found = context.shared.find(keys_of(tails, ORDERS), _scopes(context), self.start)
-            return Evidence.of(found, copies.longest(text, lengths), in_text), (tails, lengths)
+            # A runner-up for the node's own place often comes right after it, as in LogitSpec.
+            keys = jnp.concatenate([keys_of(tails, ORDERS), keys_of(tip[0], (2,))], -1)
+            found = context.shared.find(keys, _scopes(context), self.start)
+            return Evidence.of(found, copies.longest(text, lengths), census), (tails, lengths)
 
         return weigh, (tail[:, None, :-1], matches_before(text, tail[:, :-1])[:, None])
 

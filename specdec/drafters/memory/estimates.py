@@ -6,13 +6,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.drafters.memory import fitted
-from specdec.drafters.memory.copies import Copies
+from specdec.drafters.memory.copies import Census, Copies
 from specdec.drafters.memory.table import Found, is_first
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 GREEDY, SAMPLED = 0, 1
-_ABSENT = -1e4
+_ABSENT, _FEW_TOKENS = -1e4, 100
 Weights = tuple[Float[Array, "F+1 H"], Float[Array, "H+1 2"]]
 
 
@@ -26,14 +26,15 @@ class Evidence:
     """False for an empty place, and for a token's second mention."""
 
     @classmethod
-    def of(cls, found: Found, copies: Copies, in_text: Bool[Array, "B V"]) -> "Evidence":
-        """`found` has an entry for each node and order."""
-
-        def joined(remembered: Array, copied: Array) -> Array:
-            return jnp.concatenate([remembered.reshape(*copied.shape[:2], -1), copied], -1)
-
-        is_real = joined(found.probs > 0, copies.lengths > 0)
-        tokens = jnp.where(is_real, joined(found.tokens, copies.tokens), -1)
+    def of(cls, found: Found, copies: Copies, census: Census) -> "Evidence":
+        """`found` has some entries for each node."""
+        sources = [
+            jnp.where(found.probs > 0, found.tokens, -1).reshape(*copies.tokens.shape[:2], -1),
+            jnp.where(copies.lengths > 0, copies.tokens, -1),
+            jnp.repeat(census.commonest[:, None], copies.tokens.shape[1], 1),
+        ]
+        tokens = jnp.concatenate(sources, -1)
+        counts = pick(census.counts, tokens)
         probs = (tokens[..., None, None] == found.tokens[:, :, None]) * found.probs[:, :, None]
         lengths = jnp.float32(copies.lengths)[:, :, None]
         own = (tokens[..., None] == copies.tokens[:, :, None]) * lengths
@@ -43,7 +44,8 @@ class Evidence:
             (own**3).sum(-1) / jnp.maximum((lengths**3).sum(-1), 1),
             jnp.sqrt((own > 0).sum(-1)),
             ((own > 0) * nearness).max(-1),
-            pick(in_text, tokens),
+            counts > 0,
+            3 * jnp.sqrt(counts / (census.total[:, None, None] + _FEW_TOKENS)),
         ]
         of_node = [
             (found.counts > 0) * jax.lax.rsqrt(jnp.float32(jnp.maximum(found.counts, 1))),
@@ -54,7 +56,7 @@ class Evidence:
             jnp.stack([jnp.float32(x) for x in of_token], -1),
             *(jnp.broadcast_to(x[:, :, None], (*tokens.shape, x.shape[-1])) for x in of_node),
         ]
-        is_real &= is_first(tokens[..., None] == tokens[..., None, :])
+        is_real = (tokens >= 0) & is_first(tokens[..., None] == tokens[..., None, :])
         return cls(tokens, jnp.concatenate(features, -1), is_real)
 
     def log_probs(self, weights: Weights | None = None) -> Float[Array, "B W C+1 2"]:
