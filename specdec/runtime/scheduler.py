@@ -65,9 +65,8 @@ class Scheduler:
         """Those of the latest call to the device, which a failure is blamed on."""
         check_type("shared", shared, SharedState | None, "a specdec.SharedState")
         self._lent, self._shared = shared, shared or SharedState()
-        if shared is not None and memory.scopes:
-            shared.bind(target, decoder.drafter, (memory.shared, mesh_of(decoder)))
         self._reset(form, memory)
+        self._bind()
         is_timed = not hosts.spans_hosts(decoder)
         seconds = (_TURN_SECONDS if is_open else _SLICE_SECONDS) if is_timed else None
         self._tokens = Pace.of_prefill(decoder, form.capacity, seconds)
@@ -95,6 +94,14 @@ class Scheduler:
             mixes = self.batch.memory.mixes_scopes
             sequence.scope_number = self._shared.new_number() if mixes else UNHEARD
         self.waiting[sequence] = None
+
+    def use(self, decoder: Decoder) -> None:
+        """Takes other weights while it is not busy. Prefixes go, and the shared states stay."""
+        if decoder is not self.decoder:
+            self.decoder, self._working = decoder, []
+            self.batch.use(decoder)
+            self._bind()
+            self.allocation = Allocation(self.batch, self._prefix_bytes)
 
     def remove(self, sequence: Sequence) -> None:
         """Drops a sequence, wherever it is."""
@@ -202,6 +209,11 @@ class Scheduler:
     def _reset(self, form: Form, memory: sizing.Memory) -> None:
         self.batch = Batch(self.decoder, form, memory)
         self.allocation = Allocation(self.batch, self._prefix_bytes)
+
+    def _bind(self) -> None:
+        decoder, layout = self.decoder, self.batch.memory.shared
+        if self._lent is not None and layout is not None:
+            self._lent.bind(decoder.target, decoder.drafter, (layout, mesh_of(decoder)))
 
     def _reform(self, form: Form) -> None:
         if form != self.batch.form:
