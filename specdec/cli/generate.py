@@ -199,7 +199,7 @@ def _converse(
     """The answers in the file's order, with their turn's number if a record has several."""
 
     def answer(prompts: list[list[int]], seeds: list[int]) -> Iterator[Result | BaseException]:
-        own = settings | {"seed": seeds}
+        own: dict[str, Any] = settings | {"seed": seeds}
         return inline.in_order(*inline.schedule(target, prompts, **own), tally)
 
     firsts = answer([each.tokens for each in group], seeds)

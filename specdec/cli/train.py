@@ -64,7 +64,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if not has_config:
         return _train_head(flag)
     given = {name: flag[name] for name in _OVERRIDES if values[name].present}
-    recipe = Recipe(**read_config(values["config"].value, Recipe) | given)
+    recipe = Recipe(**read_config(flag["config"], Recipe) | given)
     if values["coordinator"].value is not None:
         join_hosts(flag["coordinator"], flag["processes"], flag["process_id"])
     objective, examples = recipe.prepare(ProgressLines("Answering prompt"))
@@ -88,7 +88,10 @@ def _train_head(flag: dict[str, Any]) -> None:
         for x in records
     ]
     settings = {name: flag[name] for name in ("minutes", "max_new_tokens", "start")}
-    lines = {"answering": ProgressLines("Answer"), "stepping": ProgressLines("Step")}
+    lines: dict[str, Any] = {
+        "answering": ProgressLines("Answer"),
+        "stepping": ProgressLines("Step"),
+    }
     held_out = train_head(target, prompts, flag["out"], **settings, **lines)
     options.note(f"Saved in {flag['out']}.")
     _measure(target, held_out, flag)

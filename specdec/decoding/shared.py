@@ -57,7 +57,7 @@ class SharedState:
         if scope is None:
             return 0
         with self.lock:
-            number = self._numbers[scope] = self._numbers.pop(scope, None) or self.new_number()
+            number = self._numbers[scope] = self._numbers.pop(scope, 0) or self.new_number()
             if len(self._numbers) > _MOST_SCOPES:
                 del self._numbers[next(iter(self._numbers))]
         return number

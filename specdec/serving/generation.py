@@ -89,7 +89,7 @@ class Generation:
         engine, defaults = self._service.engine, self._service.defaults
         parameters, encoded = self._parameters, self._encode()
         asked = self._processors(encoded[0])
-        shared = {
+        shared: dict[str, Any] = {
             "sampling": parameters.sampling(defaults.sampling),
             "processors": [x for x in defaults.processors if type(x) not in map(type, asked)]
             + asked,

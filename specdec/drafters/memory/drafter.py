@@ -1,7 +1,7 @@
 """The `Memory` drafter, after STAND (arXiv 2506.04708) and RACER (2604.14885)."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -37,8 +37,8 @@ _SHARPNESS = 1.3
 _MEAN_GUMBEL = 0.577
 _REPEAT_ACCEPTANCE = 0.95
 
-Tip = tuple[Int[Array, "B W tail"], Int[Array, "B W T"]]
-"""Of each node of a frontier: its last tokens, and its matches in the text."""
+Tip = tuple[Int[Array, "B W _"], ...]
+"""Of each node of a frontier: its last tokens, and the lengths of its matches in the text."""
 
 
 @pytree
@@ -125,7 +125,7 @@ class Memory(TreeDrafter):
         nodes = tree.tokens[:, 1:], tree.parents[:, 1:] - 1, jnp.maximum(tree.count - 1, 0)
         return Proposal(*nodes, chances=tree.chances[:, 1:]), state
 
-    def evidence(self, context: Context) -> tuple[Any, Tip]:
+    def evidence(self, context: Context) -> tuple[Callable[..., tuple[Evidence, Tip]], Tip]:
         """A function that adds tokens to a tip and weighs their children, and the root's parent."""
         text, tail = copies.searched_text(context.history), context.history.last(_TAIL + 1)
         census = copies.Census.of(text, context.target.vocab_size)
@@ -178,7 +178,7 @@ class Repeats(Memory):
     def like(cls, memory: Memory) -> "Repeats":
         """One that knows what `memory` does, and has room for as much text."""
         size = max(memory.size // 8, table.WAYS)
-        return cls(**vars(memory) | {"nodes": memory.length, "size": size})
+        return cls(memory.length, memory.length, size, memory.start, memory.tokenizer)
 
     def propose(self, state: State, context: Context) -> tuple[Proposal, State]:
         def draft_one(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -196,7 +196,7 @@ class Repeats(Memory):
 
         text = jnp.pad(context.history.last(_TAIL), ((0, 0), (0, self.slots)))
         chances = with_root(jnp.zeros((len(text), self.slots)), context.room > 0)
-        carry = jnp.int32(0), text, chances
+        carry: tuple[Array, ...] = jnp.int32(0), text, chances
         _, text, chances = bounded_while(self.depth, goes_on, draft_one, carry)
         count = (chances[:, 1:] > 0).sum(1, dtype=jnp.int32)
         return Proposal.chain(text[:, _TAIL:], count, chances=chances[:, 1:]), state
@@ -205,7 +205,7 @@ class Repeats(Memory):
         most, start = review.path.shape[1] + 1, review.distributions.history.length - _TAIL
         text = context.history.window(start, _TAIL + most)
         keys = keys_of(text[:, np.arange(most)[:, None] + np.arange(_TAIL)], (_TAIL,))
-        is_wanted = np.arange(most) < (_gained(context, review) * (context.room > 0))[:, None]
+        is_wanted = jnp.arange(most) < (_gained(context, review) * (context.room > 0))[:, None]
         news = text[:, _TAIL:, None, None], jnp.ones(1)
         return shared.updated(keys, _scopes(context), self.start, *news, is_wanted[..., None])
 

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specdec.drafters.memory import fitted
@@ -61,7 +60,9 @@ class Evidence:
 
     def log_probs(self, weights: Weights | None = None) -> Float[Array, "B W C+1 2"]:
         """That each token comes next, and last that none does: when `GREEDY`, and if `SAMPLED`."""
-        first, second = weights or (np.float32(x).T for x in (fitted.HIDDEN, fitted.OUTPUT))
+        first, second = weights or (
+            jnp.array(x, jnp.float32).T for x in (fitted.HIDDEN, fitted.OUTPUT)
+        )
         hidden = jax.nn.relu(self.features @ first[:-1] + first[-1])
         scores = jnp.where(self.is_real[..., None], hidden @ second[:-1] + second[-1], _ABSENT)
         return jax.nn.log_softmax(jnp.pad(scores, ((0, 0), (0, 0), (0, 1), (0, 0))), 2)

@@ -4,6 +4,8 @@ An entry is eight 32-bit words: the n-gram's key, its scope, its count and last 
 tokens, each with its mean probability. A full bucket drops the entry that was written longest ago.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -21,6 +23,9 @@ _PROB_BITS, _COUNT_BITS = 12, 8
 _CERTAIN, _MOST_COUNT = (1 << _PROB_BITS) - 1, (1 << _COUNT_BITS) - 1
 _HORIZON = 16
 """A mean follows about so many of the latest predictions, so that a new token can get in."""
+
+_Words = Any
+"""An array of JAX, or of NumPy on the host."""
 
 
 @pytree
@@ -121,7 +126,7 @@ def filled(entries: np.ndarray, most: int) -> np.ndarray:
     return table
 
 
-def used(table: Array) -> np.ndarray:
+def used(table: _Words) -> np.ndarray:
     """On the host: the entries of a table's array."""
     entries = np.asarray(table)
     return entries[_is_used(entries)]
@@ -135,26 +140,26 @@ def _bucket(table: Array, keys: Array, scopes: Array) -> tuple[Array, Array, Arr
     return first, bucket, is_own & _is_used(bucket)
 
 
-def _first_place(keys: Array, scopes: Array, size: int) -> Array:
+def _first_place(keys: _Words, scopes: _Words, size: int) -> _Words:
     return _mixed(keys ^ _mixed(scopes)) % np.uint32(size // WAYS) * np.uint32(WAYS)
 
 
-def _mixed(x: Array) -> Array:
-    """MurmurHash3's finalizer, for JAX and NumPy."""
+def _mixed(x: _Words) -> _Words:
+    """MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
-def _is_used(entries: Array) -> Array:
+def _is_used(entries: _Words) -> _Words:
     return entries[..., _USE] & _MOST_COUNT > 0
 
 
-def _scopes(entries: Array) -> Array:
+def _scopes(entries: _Words) -> _Words:
     return entries[..., _SEAL] * np.uint32(2) - entries.sum(-1, np.uint32)
 
 
-def _ages(entries: Array, clock: Array) -> Array:
+def _ages(entries: _Words, clock: _Words) -> _Words:
     return ((clock | _MOST_COUNT) - entries[..., _USE]) >> _COUNT_BITS
 
 
