@@ -13,7 +13,8 @@ from typing import Any, Self
 from specdec.contracts import Drafter, Model, Sampling, Verifier
 from specdec.decoding import compiling, hosts, top_logprobs
 from specdec.decoding.decode import make_decoder
-from specdec.errors import PromptTooLong, SpecdecError, check_integer
+from specdec.decoding.shared import SharedState
+from specdec.errors import PromptTooLong, SpecdecError, check_integer, check_switch
 from specdec.processors.batching import Layout
 from specdec.prompting import inputs, sources
 from specdec.runtime import inline, sizing, swapping, warming
@@ -48,6 +49,7 @@ class Engine:
             requests in any case. 0 caches none.
         max_waiting: How many requests may wait for a row. Beyond that, `submit` raises
             `Engine.Full`. By default, there is no limit.
+        shared: Keeps what the drafter learns, so that it can be saved or outlive the engine.
     """
 
     class Full(SpecdecError):
@@ -64,6 +66,7 @@ class Engine:
         capacity: int | None = None,
         prefix_bytes: int | None = None,
         max_waiting: int | None = None,
+        shared: SharedState | None = None,
     ) -> None:
         decoder = make_decoder(target, drafter, verifier)
         check_integer("batch_size", batch_size, 1)
@@ -105,7 +108,9 @@ class Engine:
         """Those that the scheduler does not have yet, as when they wait for an `update`."""
         self._cancelled: set[Sequence] = set()
         # Only the engine's thread changes it.
-        self._scheduler = Scheduler(decoder, form, memory, is_open=True, prefix_bytes=prefix_bytes)
+        self._scheduler = Scheduler(
+            decoder, form, memory, is_open=True, prefix_bytes=prefix_bytes, shared=shared
+        )
         _engines.add(self)
 
     @property
@@ -132,7 +137,12 @@ class Engine:
         )
 
     def submit(
-        self, prompt: inputs.Prompt, *, scope: Hashable = None, **options: Any
+        self,
+        prompt: inputs.Prompt,
+        *,
+        scope: Hashable = None,
+        remember: bool = True,
+        **options: Any,
     ) -> RequestHandle:
         """Queues a request, without waiting for the device.
 
@@ -140,13 +150,15 @@ class Engine:
             prompt: A string, a list of token ids or a list of chat messages.
             scope: Any hashable value, such as a user's name. Requests of different scopes share
                 no cached prefix and nothing that the drafter has learnt.
-            **options: Those of `generate`, but for `drafter`, `verifier` and `batch_size`.
+            remember: If False, it shares nothing that the drafter learns with any other request.
+            **options: Those of `generate`, but for the ones that the engine takes.
 
         Raises:
             SpecdecError: For bad input, a full queue or a closed engine. Nothing is queued then.
         """
         listed = one_prompt("submit", prompt)
-        check_options("submit", options, (*REQUEST_OPTIONS, "scope"))
+        check_options("submit", options, (*REQUEST_OPTIONS, "scope", "remember"))
+        check_switch("remember", remember)
         try:
             hash(scope)
         except TypeError:
@@ -161,7 +173,7 @@ class Engine:
                 f"{self.capacity:,}, the answer included. Shorten it, or raise the engine's "
                 "capacity and memory."
             )
-        request, limit = dataclasses.replace(request, scope=scope), self.capacity
+        request, limit = dataclasses.replace(request, scope=scope, remember=remember), self.capacity
         if request.budget >= UNLIMITED and not self._scheduler.resumes:
             # It will hold all of its room from the start, so it gets a row's share.
             batch = self._scheduler.batch

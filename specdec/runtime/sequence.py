@@ -23,6 +23,9 @@ from specdec.text.transcript import Transcript
 class Sequence:
     """All that is needed to go on with a request, even after the device has forgotten it."""
 
+    scope_number = 0
+    """Its entry in `Context.scopes`. The scheduler gives it, and it outlasts a fresh start."""
+
     def __init__(self, decoder: Decoder, request: Request, limit: int) -> None:
         """`limit` is the most tokens of prompt and answer together."""
         self.request, self.limit, self.decoder = request, limit, decoder
