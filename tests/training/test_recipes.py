@@ -68,10 +68,29 @@ def test_the_shipped_configs_are_valid(pytestconfig):
         Recipe(**read_config(path, Recipe) | {"data": "d", "out": "o"})
 
 
-def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
+def tiny_checkpoint(tmp_path):
     (model := tmp_path / "model").mkdir()
     export(tiny.model(vocab_size=101), model)
     edit_json(write_tokenizer(model) / "config.json", eos_token_id=2)
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["gsm8k", "spider"])
+def test_the_7b_configs_train_a_tiny_model(pytestconfig, tmp_path, capsys, task):
+    config = read_config(pytestconfig.rootpath / f"configs/training/cllm_7b_{task}.py", Recipe)
+    config["collect"] |= {"max_new_tokens": 16}
+    config["trainer"] |= {"steps": 2, "length": 128, "scored": 64}
+    (tmp_path / "run.json").write_text(json.dumps(config))
+    (tmp_path / "data.csv").write_text("schema,question,query,answer\na,b,cd,cd\ne,f,gh,gh\n")
+    paths = {"config": "run.json", "data": "data.csv", "out": "out", "model": "model"}
+    tiny_checkpoint(tmp_path)
+    assert main(["train", *(f"--{flag}={tmp_path / name}" for flag, name in paths.items())]) == 0
+    assert "Step 2 of 2, loss" in capsys.readouterr().err
+
+
+def test_the_command_trains_heads_on_the_models_own_text(tmp_path, capsys):
+    model = tiny_checkpoint(tmp_path)
     (tmp_path / "data.csv").write_text("prompt,answer\nab,cd\nef,gh\n")
     config = {
         "model": str(model),
