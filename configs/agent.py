@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
         "last_prompt": 400,
         "max_tokens": 4,
         "long_prompt": 250,
-        "soak_flags": {"target": _TINY, "method": "plain"},
+        "soak_flags": {"target": _TINY, "quantize": None, "method": "plain"},
         "soak_requests": 8,
         "soak_phases": 2,
         "soak_tokens": (6, 20),
@@ -27,7 +27,7 @@ def get_config() -> ConfigDict:
         "last_prompt": 2700,  # Tokens, as are the next two.
         "max_tokens": 4096,
         "long_prompt": 2040,
-        "soak_flags": {"target": _SMOLLM2("135M"), "method": "auto"},
+        "soak_flags": {"target": _SMOLLM2("135M"), "quantize": "int8", "method": "auto"},
         "soak_clients": 8,
         "soak_requests": 2000,
         "soak_phases": 10,
