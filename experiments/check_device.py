@@ -33,9 +33,12 @@ class Part(NamedTuple):
 PARTS = {
     "device": Part("speed", 2),
     "decoding": Part("speed", 10),
+    "mixture": Part("workloads", 4),
+    "engine": Part("workloads", 5),
     # Autotuning the products of two layers would take longer than all else that this part does.
     "exactness": Part("exactness", 6, "--xla_gpu_autotune_level=0"),
     "passes": Part("speed", 6),
+    "recurrent": Part("workloads", 4),
     "transformers": Part("pytorch", 4, platforms="cpu"),
     "quantized": Part("trials", 5),
     "attention": Part("trials", 5),
@@ -48,6 +51,7 @@ CHOSEN = flags.DEFINE_list("parts", list(PARTS), "The measurements to run.")
 OUT = flags.DEFINE_string("out", None, "The folder of the tables. Default: results/check_device.")
 MINUTES = flags.DEFINE_float("minutes", 7.5, "The time for all parts together.", 0.01)
 TARGET = flags.DEFINE_string("target", None, "A shape, such as llama-3-1b. Default: by memory.")
+MESH = flags.DEFINE_string("mesh", None, "Such as model=4. By default, one device.")
 ACCEPTANCE = flags.DEFINE_float("acceptance", 0.8, "The acceptance rate to set.", 0, 1)
 flags.register_validator(
     CHOSEN, lambda chosen: set(chosen) <= set(PARTS), f"Choose from {', '.join(PARTS)}."
@@ -99,6 +103,7 @@ def main(argv: list[str]) -> None:
     began = time.monotonic()
     folder = Path(OUT.value or f"results/{'quick/' * QUICK.value}check_device").expanduser()
     settings = {"quick": QUICK.value, "target": TARGET.value, "acceptance": ACCEPTANCE.value}
+    settings["mesh"] = MESH.value
     try:
         report = Report.begin(folder, settings)
     except OSError as error:

@@ -9,6 +9,7 @@ launchers' harness, so that its environment needs few packages.
 
 import dataclasses
 import functools
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -28,13 +29,19 @@ from specdec import drafters, verifiers
 from specdec.decoding import parallel
 from specdec.models import Transformer, random_transformer
 from specdec.models.devices import assuming, device_facts
-from specdec.models.shapes import SHAPES
+from specdec.models.feed_forward import Experts
+from specdec.models.shapes import QWEN3_30B_A3B
+from specdec.models.shapes import SHAPES as DENSE
+from specdec.models.traffic import bytes_read
 from specdec.ops.platforms import tuned
 from specdec.pytrees import tree_bytes
 
 CARDS = Path(__file__).resolve().parents[1] / "configs" / "gpus"
 TARGETS = {"h100": "llama-3-8b", "t4": "llama-3-1b"}
-ENGINE_BYTES, LONGEST = 32 << 30, 131_072
+SHAPES = DENSE | {"qwen3-30b-a3b": QWEN3_30B_A3B}
+ENGINE_BYTES, LONGEST = {"h100": 32 << 30, "t4": 4 << 30}, 131_072
+LIVE = 1024
+"""The tokens that each row is taken to hold."""
 
 
 class Method(NamedTuple):
@@ -43,13 +50,22 @@ class Method(NamedTuple):
     driven: int
     waits: int
     traffic: float | None = None
-    """The bytes moved, over those of the unquantized target and a half-full KV cache."""
+    """The bytes moved, over those of the unquantized weights and the KV cache that it needs."""
     drafter: Callable[[Transformer], specdec.Drafter] = lambda _: drafters.Plain()
     verifier: specdec.Verifier | None = None
     quantize: str | None = None
     capacity: int = 2048
     is_served: bool = False
     """An engine's two rows, with logits processors and top logprobs, in a much larger pool."""
+    target: str | None = None
+    layer_traffic: float | None = None
+    """The same for one layer, with its weights as they are stored."""
+
+
+def experts(limit: float, slots: int = 0, quantize: str | None = None) -> Method:
+    drafter = drafters.Lookup(length=slots) if slots else drafters.Plain()
+    shape: Any = {"target": "qwen3-30b-a3b", "quantize": quantize, "layer_traffic": limit}
+    return Method(1, 1, None, lambda _: drafter, **shape)
 
 
 def with_draft(kind: Any, quantize: str | None = None) -> Callable[[Transformer], specdec.Drafter]:
@@ -68,7 +84,11 @@ METHODS = {
     "plain": Method(1, 1, 1.1),
     "int8": Method(1, 1, 0.6, quantize="int8"),
     "int4": Method(1, 1, 0.5, quantize="int4"),
-    "long": Method(1, 1, 1.1, capacity=8192),
+    "long": Method(1, 1, 1.1, capacity=32_768, layer_traffic=1.1),
+    "experts": experts(1.15),
+    "experts-15": experts(1.5, 15),
+    "int4-experts": experts(1.5, 0, "int4"),
+    "int4-experts-15": experts(1.5, 15, "int4"),
     "served": Method(1, 1, None, lambda _: drafters.Lookup(), is_served=True),
     "long-served": Method(2, 1, None, free, capacity=LONGEST, is_served=True),
     "free": Method(2, 1, None, free),
@@ -76,18 +96,26 @@ METHODS = {
     "long-int8-chain": Method(3, 2, None, with_draft(drafters.DraftModel, "int8"), capacity=8192),
     "rejection": Method(3, 2, None, with_draft(drafters.DraftModel), verifiers.Rejection()),
     "tree": Method(3, 2, None, with_draft(drafters.DraftTree)),
-    "block": Method(3, 2, None, with_head),
+    "block": Method(2, 1, None, with_head),
 }
-ALL_CASES = [*(f"h100:{name}" for name in METHODS), "t4:plain", "t4:int8"]
-QUICK_CASES = ["h100:plain", "h100:int8", "h100:chain", "h100:block", "t4:plain"]
+ALL_CASES = [*(f"h100:{name}" for name in METHODS), "t4:plain", "t4:int8", "t4:long-served"]
+QUICK_CASES = [
+    *(f"h100:{name}" for name in ("long", "int4", "experts", "experts-15", "chain", "block")),
+    "h100:int4-experts-15:triton",
+    "t4:plain",
+]
+KERNELS = ["mosaic", "triton", "xla"]
+"""By default, those that this JAX would run on the card."""
 LIMITS = {"kernels a layer": 30, "cache copies": 0, "scratch MB": 200}
 
 QUICK = flags.DEFINE_bool("quick", False, "Compile the main cases, with two layers.")
-CASES = flags.DEFINE_list("cases", None, f"Each is CARD:METHOD, of {[*TARGETS]} and {[*METHODS]}.")
+CASES = flags.DEFINE_list(
+    "cases", None, f"Each is CARD:METHOD[:KERNELS], of {[*TARGETS]}, {[*METHODS]} and {KERNELS}."
+)
 TARGET = flags.DEFINE_enum("target", None, list(SHAPES), f"The target's shape. Default: {TARGETS}")
 LAYERS = flags.DEFINE_integer("layers", None, "Cuts the target to this many.", lower_bound=2)
 GRAPHS = flags.DEFINE_bool("while_in_graphs", False, "Let CUDA graphs hold loops too.")
-KERNELS = flags.DEFINE_bool("kernels", True, "Use the Pallas kernels on a card that runs them.")
+STEADY = flags.DEFINE_bool("steady_sums", True, "Keep the order of a token's sums in any pass.")
 FORMS = flags.DEFINE_enum("forms", "gpu", ["gpu", "cpu"], "With cpu, the limits must fail.")
 DUMP = flags.DEFINE_string("dump", None, "Keeps XLA's files, in a new folder here for each case.")
 
@@ -95,7 +123,7 @@ DUMP = flags.DEFINE_string("dump", None, "Keeps XLA's files, in a new folder her
 def shaped(name: str, layers: int | None, quantize: str | None = None) -> Transformer:
     layers = min(layers or 999, SHAPES[name].layers)
     config = dataclasses.replace(SHAPES[name], layers=layers, max_context=LONGEST)
-    dtype = "bfloat16" if device_facts().has_bfloat16 else "float32"
+    dtype = "bfloat16" if device_facts().has_bfloat16 else "float16"
     return random_transformer(config, dtype=dtype, quantize=quantize, native=False, abstract=True)
 
 
@@ -129,26 +157,40 @@ def compile_slice(card: Any, call: Call, dump: Path) -> Any:
         return parallel.step.lower(call.program, None, *arguments).compile(options)
 
 
-def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
-    device, name = absent_card(card), TARGET.value or TARGETS[card]
+def measure(card: str, method: Method, kernels: str | None, dump: Path) -> dict[str, Any]:
+    device, name = absent_card(card), TARGET.value or method.target or TARGETS[card]
     facts, layers = device_facts(device), LAYERS.value or (2 if QUICK.value else None)
-    with assuming(facts), tuned(forms=FORMS.value, kernels=KERNELS.value and facts.has_bfloat16):
+    chosen = kernels != "xla" and (kernels or facts.has_bfloat16)
+    settings = {"forms": FORMS.value, "kernels": chosen, "steady_sums": STEADY.value}
+    with assuming(facts), tuned(is_absent=True, **settings):
         target, unquantized = shaped(name, layers, method.quantize), shaped(name, layers)
-        sizes = (2, method.capacity, ENGINE_BYTES) if method.is_served else (1, method.capacity)
+        sizes = (
+            (2, method.capacity, ENGINE_BYTES[card]) if method.is_served else (1, method.capacity)
+        )
         plugins = {"drafter": method.drafter(target), "verifier": method.verifier}
         call = slices.call_for(target, *sizes, **plugins)
         compiled = compile_slice(device, call, dump)
-        cache = jax.eval_shape(lambda x: x.init_cache(*sizes[:2], 1), target)
 
+    tokens, config = sizes[0] * (plugins["drafter"].slots + 1), target.config
+    pools = jax.tree.leaves(call.pools)
+    shares = {tree_bytes(x): min(sizes[0] * LIVE / x.shape[2], 1) for x in pools}
+    cache = sum(tree_bytes(x) * shares[tree_bytes(x)] for x in jax.tree.leaves(call.pools[0]))
+    last = target.params["layers"][-1]
+    if isinstance(mixture := config.layer(0).feed_forward, Experts):
+        # If each token picks at random. A kernel reads an expert once for every 16 of its rows.
+        chosen_share = 1 - (1 - mixture.per_token / mixture.count) ** tokens
+        stacks = jax.tree.leaves((last["experts_up"], last["experts_down"]))
+        shares |= dict.fromkeys(map(tree_bytes, stacks), chosen_share)
     program = programs.Program(compiled.as_text())
     (thunks,) = dump.glob("*thunk_sequence_after*.txt")
     driven, waits = gpu_programs.host_control(thunks.read_text(), program)
-    launches = list(gpu_programs.launches(program, program.main_loop.callee("body")))
+    launches = list(gpu_programs.launches(program, program.main_loop.callee("body"), shares))
     # A layer reaches from one use of its largest matrix to the next layer's.
-    largest = max(map(tree_bytes, jax.tree.leaves(target.params["layers"][0])))
+    largest = max(map(tree_bytes, jax.tree.leaves(last)))
     uses = [i for i, launch in enumerate(launches) if largest in launch.operand_bytes]
     moved = sum(launch.bytes for launch in launches)
-    weights = [unquantized.params[part] for part in ("layers", target.config.output_table)]
+    layer = sum(launch.bytes for launch in launches[uses[-2] : uses[-1]])
+    layers_read = bytes_read(target, tokens) - tree_bytes(target.params[config.output_table])
     caches = [leaf.shape for leaf in jax.tree.leaves((call.pools, call.state)) if leaf.ndim == 4]
     # Outside the loop too, since a stream enters the program for each round.
     everything = (each for outer in program.outermost for each in program.within(outer))
@@ -161,7 +203,8 @@ def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
         "kernels": len(launches),
         "kernels a layer": uses[-1] - uses[-2],
         "GB": moved / 1e9,
-        "traffic": moved / (tree_bytes(weights) + tree_bytes(cache) / 2),
+        "traffic": moved / float(bytes_read(unquantized, tokens) + cache),
+        "layer traffic": layer * config.layers / float(layers_read + cache),
         "cache copies": sum(each.makes(caches) for each in copies),
         "scratch MB": round(compiled.memory_analysis().temp_size_in_bytes / 1e6),
     }
@@ -170,7 +213,8 @@ def measure(card: str, method: Method, dump: Path) -> dict[str, Any]:
 def main(argv: list[str]) -> None:
     cases = CASES.value or (QUICK_CASES if QUICK.value else ALL_CASES)
     known = [f"{card}:{method}" for card in TARGETS for method in METHODS]
-    if wrong := argv[1:] + [case for case in cases if case not in known]:
+    pattern = f"({'|'.join(known)})(:({'|'.join(KERNELS)}))?"
+    if wrong := argv[1:] + [case for case in cases if not re.fullmatch(pattern, case)]:
         raise app.UsageError(f"Unknown: {wrong}. The cases are {', '.join(known)}.")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program leaves no dump.
@@ -178,18 +222,19 @@ def main(argv: list[str]) -> None:
     print(f"One round, compiled with JAX {jax.__version__} and not run.\n")
     faults = []
     for index, case in enumerate(cases):
-        card, _, name = case.partition(":")
+        card, name, kernels, *_ = *case.split(":"), None
         if DUMP.value:
             Path(DUMP.value).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
             "", f"{card}-{name}-", DUMP.value, delete=not DUMP.value
         ) as dump:
-            row = {"case": case} | measure(card, METHODS[name], Path(dump))
+            row = {"case": case} | measure(card, METHODS[name], kernels, Path(dump))
         if index == 0:
             print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
         cells = (f"{x:.3f}" if isinstance(x, float) else str(x) for x in row.values())
         print(f"| {' | '.join(cells)} |", flush=True)
-        limits = LIMITS | {x: getattr(METHODS[name], x) for x in ("driven", "waits", "traffic")}
+        own = "driven", "waits", "traffic", "layer traffic"
+        limits = LIMITS | {x: getattr(METHODS[name], x.replace(" ", "_")) for x in own}
         faults += [
             f"FAULT: {case} has {row[figure]:.4g} for `{figure}`, and the limit is {limit}."
             for figure, limit in limits.items()

@@ -8,7 +8,6 @@ import pytest
 from specdec.checkpoints.loading import load
 from specdec.checkpoints.tensors import INDEX, StoredTensor
 from specdec.errors import SpecdecError
-from specdec.models.config import declare_parameters
 from specdec.models.devices import DeviceFacts, assuming
 from specdec.models.precision import Precision
 from specdec.storage import memory
@@ -198,19 +197,17 @@ def test_a_model_too_large_is_refused_before_any_tensor_is_read(original, monkey
         load(original)
 
 
-def test_a_gpu_without_bfloat16_takes_float32_while_that_leaves_room(original, monkeypatch):
+def test_a_gpu_without_bfloat16_takes_float16_weights_and_caches(original, monkeypatch):
+    wide = load(original, native=False)
+    with pytest.raises(SpecdecError, match="no float16"):
+        load(original, dtype="float16", native=True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with assuming(DeviceFacts(50, has_bfloat16=False)):
-        wide = load(original)
-        assert (wide.dtype, load(original, dtype="bfloat16").dtype) == ("float32", "bfloat16")
-        assert load(original, offload=True).dtype == "bfloat16"
-        declared = jax.tree.leaves(declare_parameters(wide.config))
-        just = sum(Precision(False, "float32", None).nbytes(x, "float32") for x in declared)
-        monkeypatch.setattr(memory, "available_bytes", lambda: just)
         narrow = load(original)
-        assert load(original, dtype="float32").dtype == "float32"
-    assert narrow.dtype == "bfloat16"
-    assert_same_model(narrow, load(original))
+    weight, cache = narrow.params["layers"][0]["up"]["weight"], narrow.init_cache(1, 8, 1)
+    assert weight.dtype == cache.layers[0].keys.dtype == "float16" != narrow.dtype
+    monkeypatch.undo()
+    np.testing.assert_allclose(full_pass(narrow, TOKENS), full_pass(wide, TOKENS), atol=0.02)
 
 
 @pytest.mark.parametrize(

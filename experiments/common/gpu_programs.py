@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from common.programs import Instruction, Program
@@ -44,17 +44,20 @@ def host_control(thunks: str, program: Program) -> tuple[int, int]:
     return outside["While"] + branches, min(outside["While"], unbounded) + branches
 
 
-def launches(program: Program, computation: str) -> Iterator[Launch]:
+def launches(program: Program, computation: str, shares: Mapping[float, float]) -> Iterator[Launch]:
     """In order, by the path through the branches that moves the most bytes.
 
     A loop that ends by its data counts as not running, which holds for a draft model's catching up.
+    `shares` has the part that a Pallas kernel reads of a pool or of experts, by the array's bytes.
     """
     scope = program.computations[computation]
     for each in scope.values():
         if each.operation == "while":
-            yield from list(launches(program, each.callee("body"))) * (_trip_count(each) or 0)
+            yield from list(launches(program, each.callee("body"), shares)) * (
+                _trip_count(each) or 0
+            )
         elif each.operation in ("conditional", "call"):
-            paths = (list(launches(program, name)) for name in program.callees(each))
+            paths = (list(launches(program, name, shares)) for name in program.callees(each))
             yield from max(paths, key=lambda path: sum(launch.bytes for launch in path))
         elif each.operation not in _NO_KERNEL:
             operands = [scope[name].bytes for name in each.operands]
@@ -63,7 +66,9 @@ def launches(program: Program, computation: str) -> Iterator[Launch]:
             else:
                 # A library call also returns its workspace, as bytes.
                 results = [n * size for n, size in each.arrays if size > 1 or len(each.arrays) == 1]
-                yield Launch(sum(operands) + sum(results), operands)
+                is_kernel = re.search(r'target="[^"]*(triton|mosaic_gpu)', each.details)
+                read = [size * (shares.get(size, 1) if is_kernel else 1) for size in operands]
+                yield Launch(sum(read) + sum(results), operands)
 
 
 def _trip_count(loop: Instruction) -> int | None:

@@ -13,7 +13,6 @@ import specdec
 from device_checks import models
 from device_checks.report import Report
 from device_checks.timing import as_on_an_accelerator, first_calls
-from device_checks.trials import ALWAYS, NEVER
 from specdec import Nodes, drafters, verifiers
 from specdec.models import TransformerConfig, random_transformer
 
@@ -25,90 +24,115 @@ _DEPTHS = np.array([0, 1, 1, 2, 2, 2, 3, 4])
 _TOLERANCE = 0.05
 """The root mean square error of logits, over their spread. Rounding to bfloat16 gives 0.01."""
 
+_ROUNDED = "plain decoding in 16 bits"
+"""There a near tie may round otherwise, so the answers are counted and not judged."""
+
 Check = Callable[[], Any]
+Checks = dict[str, tuple[Check, str | None]]
+"""With each, the name of the one whose result it must give."""
 
 
 def exactness(report: Report) -> None:
-    quick = report.facts["quick"]
-    config = models.SHAPES["tiny"] if quick else _CONFIG
-    model = functools.cache(functools.partial(random_transformer, config, native=False))
-    decodes, passes = _decodes(model, quick), _passes(model, report.facts)
-    found = {}
+    dense = models.SHAPES["tiny"] if report.facts["quick"] else _CONFIG
+    configs = {"": dense, "experts": models.with_experts(dense)}
+    configs["recurrent"] = models.with_recurrence(dense)
+
+    @functools.cache
+    def model(kind: str = "", **settings: Any) -> specdec.Model:
+        with as_on_an_accelerator():  # The form of quantized tables depends on it.
+            return random_transformer(configs[kind], native=False, **settings)
+
+    passes = _passes(model, report.facts)
+    checks, found = passes | _decodes(model, report.facts), {}
     # The references come first, so each is there when the checks that need it have run.
-    for name, result in first_calls(report, decodes | {k: v[0] for k, v in passes.items()}):
-        found[name] = result
-        reference = passes[name][1] if name in passes else next(iter(decodes))
-        if reference in found and reference != name:
+    for name, result in first_calls(report, {name: pair[0] for name, pair in checks.items()}):
+        found[name], reference = result, checks[name][1]
+        if reference in found:
             judge = _judge_logits if name in passes else _judge_tokens
             judge(report, name, result, found[reference], reference)
 
 
-def _decodes(model: Callable[..., Any], quick: bool) -> dict[str, Check]:
-    """In float32, where rounding hardly ever decides. The draft is the same model in bfloat16."""
-    target, draft = model(dtype="float32"), model(dtype="bfloat16")
+def _decodes(model: Callable[..., Any], facts: dict[str, Any]) -> Checks:
+    """In float32, where rounding hardly ever decides. The draft is the same model in 16 bits."""
+    quick, low = facts["quick"], _narrow(facts)
+    target, draft = model(dtype="float32"), model(**low)
     rng, lengths = np.random.default_rng(0), (30, 3) if quick else (600, 40, 3)
     prompts = [np.resize(rng.integers(target.vocab_size, size=9), n).tolist() for n in lengths]
 
-    def answers(on_host: bool = False, **options: Any) -> list[specdec.Result]:
-        placed = model(dtype="float32", on_host=True) if on_host else target
+    def answers(settings: dict[str, Any], options: dict[str, Any]) -> list[specdec.Result]:
+        placed = model(**{"dtype": "float32"} | settings)
         # Rejection sampling gives other draws than plain sampling does, so only greedy is compared.
         samplings = _SAMPLINGS[:1] if "verifier" in options else _SAMPLINGS
-        options |= {"max_new_tokens": 16 if quick else 64, "eos_ids": (), "seed": 0}
+        options = options | {"max_new_tokens": 16 if quick else 64, "eos_ids": (), "seed": 0}
         with as_on_an_accelerator():
             runs = [specdec.generate(placed, prompts, sampling=x, **options) for x in samplings]
         return [result for run in runs for result in run]
 
     chain = {"drafter": drafters.DraftModel(draft)}
-    cases = {"plain decoding": {}, "Exactness of a draft model's chain": chain}
+    free = {"drafter": drafters.Merge([drafters.Lookup(matches=2), drafters.Recycling()], 15)}
+    groups: dict[str, Any] = {"plain decoding": ({}, {"a draft model's chain": chain})}
     if not quick:
-        free = drafters.Merge([drafters.Lookup(matches=2), drafters.Recycling()], 15)
-        cases |= {
-            "Exactness of a draft model's tree": {"drafter": drafters.DraftTree(draft)},
-            "Exactness of lookup with recycling": {"drafter": free},
-            "Exactness of a block head": {
-                "drafter": drafters.DraftBlock(models.block_head(target))
-            },
-            "Exactness of rows decoded alone": {"batch_size": 1},
-            "Exactness of offload": {"on_host": True},
-            "Exactness of rejection sampling": chain | {"verifier": verifiers.Rejection()},
-            "Exactness of block verification": chain | {"verifier": verifiers.Block()},
+        groups["plain decoding"][1].update(
+            {
+                "a draft model's tree": {"drafter": drafters.DraftTree(draft)},
+                "a block head": {"drafter": drafters.DraftBlock(models.block_head(target))},
+                "rows decoded alone": {"batch_size": 1},
+                "rejection sampling": chain | {"verifier": verifiers.Rejection()},
+                "block verification": chain | {"verifier": verifiers.Block()},
+            }
+        )
+        groups |= {
+            _ROUNDED: (low, {f"a tree in {low['dtype']}": free}),
+            "a mixture": ({"kind": "experts"}, {"a mixture's tree": free}),
+            "a recurrent model": ({"kind": "recurrent"}, {"a recurrent model's tree": free}),
         }
-    return {name: functools.partial(answers, **options) for name, options in cases.items()}
+    checks: Checks = {}
+    for reference, (settings, cases) in groups.items():
+        checks[reference] = functools.partial(answers, settings, {}), None
+        for name, own in cases.items():
+            checks[f"Exactness of {name}"] = functools.partial(answers, settings, own), reference
+    if not quick:
+        offloaded = functools.partial(answers, {"on_host": True}, {})
+        checks["Exactness of offload"] = offloaded, "plain decoding"
+    return checks
 
 
-def _passes(
-    model: Callable[..., Any], facts: dict[str, Any]
-) -> dict[str, tuple[Check, str | None]]:
-    """For each check, the name of the one whose logits it must give."""
-    cached = 20 if facts["quick"] else 300
+def _narrow(facts: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": "bfloat16" if facts["dtype"] == "float32" else facts["dtype"]}
 
-    def logits(settings: dict[str, Any], kernel: bool = False, **changes: Any) -> Check:
-        with as_on_an_accelerator():  # The form of quantized tables depends on it.
-            target = model(**settings)
+
+def _passes(model: Callable[..., Any], facts: dict[str, Any]) -> Checks:
+    cached, low = 20 if facts["quick"] else 300, _narrow(facts)
+
+    def logits(settings: dict[str, Any], kernel: str | None = None) -> Check:
+        target = model(**settings)
+        uses = {
+            "attention_kernel": kernel == "tree_attention",
+            "product_kernel": kernel == "product",
+        }
 
         def check() -> np.ndarray:
-            with as_on_an_accelerator(**changes):
-                if kernel != ("pallas_call" in str(_tree_logits.trace(target, cached).jaxpr)):
+            with as_on_an_accelerator(**uses):
+                if kernel and kernel not in str(_tree_logits.trace(target, cached).jaxpr):
                     raise RuntimeError("The program takes another path than the one to check.")
                 return np.asarray(_tree_logits(target, cached))
 
         return check
 
-    low, masked = {"dtype": "bfloat16"}, "Logits in bfloat16"
-    checks: dict[str, tuple[Check, str | None]] = {
+    checks: Checks = {
         "float32": (logits({"dtype": "float32"}), None),
-        masked: (logits(low, fused_attention_from=NEVER), "float32"),
+        f"Logits in {low['dtype']}": (logits(low), "float32"),
     }
     if not facts["has_kernels"]:
         return checks
-    checks["Logits with fused attention"] = (
-        logits(low, True, fused_attention_from=ALWAYS),
-        "float32",
-    )
-    for form in ("int8",) if facts["quick"] else ("int8", "int4"):
-        small, reference = low | {"quantize": form}, f"{form} through XLA"
-        checks[reference] = logits(small, quantized_kernel=False), None
-        checks[f"Logits with the {form} kernel"] = logits(small, True), reference
+    checks["Logits with the attention kernel"] = logits(low, "tree_attention"), "float32"
+    forms = {"int8": {"quantize": "int8"}, "int4 experts": {"quantize": "int4", "kind": "experts"}}
+    if facts["platform"] == "gpu":  # A TPU has a ragged product of its own.
+        forms["experts"] = {"kind": "experts"}
+    for name, form in [*forms.items()][: 1 if facts["quick"] else None]:
+        reference = f"{name} through XLA"
+        checks[reference] = logits(low | form), None
+        checks[f"Logits of {name} with the kernel"] = logits(low | form, "product"), reference
     return checks
 
 
@@ -133,8 +157,12 @@ def _judge_tokens(report: Report, name: str, found: Any, expected: Any, referenc
     same = sum(a.tokens == b.tokens for a, b in zip(found, expected[: len(found)], strict=True))
     accepted = sum(result.stats.accepted for result in found)
     notes = f"{same} of {len(found)} answers are those of {reference}"
-    if same == len(found):
-        report.add(name, "Passed", f"{notes}; {accepted} draft tokens accepted")
+    if same == len(found) or reference == _ROUNDED:
+        report.add(
+            name,
+            "Passed" if same == len(found) else "Rounded otherwise",
+            f"{notes}; {accepted} draft tokens accepted",
+        )
     else:
         report.fail(name, notes)
 

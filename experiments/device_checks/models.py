@@ -13,8 +13,10 @@ import specdec
 from specdec import Context, Drafter, Proposal, Review, ops
 from specdec.checkpoints.heads import read_head
 from specdec.models import Transformer, TransformerConfig, random_transformer
+from specdec.models.delta_rule import DeltaRule, hybrid
 from specdec.models.precision import Precision
 from specdec.models.shapes import SHAPES as PUBLISHED_SHAPES
+from specdec.models.shapes import mixture
 from specdec.ops.weights import Affine
 
 SHAPES = PUBLISHED_SHAPES | {"tiny": TransformerConfig(256, 128, 1, 2, 1, 64, 128)}
@@ -33,6 +35,22 @@ def echo_model(config: TransformerConfig, seed: int = 0, **settings: Any) -> Tra
     return dataclasses.replace(model, params=_filled(model.params, seed))
 
 
+def shallow(report: Any, **settings: Any) -> Transformer:
+    """The target with a quarter of its layers, which compiles sooner."""
+    config = SHAPES[report.facts["target"]]
+    config = dataclasses.replace(config, layers=-(-config.layers // 4), max_context=32_768)
+    return echo_model(config, mesh=report.facts["mesh"], **settings)
+
+
+def with_experts(config: TransformerConfig) -> TransformerConfig:
+    return mixture(config, 128, 16, 2)
+
+
+def with_recurrence(config: TransformerConfig) -> TransformerConfig:
+    rule = DeltaRule(conv_size=4, key_heads=2, value_heads=2, key_size=128, value_size=128)
+    return hybrid(dataclasses.replace(config, layers=2), rule, attends=[False, True])
+
+
 def block_head(target: Transformer) -> Any:
     """A DSpark head as the published ones are: five layers in the target's shape."""
     config = target.config
@@ -49,7 +67,10 @@ def block_head(target: Transformer) -> Any:
         "block_size": BLOCK,
         "mask_token_id": 0,
     }
-    blueprint, precision = read_head(entries, config.layers), Precision(False, target.dtype, None)
+    blueprint, precision = (
+        read_head(entries, config.layers),
+        Precision(False, target.kv_cache or target.dtype, None),
+    )
     shapes = jax.tree.map(lambda p: precision.abstract(p, "float32"), blueprint.head.declare())
     return blueprint.build(_filled(shapes, 2), precision, target.info)
 
@@ -60,10 +81,10 @@ def _filled(shapes: Any, seed: int) -> Any:
     def fill(path: tuple[Any, ...], weight: Any) -> Any:
         if len(weight.shape) == 1:
             scale = 1 / _TABLE_SPREAD / weight.shape[0] ** 0.5 if path[0].key == "final_norm" else 1
-            return jax.device_put(np.full(weight.shape, scale, weight.dtype))
+            return jax.device_put(np.full(weight.shape, scale, weight.dtype), weight.sharding)
         is_table = path[0].key in _TABLES
         seeds = np.array([seed, 0 if is_table else next(numbers)], np.uint32)
-        spread = _TABLE_SPREAD if is_table else weight.shape[0] ** -0.5
+        spread = _TABLE_SPREAD if is_table else weight.shape[-2] ** -0.5
         drawn = jax.tree.map(lambda leaf: draw(weight, leaf, seeds, spread), weight)
         if isinstance(drawn, Affine):  # Its levels are unsigned.
             return dataclasses.replace(drawn, offsets=-7.5 * drawn.scales)
@@ -76,15 +97,20 @@ def _filled(shapes: Any, seed: int) -> Any:
             bounds = jnp.iinfo(leaf.dtype).min, jnp.iinfo(leaf.dtype).max
         else:  # The scales, for levels that fill their whole range.
             bounds = (spread * 12**0.5 / 2 ** ops.FORMATS[weight.format].bits,) * 2
-        return _uniform(seeds, *map(float, bounds), leaf.shape, leaf.dtype)
+        return _uniform(leaf.shape, leaf.dtype, leaf.sharding)(seeds, *map(float, bounds))
 
     return jax.tree.map_with_path(fill, shapes, is_leaf=lambda node: hasattr(node, "shape"))
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _uniform(seeds: Any, low: float, high: float, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    key = jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
-    return (low + (high - low) * jax.random.uniform(key, shape)).astype(dtype)
+@functools.cache
+def _uniform(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    def draw(seeds: Any, low: float, high: float) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(seeds[0]), seeds[1])
+        return (low + (high - low) * jax.random.uniform(key, shape)).astype(dtype)
+
+    return jax.jit(
+        draw, out_shardings=sharding if isinstance(sharding, jax.NamedSharding) else None
+    )
 
 
 @specdec.pytree

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import sys
 import time
 import traceback
@@ -49,6 +50,8 @@ class Report:
         return sum(row.get("result") in (_FAILED, OUT_OF_TIME) for row in self._rows())
 
     def add(self, what: str, result: str, notes: str = "", **facts: Any) -> None:
+        if re.search(r"\b(nan|inf)\b", result) and not self.facts["quick"]:
+            result, notes, facts = _FAILED, f"The timing gave {result}. {notes}", {}
         with self.path.open("a") as file:
             row = {"what": what, "result": result, "notes": notes, "facts": facts}
             print(json.dumps(row), file=file)

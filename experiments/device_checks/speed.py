@@ -14,9 +14,11 @@ from device_checks.models import SHAPES, SetAcceptance, echo_model
 from device_checks.report import Report
 from device_checks.timing import Call, sizes_of
 from specdec import drafters
+from specdec.drafters.adaptive.estimates import estimated_costs
 from specdec.models import Transformer, random_transformer
+from specdec.models.sharding import as_mesh
 from specdec.models.traffic import bytes_read
-from specdec.ops.platforms import has_kernels
+from specdec.ops.platforms import MODEL, kernel_backend
 from specdec.storage import memory
 
 _DRAFTS = {"llama-3-70b": "llama-3-1b", "llama-3-8b": "llama-3-1b", "tiny": "tiny"}
@@ -47,24 +49,28 @@ def device(report: Report) -> None:
     if name is not None and name not in SHAPES:
         raise specdec.SpecdecError(f"--target must be one of {', '.join(SHAPES)}, not {name!r}.")
     available = memory.available_bytes() or math.inf
-    name = name or ("tiny" if quick else largest_shape(available))
+    shards = as_mesh(mesh).shape[MODEL] if (mesh := report.facts["mesh"]) else 1
+    name = name or ("tiny" if quick else largest_shape(available * shards))
     target = random_transformer(SHAPES[name], native=False, abstract=True)
-    notes = f"JAX {jax.__version__}, {available / 1e9:.0f} GB available"
+    notes = f"JAX {jax.__version__}, {available / 1e9:.0f} GB available, mesh {mesh}"
     with timing.as_on_an_accelerator():
-        kernels = has_kernels()
-    notes += "" if kernels else "; the GPU kernels do not run here"
+        kernels = kernel_backend()
+    notes += f"; kernels on {kernels}" if kernels else "; the kernels do not run here"
     report.add("Device", found.device_kind, notes, platform=found.platform, has_kernels=kernels)
     sizes, draft = sizes_of(report), _DRAFTS.get(name, "smollm2-135m")
+    dtype = target.kv_cache or target.dtype
     report.add(
         "Target",
-        f"{name}, {target.dtype}, {target.nbytes / 1e9:.2f} GB",
+        f"{name}, {dtype}, {target.nbytes / 1e9:.2f} GB",
         f"Random weights; {draft} as the draft model; one row; {sizes.new_tokens} new tokens after "
         f"{sizes.room - sizes.new_tokens:,}; medians of {sizes.repeats}",
         target=name,
         draft=draft,
+        dtype=dtype,
     )
     measured = timing.bandwidth(2**22 if quick else 2**30, 2 * sizes.repeats - 1)
-    report.add("Memory bandwidth", f"{measured / 1e9:,.0f} GB/s", "Measured", bandwidth=measured)
+    figure = f"{measured / 1e9:,.0f} GB/s"
+    report.add("Memory bandwidth", figure, "Measured on one device", bandwidth=measured * shards)
 
 
 def decoding(report: Report) -> None:
@@ -115,7 +121,8 @@ def graphs(report: Report) -> None:
 
 def passes(report: Report) -> None:
     sizes, count = sizes_of(report), 32
-    target, cached = echo_model(SHAPES[report.facts["target"]]), sizes.room - sizes.new_tokens
+    target = echo_model(SHAPES[report.facts["target"]], mesh=report.facts["mesh"])
+    cached, estimate = sizes.room - sizes.new_tokens, estimated_costs(target, None, 1)
     widths = (1, 16) if report.facts["quick"] else (1, 16, 4, 8, 32, 64)
     calls = {
         f"A forward pass of width {width}": functools.partial(
@@ -128,19 +135,21 @@ def passes(report: Report) -> None:
         width = jax.block_until_ready(result).shape[1]
         seconds = timing.median_seconds(calls[name], sizes.repeats) / count
         one = seconds if width == 1 else one
-        report.add(name, f"{1e3 * seconds:.2f} ms", f"{seconds / one:.2f} x one token's")
+        notes = f"{seconds / one:.2f} x one token's; estimated {estimate.of_pass(width - 1, 1):.2f}"
+        report.add(name, f"{1e3 * seconds:.2f} ms", notes)
 
 
 def _calls(report: Report, names: Iterable[str]) -> dict[str, Call]:
     facts, sizes = report.facts, sizes_of(report)
-    target = echo_model(SHAPES[facts["target"]])
+    target = echo_model(SHAPES[facts["target"]], mesh=facts["mesh"])
 
     def call(name: str) -> Call:
         if name == _HEAD:
             drafter = drafters.DraftBlock(models.block_head(target), branching=1)
         elif name == _DRAFT:
             config = dataclasses.replace(SHAPES[facts["draft"]], vocab_size=target.vocab_size)
-            drafter = drafters.DraftModel(echo_model(config, 1), length=_DRAFT_LENGTH)
+            draft = echo_model(config, 1, mesh=facts["mesh"], replicate=bool(facts["mesh"]))
+            drafter = drafters.DraftModel(draft, length=_DRAFT_LENGTH)
         else:
             sampling = specdec.Sampling(0.8, top_k=50, top_p=0.95) if name == _SAMPLED else None
             return Call(target, sizes, sampling=sampling)
@@ -152,5 +161,6 @@ def _calls(report: Report, names: Iterable[str]) -> dict[str, Call]:
 def _token_bytes(target: Transformer, sizes: timing.Sizes) -> float:
     """What a plain token has to read: the weights, and the live part of the KV cache."""
     config, entries = target.config, sizes.room - sizes.new_tokens / 2
-    entry = 2 * config.layers * config.kv_heads * config.head_dim * np.dtype(target.dtype).itemsize
+    size = np.dtype(target.kv_cache or target.dtype).itemsize
+    entry = 2 * config.layers * config.kv_heads * config.head_dim * size
     return float(bytes_read(target, 1)) + entries * entry

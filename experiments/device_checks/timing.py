@@ -37,7 +37,8 @@ def sizes_of(report: Report) -> Sizes:
 
 def as_on_an_accelerator(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """`tuned`. In a quick run on a CPU, it also takes the GPU's code and interprets its kernels."""
-    return tuned(forms="gpu" if jax.default_backend() == "cpu" else None, **changes)
+    pretended = {"forms": "gpu", "kernels": "triton"} if jax.default_backend() == "cpu" else {}
+    return tuned(**pretended, **changes)
 
 
 def first_calls(
@@ -109,6 +110,20 @@ def timings(report: Report, calls: Mapping[str, Call]) -> Iterator[tuple[str, Ti
             report.fail(name, error)
         else:
             yield name, found
+
+
+def compare(report: Report, *groups: Mapping[str, Call]) -> None:
+    """Each call is set against the first of its group."""
+    calls = {name: call for group in groups for name, call in group.items()}
+    bases = {name: next(iter(group)) for group in groups for name in group}
+    seconds: dict[str, float] = {}
+    for name, found in timings(report, calls):
+        seconds[name], base = found.round, bases[name]
+        ratio = found.round / seconds.get(base, math.nan)
+        notes = f"{calls[name].target.config.layers} layers; "
+        notes += "" if name == base else f"{ratio:.2f} x the time of `{base}`; "
+        notes += f"first token after {1e3 * found.first_token:.1f} ms"
+        report.add(name, f"{1e3 * found.round:.3f} ms a round", notes)
 
 
 @functools.partial(jax.jit, static_argnames=("width", "capacity", "count"))

@@ -66,9 +66,9 @@ def load(
             or one on the hub as "owner/repo:Q4_K_M". A folder of trained heads gives those heads,
             for `drafters.Medusa` or `drafters.Eagle`. A peft LoRA adapter gives its base model,
             with the adapter merged.
-        dtype: "float32" or "bfloat16". By default, the checkpoint's precision with the native
-            kernels, float32 on a CPU without them, and bfloat16 on an accelerator. A GPU without
-            bfloat16, such as a T4, takes float32 if that leaves room.
+        dtype: "float32", "bfloat16" or, on XLA, "float16". By default, the checkpoint's precision
+            with the native kernels, float32 on a CPU without them, and bfloat16 on an accelerator.
+            A GPU without bfloat16, such as a T4, takes float16.
         quantize: "int16", "int8" or "int4" weights. Those that were published quantized keep
             their values, unless this makes them smaller or `dtype` is "float32".
         revision: A branch, tag or commit on the hub.

@@ -22,11 +22,14 @@ from specdec.drafters.common.tree_growth import Children, Frontier, grow, with_l
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.models.heads.block import BlockHead
 from specdec.models.transformer import KVCache
+from specdec.ops.platforms import platform
 from specdec.ops.reductions import top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _NODES, _WIDEST_BEAM = 7, 16
+_CATCH_UP = 64
+"""The tokens that a GPU reads in a round. A row that is further behind drafts nothing."""
 _Carry = tuple[Array, Int[Array, "B W D"]]
 """For each node of a frontier, the transition's memory and the tokens on its path."""
 
@@ -104,22 +107,29 @@ class DraftBlock(HeadBased):
         return self._read(state, context, stop, chunk_size(context.history.tokens.shape[1]))
 
     def propose(self, state: KVCache, context: Context) -> tuple[Proposal, KVCache]:
-        # A round adds at most `depth + 1` tokens, so one pass usually reads them all.
-        state = self._read(state, context, context.history.length, self.depth + 1)
+        length = context.history.length
+        if platform() == "gpu":  # A loop would make the host wait.
+            state = self._read_once(state, context, length, _CATCH_UP)
+        else:  # A round adds at most `depth + 1` tokens, so one pass usually reads them all.
+            state = self._read(state, context, length, self.depth + 1)
         anchor = context.history.last(1)[:, 0]
         # A row with room for only one token gets that as its bonus token, so it drafts nothing.
-        count = jnp.where(context.room > 1, jnp.minimum(context.room, self.depth), 0)
+        drafts = (context.room > 1) & (state.length >= length - 1)
+        count = jnp.where(drafts, jnp.minimum(context.room, self.depth), 0)
         hidden, state = self.heads.predict(context.target, state, anchor, self.depth, count)
         return self._grow(self._slots(hidden, count, context), anchor, context), state
 
     def _read(self, cache: KVCache, context: Context, stop: Array, width: int) -> KVCache:
-        stop = (context.room > 0) * jnp.minimum(context.history.length - 1, stop)
+        return lax.while_loop(
+            lambda cache: _unread(cache, context, stop).any(),
+            lambda cache: self._read_once(cache, context, stop, width),
+            cache,
+        )
 
-        def read(cache: KVCache) -> KVCache:
-            count = jnp.clip(stop - cache.length, 0, width)
-            return self.heads.read(cache, self._states(context, cache.length, count, width), count)
-
-        return lax.while_loop(lambda cache: (cache.length < stop).any(), read, cache)
+    def _read_once(self, cache: KVCache, context: Context, stop: Array, width: int) -> KVCache:
+        width = min(width, max(chunk_size(context.history.tokens.shape[1]), self.depth + 1))
+        count = jnp.minimum(_unread(cache, context, stop), width)
+        return self.heads.read(cache, self._states(context, cache.length, count, width), count)
 
     @property
     def _shortlist_size(self) -> int:
@@ -214,3 +224,8 @@ class DraftBlock(HeadBased):
         others = probs[..., 1:] * (1 - first) / jnp.maximum(1 - probs[..., :1], 1e-6)
         probs = jnp.concatenate([first, jnp.minimum(others, first)], -1)
         return jnp.where(confidence >= self.min_confidence, probs, 0)
+
+
+def _unread(cache: KVCache, context: Context, stop: Array) -> Int[Array, " B"]:
+    stop = (context.room > 0) * jnp.minimum(context.history.length - 1, stop)
+    return jnp.maximum(stop - cache.length, 0)

@@ -13,6 +13,8 @@ from specdec.models.layers import Arrays, Hidden, Mixer, Weights
 from specdec.models.parameters import Parameter, ResidualStream, module
 from specdec.models.rotary import Rope
 from specdec.models.sharding import is_on_tpu
+from specdec.ops.pages import PAGE
+from specdec.ops.platforms import platform
 
 _TPU_LANES = 128
 
@@ -72,7 +74,8 @@ class Attention(Mixer):
         kept = min(capacity, self.window or capacity)
         # Unless the cache fills whole tiles, a TPU keeps copying it from one layout to another.
         tile = _TPU_LANES if is_on_tpu(arrays) else 1
-        sizes = (size + -size % tile for size in (kept + slots, self.head_dim))
+        entries = max(tile, PAGE if platform() == "gpu" else 1)  # The kernel reads whole pages.
+        sizes = kept + slots + -(kept + slots) % entries, self.head_dim + -self.head_dim % tile
         shape = (batch, self._kv_heads(arrays), *sizes)
         return ops.KV(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), is_ring=kept < capacity)
 
@@ -110,6 +113,7 @@ class Attention(Mixer):
             soft_cap=self.soft_cap,
             sinks=sinks,
             kv_parts=self.kv_parts,
+            is_split=weights.is_split,
         )
 
     def _kv_heads(self, arrays: Arrays) -> int:

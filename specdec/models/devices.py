@@ -12,7 +12,7 @@ class DeviceFacts(NamedTuple):
     ridge: int
     """The tokens at which a pass's arithmetic takes as long as reading its weights."""
     has_bfloat16: bool = True
-    """Without it, XLA writes a float32 copy of each bfloat16 matrix at every pass."""
+    """Without it, the default is float16: XLA would widen each bfloat16 matrix at every pass."""
     launch_bytes: float = 0
     """What it could read in the time that it takes to start one layer's kernels."""
 
@@ -45,7 +45,7 @@ _KINDS = {
     r"\b(GH|[HB])[12]00|MI3": DeviceFacts(256, launch_bytes=3350e9 * _GPU_LAUNCHES),
     r"": DeviceFacts(160, launch_bytes=1000e9 * _GPU_LAUNCHES),  # An RTX 4090.
 }
-_WITHOUT_BFLOAT16 = DeviceFacts(50, False, 320e9 * _GPU_LAUNCHES)  # A T4, in float32.
+_WITHOUT_BFLOAT16 = DeviceFacts(140, False, 320e9 * _GPU_LAUNCHES)  # A V100's ridge, a T4's memory.
 
 _assumed = jax.make_user_context(None)
 

@@ -154,4 +154,5 @@ def _mix_on_mesh(x: Hidden, route: Route, stacks: ops.ExpertWeights) -> Hidden:
         "down_bias": PartitionSpec(),
     }
     specs = rows, rows, dataclasses.replace(stacks, **parts)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows)(x, route, stacks)
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    return mapped(x, route, stacks)

@@ -12,7 +12,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.models.axes import ZERO
-from specdec.models.devices import device_facts
 from specdec.models.parameters import Matrices, Parameter, SourceType, Values
 from specdec.models.precision import Precision
 from specdec.models.sharding import MODEL, RULES, as_mesh
@@ -32,8 +31,6 @@ class Placement:
     """How many devices share each parameter."""
     on_host: bool = False
     """Whether the layers' matrices stay in host memory."""
-    if_short: Precision | None = None
-    """A slower precision that takes less memory, where the user has left the choice open."""
 
     @classmethod
     def choose(
@@ -59,10 +56,6 @@ class Placement:
             native = False if native is None else native
         precision = Precision.choose(dtype, quantize, native)
         precision.warn_if_slow(is_split=mesh is not None and mesh.shape[MODEL] > 1)
-        # Bringing an offloaded weight over takes far longer than widening it.
-        if dtype is None and not on_host and not device_facts().has_bfloat16:
-            wide = dataclasses.replace(precision, dtype="float32")
-            return cls(wide, mesh, shards, if_short=precision)
         return cls(precision, mesh, shards, on_host)
 
     @property

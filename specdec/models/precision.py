@@ -7,21 +7,19 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from specdec import ops
 from specdec.errors import SpecdecError
+from specdec.models.devices import device_facts
 from specdec.models.parameters import Matrices, Parameter, SourceType, Values
-from specdec.ops import quantized_gpu
 from specdec.ops.cache import NATIVE_CACHES
-from specdec.ops.platforms import platform
+from specdec.ops.platforms import kernel_backend, platform, tuning
 
 DTYPES = tuple(name for name, each in ops.FORMATS.items() if not each.is_quantized)
 QUANTIZATIONS = tuple(
     name for name, each in ops.FORMATS.items() if each.is_quantized and each.is_offered
 )
-_SLOW_EXPERTS = "On an accelerator, quantized experts save memory but no time."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +39,10 @@ class Precision:
             )
         if native is not None and not isinstance(native, bool):
             raise SpecdecError(f"native must be None, True or False, not {native!r:.60}.")
+        if dtype == "float16":
+            if native:
+                raise SpecdecError("The native kernels have no float16 weights. Use 'bfloat16'.")
+            native = False
         on_cpu = jax.default_backend() == "cpu"
         if native is not False:
             usable = on_cpu and ops.native_available()
@@ -51,19 +53,21 @@ class Precision:
                 )
             native = usable
         if dtype is None and not native:
-            dtype = "float32" if on_cpu else "bfloat16"
+            dtype = (
+                "float32" if on_cpu else "bfloat16" if device_facts().has_bfloat16 else "float16"
+            )
         return cls(native, dtype, quantize)
 
     def warn_if_slow(self, is_split: bool) -> None:
         """Says so if these quantized weights cannot be faster than plain ones on this device."""
         if self.quantize is None or platform() == "cpu":
             return
-        if ops.FORMATS[self.quantize].bits >= 8 * jnp.dtype(self.activations).itemsize:
-            why = f"is for CPUs. Here it is larger than {self.activations}, and no more exact."
-        elif platform() == "gpu" and (is_split or not quantized_gpu.uses_kernel()):
+        if ops.FORMATS[self.quantize].bits >= ops.FORMATS[self.dtype or "float32"].bits:
+            why = f"is for CPUs. Here it is larger than {self.dtype}, and no more exact."
+        elif platform() == "gpu" and (is_split or not _has_kernel()):
             why = (
                 "saves memory here, but slows down passes of several tokens, as in prefill, "
-                "batches and verification. Its kernel needs JAX 0.10 or 0.11, an NVIDIA GPU "
+                "batches and verification. Its kernel needs an NVIDIA GPU "
                 "from Ampere on, and layers that are not split."
             )
         else:
@@ -72,8 +76,8 @@ class Precision:
 
     @property
     def activations(self) -> str:
-        """The type of hidden states."""
-        return "float32" if self.native or self.dtype is None else self.dtype
+        """The type of hidden states. In many models they would overflow float16."""
+        return "bfloat16" if self.dtype == "bfloat16" and not self.native else "float32"
 
     def cache_type(self, wanted: Any, sources: Iterable[SourceType] = ()) -> str | None:
         """`Transformer.kv_cache`, from the user's setting and the types of the parameters."""
@@ -81,12 +85,12 @@ class Precision:
             # Beside the error of such weights, that of rounding keys and values does not show.
             is_coarse = self.quantize is not None and ops.FORMATS[self.quantize].bits < 16
             is_coarse |= any(isinstance(x, ops.GridFormat) and self.keeps(x) for x in sources)
-            return "float16" if self.native and is_coarse else None
+            return "float16" if (self.native and is_coarse) or self.dtype == "float16" else None
         if not (isinstance(wanted, str) and wanted in NATIVE_CACHES):
             raise SpecdecError(
                 f"kv_cache must be None, {choices(NATIVE_CACHES)}, not {wanted!r:.60}."
             )
-        if not self.native and wanted != self.activations:
+        if not self.native and wanted not in (self.activations, self.dtype):
             raise SpecdecError(
                 f"kv_cache={wanted!r} needs the CPU kernels. On XLA, keys and values have the "
                 f"model's dtype, here {self.activations}."
@@ -115,21 +119,19 @@ class Precision:
         """`values`, or a shard of them, in that form but still on the host."""
         if isinstance(values, Matrices):
             weight_format = self._format(parameter, values.source_dtype)
-            if platform() != "cpu" and ops.traits(weight_format).is_quantized:
-                warnings.warn(_SLOW_EXPERTS, stacklevel=1)
             return ops.make_stack(values.count, values.matrix, weight_format, native=self.native)
         if isinstance(values, ops.Grid):
             if not self._is_table(parameter, values.format):
                 weight_format = self._format(parameter, values.format)
                 return ops.make_weight(values, weight_format, native=self.native)
-            return ops.Table(cast(Any, values.dequantize().astype("bfloat16", order="C")))
+            return ops.Table(cast(Any, values.dequantize().astype(self.dtype, order="C")))
         if parameter.kind == "stack":
             matrices = Matrices(len(values), values.__getitem__, values.dtype.name)
             return self.convert(parameter, matrices)
         if parameter.kind == "plain":
             return values.astype(np.float32)
         if self._is_table(parameter, values.dtype.name):
-            return ops.Table(cast(Any, values.astype("bfloat16", order="C")))
+            return ops.Table(cast(Any, values.astype(self.dtype, order="C")))
         weight_format = self._format(parameter, values.dtype.name)
         return ops.make_weight(values, weight_format, native=self.native)
 
@@ -138,7 +140,7 @@ class Precision:
         if parameter.kind == "plain":
             return jax.ShapeDtypeStruct(parameter.shape, np.float32)
         if self._is_table(parameter, source_dtype):
-            return ops.Table(cast(Any, jax.ShapeDtypeStruct(parameter.shape, "bfloat16")))
+            return ops.Table(cast(Any, jax.ShapeDtypeStruct(parameter.shape, self.dtype)))
         *count, outputs, inputs = parameter.shape
         weight_format = self._format(parameter, source_dtype)
         weight = ops.abstract_weight(outputs, inputs, weight_format, native=self.native)
@@ -156,13 +158,13 @@ class Precision:
 
     def _is_table(self, parameter: Parameter, source_dtype: SourceType) -> bool:
         """Such a table is not quantized: without the kernel, it would be widened at every step."""
-        if (self.quantize or self.keeps(source_dtype)) and quantized_gpu.uses_kernel():
+        if (self.quantize or self.keeps(source_dtype)) and _has_kernel():
             return False
-        return parameter.kind == "table" and self.activations == "bfloat16"
+        return parameter.kind == "table" and not self.native and self.dtype != "float32"
 
     def _format(self, parameter: Parameter, source_dtype: SourceType) -> ops.Format:
         if self._is_table(parameter, source_dtype):
-            return "bfloat16"
+            return cast(str, self.dtype)
         if self.keeps(source_dtype):
             return source_dtype
         if self.quantize is None or parameter.kind == "gate":
@@ -171,6 +173,10 @@ class Precision:
         if parameter.kind == "table":
             return own.tables[self.native] if own.tables else self.quantize
         return (self.native and _is_sensitive(parameter) and own.sensitive) or self.quantize
+
+
+def _has_kernel() -> bool:
+    return tuning().product_kernel and kernel_backend() is not None
 
 
 def _is_sensitive(parameter: Parameter) -> bool:

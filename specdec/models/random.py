@@ -58,6 +58,7 @@ def random_transformer(
 
     params = jax.tree.map_with_path(draw, declare_parameters(config))
     info = ModelInfo(name=f"random-{seed}")
+    form = precision.native, precision.activations, info, placement.shards > 1
     return Transformer(
-        params, config, precision.native, precision.activations, info, placement.shards > 1
+        params, config, *form, None if precision.native else precision.cache_type(None)
     )

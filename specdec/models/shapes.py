@@ -1,7 +1,10 @@
 """The shapes of some published models, for `random_transformer`."""
 
+import dataclasses
+
 from specdec.models.config import TransformerConfig
 from specdec.models.delta_rule import DeltaRule, hybrid
+from specdec.models.feed_forward import Experts, Mlp
 from specdec.models.rotary import Rope
 
 
@@ -28,6 +31,18 @@ SHAPES = {
     "llama-3-8b": _llama(128_256, 4096, 32, 32, 8, 14_336, tied=False),
     "llama-3-70b": _llama(128_256, 8192, 80, 64, 8, 28_672, tied=False),
 }
+
+
+def mixture(config: TransformerConfig, width: int, count: int, per_token: int) -> TransformerConfig:
+    """`config` with experts in the place of each MLP."""
+    experts = Experts(Mlp(width), count, per_token, renormalize=True)
+    layer = dataclasses.replace(config.layer(0), feed_forward=experts)
+    return dataclasses.replace(config, stack=(layer,))
+
+
+QWEN3_30B_A3B = mixture(
+    TransformerConfig(151_936, 2048, 48, 32, 4, 128, 6144, 32_768, head_norms=True), 768, 128, 8
+)
 
 QWEN3_5_0_8B = hybrid(
     TransformerConfig(

@@ -9,8 +9,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from specdec.errors import SpecdecError
-
-DATA, MODEL = "data", "model"
+from specdec.ops.platforms import DATA, MODEL
 
 RULES = {"heads": MODEL, "mlp": MODEL, "inner": MODEL, "vocab": MODEL, "table_width": MODEL}
 """A parameter is split along the first of its axes that is listed here and can be cut."""

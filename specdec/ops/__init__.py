@@ -4,7 +4,6 @@ See docs/kernels.md.
 """
 
 from specdec.ops.attention import attention
-from specdec.ops.attention_xla import lineage_of
 from specdec.ops.cache import KV, Layout, Mask, keep_path
 from specdec.ops.experts import ClampedSwiglu, ExpertWeights, experts
 from specdec.ops.grids import Grid, GridFormat
@@ -12,6 +11,7 @@ from specdec.ops.linear import Activation, linear
 from specdec.ops.native import instruction_set, native_available
 from specdec.ops.norm import Norm, normalize, ordered_sum, rounded
 from specdec.ops.packing import abstract_weight, make_stack, make_weight, weight_bytes
+from specdec.ops.visibility import lineage_of
 from specdec.ops.weights import FORMATS, Format, Packed, Quantized, Table, Weight, embed, traits
 
 __all__ = [

@@ -32,11 +32,12 @@ def attention(
     sinks: Float[Array, "Hkv G"] | None = None,
     kv_parts: int = 2,
     position_bias: Float[Array, "Hkv G 2*R+1"] | None = None,
+    is_split: bool = False,
 ) -> tuple[Float[Array, "B T Hkv*G*D"], Any]:
     """Writes the live tokens to the cache, and lets each attend to the prefix and its own path.
 
     Dead tokens write nothing and give zeros. Entries that no live token sees may hold anything,
-    but on a GPU their values must be finite, as all that this function writes are.
+    but on an accelerator their values must be finite, as all that it writes are.
     On XLA, the cache's last axis may be longer than a head. With a `Mask` the result is
     differentiable, and the cache that comes back holds just these tokens.
 
@@ -51,6 +52,7 @@ def attention(
         the value. With 0, nothing is written: another layer has put these tokens into `kv`.
       position_bias: Is added to the scores, by the key's position minus the query's, from `-R` to
         `R`. Larger offsets take the entry at that end.
+      is_split: Whether the heads are split over a mesh's `model` axis.
     """
     if window is not None:
         check_integer("window", window, 1)
@@ -71,7 +73,7 @@ def attention(
             f"[batch, tokens, key-value heads, queries per head + {kv_parts}, head size]."
         )
     if not native:
-        return xla_attention(*arrays, *options)
+        return xla_attention(*arrays, *options, is_split)
     if kv.keys.dtype.name not in NATIVE_CACHES or kv.values.dtype != kv.keys.dtype:
         raise SpecdecError(
             "Native attention needs a float16 or float32 cache. Use one, or pass native=False."

@@ -1,127 +1,149 @@
-"""Masked attention over the used part of a long KV cache, as one GPU kernel (flash decoding)."""
+"""Tree attention as one kernel, which reads only the pages in use (flash decoding)."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
+from specdec.ops import pallas
 from specdec.ops.cache import KV
-from specdec.ops.linear import precision_for
 from specdec.ops.pages import PAGE
-from specdec.ops.platforms import run_kernel
+from specdec.ops.pallas import Block, Fold, Steps, Total, spread
+from specdec.ops.visibility import FAR
 
 LOWEST = -1e30
+
+_NEAR_PARTS = 4
+_PROGRAMS, _MOST_PARTS = 256, 16  # Enough programs to occupy a large card.
 _TILE_BYTES = 16_384  # Four tiles and the queries fit the shared memory of any card.
-_SMALLEST_TILE = 16  # Of a tensor core's product.
-_PROGRAMS, _MOST_PARTS = 256, 32  # Enough programs to occupy a large card.
+_TPU_PAGES, _TPU_TABLE = 16, 1 << 17  # Pages in a step, and those that scalar memory can list.
 
 
-def fits(kv: KV) -> bool:
-    """Whether Triton can tile this cache."""
-    capacity, depth = kv.capacity, kv.keys.shape[3]
-    return depth.bit_count() == 1 and min(depth, _tile(kv)) >= _SMALLEST_TILE and capacity >= 64
+def fits(kv: KV, backend: str) -> bool:
+    depth, size = kv.keys.shape[3], kv.keys.dtype.itemsize
+    if backend == "tpu":
+        suits = depth % 128 == 0 and (kv.table is None or kv.table.size <= _TPU_TABLE)
+    elif backend == "mosaic":
+        suits = depth % 32 == 0 and depth <= 256 and size == 2
+    else:
+        suits = depth.bit_count() == 1 and 16 <= depth <= _TILE_BYTES // size // 16
+    return suits and kv.keys.shape[2] % PAGE == 0
 
 
 def attend_in_parts(
     queries: Float[Array, "B T Hkv G D"],
     kv: KV,
-    seen: Bool[Array, "B T C"],
-    begin: Int[Array, " B"],
-    end: Int[Array, " B"],
+    kinds_of: Callable[[Int[Array, "B C"]], Int[Array, "B T C"]],
+    span: tuple[Array, Array, Array, Array],
+    *,
+    masked: int,
+    near: int,
     scale: float,
     soft_cap: float | None,
-) -> list[Float[Array, "parts B Hkv G T #D"]]:
-    """The peak score, the mass and the weighted sum of values, for each part of `begin:end`.
+    backend: str,
+) -> list[Float[Array, "B Hkv G T parts #D"]]:
+    """The peak score, the mass and the weighted sum of values, for each part of the cache.
 
-    Each part has programs of its own, since a few queries alone would leave most of a GPU idle.
-    If the cache is paged, `begin` is the start of a page.
+    A few queries alone would leave most of a GPU idle, so the far entries' tiles are dealt out to
+    several programs. Further ones add the near entries one by one, in the order of the text. So
+    neither a pass's width nor a token's slot changes the order of that token's sums.
+
+    Args:
+        queries: In the cache's type.
+        kv: The cache.
+        kinds_of: What these entries are to each token.
+        span: For each row, the first entry to read, the first that some token may not see as
+            `FAR`, the first that may be near, and the end.
+        masked: A bound on the distance from the second of those to the end.
+        near: How many positions count as near.
+        scale: Multiplies the scores.
+        soft_cap: See `attention`.
+        backend: What `kernel_backend` gave.
     """
-    from jax.experimental import pallas as pl
-
     batch, tokens, heads, group, depth = queries.shape
-    capacity, tile, rows = kv.capacity, _tile(kv), group * tokens
-    height = min(max(pl.next_power_of_2(rows), _SMALLEST_TILE), tile)
-    bands = pl.cdiv(rows, height)
-    parts = min(pl.cdiv(_PROGRAMS, batch * heads * bands), _MOST_PARTS, capacity // tile)
-    settings: Any = {
-        "precision": precision_for(kv.keys.dtype),
-        "preferred_element_type": jnp.float32,
-    }
-
-    def kernel(queries: Any, keys: Any, values: Any, seen: Any, span: Any, *results: Any) -> None:
-        band, part = pl.program_id(0), pl.program_id(1)
-        begin, own = span[0], queries[...]
-        token = lax.rem(band * height + jnp.arange(height), tokens)
-        tiles = lax.div(jnp.maximum(span[1] - begin, 0) + tile - 1, tile)
-
-        def read(step: Array, so_far: tuple[Array, ...]) -> tuple[Array, ...]:
-            # The last tile steps back to fit, and masks what the one before it has read.
-            first = begin + step * tile
-            origin = jnp.minimum(first, capacity - tile)
-            place = origin
-            if kv.table is not None:
-                place = span[2 + lax.div(origin, PAGE)] * PAGE + lax.rem(origin, PAGE)
-            index, here = origin + jnp.arange(tile), pl.ds(place, tile)
-            scores = lax.dot_general(own, keys[here, :], (((1,), (1,)), ((), ())), **settings)
-            scores *= scale
-            if soft_cap:
-                scores = soft_cap * jnp.tanh(scores / soft_cap)
-            is_seen = (seen[token[:, None], index[None, :]] != 0) & (index >= first)[None, :]
-            scores = jnp.where(is_seen, scores, -jnp.inf)
-            peak = jnp.maximum(so_far[0], scores.max(1))
-            weights, share = jnp.exp(scores - peak[:, None]), jnp.exp(so_far[0] - peak)
-            total = jnp.dot(weights.astype(own.dtype), values[here, :], **settings)
-            return peak, share * so_far[1] + weights.sum(1), share[:, None] * so_far[2] + total
-
-        zeros = jnp.zeros(height, jnp.float32)
-        empty = zeros + LOWEST, zeros, jnp.zeros((height, depth), jnp.float32)
-        steps = lax.div(tiles * part, parts), lax.div(tiles * (part + 1), parts)
-        for result, found in zip(results, lax.fori_loop(*steps, read, empty), strict=True):
-            result[...] = found
-
-    def of_row(*shape: int) -> Any:
-        return pl.BlockSpec((None, *shape), lambda _, __, h: (lax.div(h, heads), *[0] * len(shape)))
-
-    def of_part(*shape: int) -> Any:
-        return pl.BlockSpec(
-            (None, None, height, *shape), lambda b, p, h: (p, h, b, *[0] * len(shape))
+    rows, fitting = group * tokens, _TILE_BYTES // (depth * kv.keys.dtype.itemsize)
+    if backend == "tpu":
+        height, size, pieces, parts = min(rows + -rows % 32, 256), PAGE, _TPU_PAGES, 1
+    else:
+        height, size, pieces = (
+            64 if backend == "mosaic" else min(fitting, 64),
+            min(fitting, PAGE),
+            1,
         )
+        parts = min(-(-_PROGRAMS // (batch * heads)), _MOST_PARTS)
+    tile, bands, each = size * pieces, -(-rows // height), near // _NEAR_PARTS
+    begin, plain, recent, end = span
+    # The mask's first tile serves for all those that every token sees whole.
+    entries = (plain // tile * tile)[:, None] + jnp.arange((-(-masked // tile) + 1) * tile)
+    kinds = jnp.tile(kinds_of(entries).astype(jnp.int8), (1, group, 1))
+    kinds = jnp.pad(kinds, ((0, 0), (0, 0), (tile, 0)), constant_values=FAR)
+    bounds = [begin // tile, plain // tile, recent // tile, -(-end // tile)]
+    bounds += [begin // size, jnp.maximum(end - 1, 0) // size]
 
-    folded = queries.transpose(0, 2, 3, 1, 4).reshape(batch * heads, rows, depth)
-    per_pool = batch // len(kv.keys) * heads
-    cache = pl.BlockSpec(
-        (None, kv.keys.shape[2], depth),
-        lambda _, __, h: (lax.div(h, per_pool) * heads + lax.rem(h, heads), 0, 0),
+    def plan(ids: Any, step: Any, tables: Any) -> tuple[Any, Any, Any]:
+        """A program's number of steps, and the tile and the kind that one step adds."""
+        (row, _, _, part), spans = ids, tables[0]
+        first, nearest, last = spans[row, 0], spans[row, 2], spans[row, 3]
+        first += lax.rem(part + parts - lax.rem(first, parts), parts)
+        far = lax.div(jnp.maximum(last - first, 0) + parts - 1, parts), first + step * parts, FAR
+        if not near:
+            return far
+        count = jnp.maximum(last - nearest, 0)
+        turn, place = (f(step, jnp.maximum(count, 1)) for f in (lax.div, lax.rem))
+        close = count * each, nearest + place, 2 + (part - parts) * each + turn
+        return tuple(jnp.where(part < parts, *pair) for pair in zip(far, close, strict=True))
+
+    def cache_index(piece: int, ids: Any, step: Any, tables: Any) -> tuple[Any, ...]:
+        (row, head, _, _), (spans, *table) = ids, tables
+        number = plan(ids, step, tables)[1] * pieces + piece
+        number = jnp.minimum(jnp.maximum(number, spans[row, 4]), spans[row, 5])
+        number, per_page = lax.rem(number, kv.capacity // size), PAGE // size  # A ring wraps.
+        if table:
+            number = table[0][row, lax.div(number, per_page)] * per_page + lax.rem(number, per_page)
+        return lax.div(row, batch // len(kv.keys)), head, number, 0
+
+    def mask_index(ids: Any, step: Any, tables: Any) -> tuple[Any, ...]:
+        number = plan(ids, step, tables)[1] - tables[0][ids[0], 1] + 1
+        return ids[0], ids[2], jnp.minimum(jnp.maximum(number, 0), kinds.shape[2] // tile - 1)
+
+    def add(do: Steps, ids: Any, step: Any, tables: Any, blocks: Any, so_far: Any) -> Any:
+        (own, mask), keys, values = blocks[:2], blocks[2 : 2 + pieces], blocks[2 + pieces :]
+        scores = do.dot(jnp.zeros((height, tile), jnp.float32), own, keys, transposed=True) * scale
+        if soft_cap:
+            scores = soft_cap * jnp.tanh(scores / soft_cap)
+        is_seen = mask[...].astype(jnp.int32) == plan(ids, step, tables)[2]
+        scores, keeps = jnp.where(is_seen, scores, -jnp.inf), so_far[0].ndim == 2
+        peak = jnp.maximum(so_far[0], scores.max(1, keepdims=keeps))
+        weights, share = jnp.exp(scores - spread(peak, scores.shape)), jnp.exp(so_far[0] - peak)
+        total = do.dot(spread(share, (height, depth)) * so_far[2], weights.astype(own.dtype), values)
+        return peak, share * so_far[1] + weights.sum(1, keepdims=keeps), total
+
+    def whole_bands(x: Array) -> Array:
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -rows % height), (0, 0)])
+
+    folded = whole_bands(queries.transpose(0, 2, 3, 1, 4).reshape(batch, heads, rows, depth))
+    blocks = [
+        Block(folded, (height, depth), lambda ids, *_: (*ids[:3], 0), is_fixed=True),
+        Block(whole_bands(kinds), (height, tile), mask_index),
+    ]
+    for pools in (kv.keys, kv.values):
+        indices = (functools.partial(cache_index, piece) for piece in range(pieces))
+        blocks += [Block(pools, (size, depth), index) for index in indices]
+    count = parts + _NEAR_PARTS * bool(near)
+    fold = Fold(
+        "tree_attention",
+        (batch, heads, bands, count),
+        lambda ids, tables: plan(ids, jnp.int32(0), tables)[0],
+        jnp.maximum((bounds[3] - bounds[0]).max(), 1),
+        add,
+        [x.astype(jnp.int32) for x in jax.tree.leaves((jnp.stack(bounds, 1), kv.table))],
+        blocks,
+        [Total((height,), LOWEST), Total((height,)), Total((height, depth), 0, count * depth)],
     )
-    # Each row's span is followed by its pages.
-    spans = jnp.column_stack([begin, end, *([] if kv.table is None else [kv.table])])
-    widths = (), (), (depth,)
-    results = run_kernel(
-        kernel,
-        jnp.pad(folded, ((0, 0), (0, -rows % height), (0, 0))),
-        lax.collapse(kv.keys, 0, 2),
-        lax.collapse(kv.values, 0, 2),
-        seen.astype(jnp.int8),
-        spans.astype(jnp.int32),
-        stages=2,
-        name="tree_attention",
-        grid=(bands, parts, batch * heads),
-        in_specs=[
-            pl.BlockSpec((None, height, depth), lambda band, _, head: (head, band, 0)),
-            *(cache, cache, of_row(tokens, capacity), of_row(spans.shape[1])),
-        ],
-        out_specs=[of_part(*width) for width in widths],
-        out_shape=[
-            jax.ShapeDtypeStruct((parts, batch * heads, bands * height, *width), jnp.float32)
-            for width in widths
-        ],
-    )
-    return [x[:, :, :rows].reshape(parts, batch, heads, group, tokens, -1) for x in results]
-
-
-def _tile(kv: KV) -> int:
-    """Cache entries read at a time."""
-    most = 64 if kv.table is None else PAGE
-    return min(_TILE_BYTES // (kv.keys.shape[3] * kv.keys.dtype.itemsize), most)
+    peaks, masses, totals = pallas.run(fold, backend)
+    found = (lax.collapse(x, 2, 4) for x in (peaks.swapaxes(3, 4), masses.swapaxes(3, 4), totals))
+    return [x[:, :, :rows].reshape(batch, heads, group, tokens, count, -1) for x in found]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from specdec.ops.attention import attention
 from specdec.ops.attention_pallas import LOWEST
 from specdec.ops.cache import KV, Layout
-from specdec.ops.linear import precision_for
+from specdec.ops.platforms import precision_for
 from specdec.ops.position_bias import at_offsets
 
 

@@ -13,12 +13,14 @@ from jaxtyping import Array, Float, Int
 
 from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
-from specdec.ops.linear import ACTIVATIONS, activate, check_activation, precision_for
+from specdec.ops import products
+from specdec.ops.linear import ACTIVATIONS, activate, check_activation
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize, sum_in_order
+from specdec.ops.platforms import platform, precision_for
 from specdec.ops.weights import Packed, Quantized, Weight, kernel_code, take_floats
 
-_TILE_ROWS = 16
-"""A product of up to this many rows costs about as much as reading its matrix."""
+_REREADS = 2
+"""Up to so many choices for each expert, reading it again moves less than copying it would."""
 _WEIGHTS_AT_ONCE = 1 << 28
 """Bounds the copies of chosen matrices that XLA holds."""
 
@@ -65,8 +67,8 @@ def experts(
 
     Args:
       chosen: Each token's experts, which must all differ. Numbers out of range are clipped.
-      count: How many leading tokens of each row are live. The native kernel reads no expert for the
-        others and gives zeros for them; XLA computes them like the rest.
+      count: How many leading tokens of each row are live. The kernels read no expert for the
+        others, whose results mean nothing. The native one gives zeros.
     """
     (inputs, outputs), inner = weights.up.shape[-2:], weights.down.shape[-2]
     if not (isinstance(weights.activation, ClampedSwiglu) and weights.gated):
@@ -83,7 +85,7 @@ def experts(
     if isinstance(weights.up, Packed):
         isa = kernels.isa_index()
         return _native_experts(x, chosen, shares, weights, count, norm, residual, isa)
-    return _xla_experts(x, chosen, shares, weights, norm, residual)
+    return _xla_experts(x, chosen, shares, weights, count, norm, residual)
 
 
 @functools.partial(jax.jit, static_argnames="isa")
@@ -136,16 +138,24 @@ def _xla_experts(
     chosen: Array,
     shares: Array,
     weights: ExpertWeights,
+    count: Array | None,
     norm: Norm | None,
     residual: Array | None,
 ) -> Array:
     rows = lax.collapse(x if norm is None else normalize(x, norm), 0, 2)
     operands = rows, jnp.clip(lax.collapse(chosen, 0, 2), 0, weights.count - 1), weights
-    if isinstance(weights.up, Quantized):
-        outputs = _by_tiles(*operands)  # `ragged_dot` would need every expert dequantized.
+    backends = [products.backend_for(rows, stack) for stack in (weights.up, weights.down)]
+    if platform() == "tpu" and not isinstance(weights.up, Quantized):
+        outputs = _by_ragged_dot(*operands)  # Elsewhere XLA multiplies every row by every expert.
+    elif all(backends):
+        live = jnp.full(len(x), x.shape[1]) if count is None else count
+        outputs = _by_kernel(
+            backends[0], *operands, (jnp.arange(x.shape[1]) < live[:, None]).ravel()
+        )
+    elif platform() == "gpu" and chosen.size <= _REREADS * weights.count:
+        outputs = _by_sums(*operands)
     else:
-        # Only a TPU has a ragged product. Elsewhere XLA multiplies every row by every expert.
-        outputs = lax.platform_dependent(*operands, tpu=_by_ragged_dot, default=_by_tiles)
+        outputs = _by_tiles(*operands)
     total = sum_in_order(shares[..., None] * outputs.reshape(*shares.shape, -1), 2)
     return total if residual is None else total + residual
 
@@ -170,32 +180,57 @@ def _by_ragged_dot(
     return product(inner, weights.down, weights.down_bias)[places]
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_kernel(
+    backend: Any, x: Float[Array, "R H"], chosen: Int[Array, "R K"], weights: Any, live: Array
+) -> Float[Array, "R*K H"]:
+    height = products.tile_height(-(-chosen.size // weights.count))
+    rows, owners, slots = _tiled(jnp.where(live[:, None], chosen, -1), weights.count, height)
+
+    def product(tiles: Array, stack: Any, bias: Array | None) -> Array:
+        y = products.by_kernel(tiles.astype(x.dtype), stack, owners, backend)
+        return y if bias is None else y + bias[owners][:, None]
+
+    inner = _activate(product(x[rows], weights.up, weights.up_bias), weights)
+    return lax.collapse(product(inner, weights.down, weights.down_bias), 0, 2)[slots]
+
+
+@_by_kernel.defjvp
+def _by_kernel_jvp(backend: Any, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(_by_tiles, primals[:3], tangents[:3])
+
+
+def _by_sums(
+    x: Float[Array, "R H"], chosen: Int[Array, "R K"], weights: Any
+) -> Float[Array, "R*K H"]:
+    """Each choice reads its expert in place, in a reduction."""
+
+    def product(row: Array, owner: Array, stack: Any, bias: Array | None) -> Array:
+        y = products.by_sum(row, _matrix(stack, owner))
+        return y if bias is None else y + bias[owner]
+
+    def mlp(row: Array, owner: Array) -> Array:
+        inner = _activate(product(row, owner, weights.up, weights.up_bias), weights)
+        return product(inner, owner, weights.down, weights.down_bias)
+
+    return jax.vmap(mlp)(jnp.repeat(x, chosen.shape[1], 0), chosen.ravel())
+
+
 def _by_tiles(
     x: Float[Array, "R H"], chosen: Int[Array, "R K"], weights: Any
 ) -> Float[Array, "R*K H"]:
-    """Cuts each expert's rows into tiles of one height, and gathers a matrix for each tile."""
-    choices, count = chosen.size, weights.count
-    height = min(len(x), max(_TILE_ROWS, -(-choices // count)))
-    # An expert has a row at most once, and only its last tile has room left.
-    used = min(choices, count)
-    tiles = used if height == len(x) else (choices + used * (height - 1)) // height
-
-    _, places, sizes = _group(chosen, count)
-    heights = -(-sizes // height) * height
-    padding = jnp.cumsum(heights - sizes) - (heights - sizes)
-    slots = places + padding[chosen.ravel()]
-    rows = jnp.zeros(tiles * height, int).at[slots].set(jnp.arange(choices) // chosen.shape[1])
+    """Gathers a copy of the matrix for each tile."""
+    height = min(len(x), max(products.SHORTEST, -(-chosen.size // weights.count)))
+    if x.dtype == jnp.bfloat16:  # The product of a single row has another order.
+        height = max(height, 2)
+    rows, owners, slots = _tiled(chosen, weights.count, height)
     # A tile that is left over takes an expert that is read anyway.
-    owners = jnp.full(tiles, chosen[0, 0]).at[slots // height].set(chosen.ravel())
+    owners, tiles = jnp.where(owners < 0, chosen[0, 0], owners), len(owners)
 
     def product(tile: Array, owner: Array, stack: Any, bias: Array | None) -> Array:
-        if isinstance(stack, Quantized):
-            matrix = jax.tree.map(lambda leaf: leaf[owner], stack).dequantize()
-        else:
-            matrix = take_floats(stack, owner, 0)
         y = jnp.matmul(
             tile.astype(x.dtype),
-            matrix.astype(x.dtype),
+            _matrix(stack, owner).astype(x.dtype),
             precision=precision_for(x.dtype),
             preferred_element_type=jnp.float32,
         )
@@ -206,12 +241,41 @@ def _by_tiles(
         inner = _activate(product(tile, owner, weights.up, weights.up_bias), weights)
         return product(inner, owner, weights.down, weights.down_bias)
 
-    inputs = x[rows].reshape(tiles, height, -1), owners
+    inputs = x[rows], owners
     at_once = max(1, _WEIGHTS_AT_ONCE // math.prod(weights.up.shape[-2:]))
     outputs = (
         jax.vmap(mlp)(inputs) if tiles <= at_once else lax.map(mlp, inputs, batch_size=at_once)
     )
     return lax.collapse(outputs, 0, 2)[slots]
+
+
+def _tiled(chosen: Int[Array, "R K"], count: int, height: int) -> tuple[Array, Array, Array]:
+    """Cuts each expert's rows into tiles. A choice of -1 is left out.
+
+    Returns each tile's rows, its expert or -1, and each choice's place among all tiles' rows.
+    """
+    choices, flat = chosen.size, chosen.ravel()
+    # An expert has a row at most once, and only its last tile has room left.
+    used = min(choices, count)
+    tiles = used if height >= len(chosen) else (choices + used * (height - 1)) // height
+    if len(chosen) == 1:
+        return jnp.zeros((choices, height), int), flat, jnp.arange(choices) * height
+    is_own = flat[:, None] == jnp.arange(count)
+    ranks = jnp.cumsum(is_own, 0, dtype=jnp.int32)
+    needed = -(-ranks[-1] // height)
+    ends = jnp.cumsum(needed)
+    slots = (is_own * ((ends - needed) * height + ranks - 1)).sum(1)
+    at = jnp.where(flat < 0, tiles * height, slots)
+    rows = jnp.zeros(tiles * height, int).at[at].set(jnp.arange(choices), mode="drop")
+    owners = (ends <= jnp.arange(tiles)[:, None]).sum(1)
+    owners = jnp.where(owners < count, owners, -1)
+    return rows.reshape(tiles, height) // chosen.shape[1], owners, slots
+
+
+def _matrix(stack: Any, owner: Array) -> Array:
+    if isinstance(stack, Quantized):
+        return jax.tree.map(lambda leaf: leaf[owner], stack).dequantize()
+    return take_floats(stack, owner, 0)
 
 
 def _group(chosen: Int[Array, "R K"], count: int) -> tuple[Array, Array, Array]:

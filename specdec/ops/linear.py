@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from specdec.errors import SpecdecError
 from specdec.ops import native as kernels
-from specdec.ops import quantized_gpu
+from specdec.ops import products
 from specdec.ops.mixed_precision import mixed_product
 from specdec.ops.norm import Norm, kernel_flags, kernel_operands, normalize
+from specdec.ops.platforms import platform, tuning, wide_axes
 from specdec.ops.weights import Packed, Quantized, Table, Weight, kernel_code
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -80,9 +81,24 @@ def activate(y: Array, activation: str | None, gated: bool) -> Array:
     return ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]
 
 
-def precision_for(dtype: Any) -> lax.Precision | None:
-    """Accelerators round float32 operands unless they are asked not to."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+def _steady_product(x: Float[Array, "B T K"], matrix: Float[Array, "K N"]) -> Array:
+    """A library chooses the order of its sums by the shapes, so short passes all get one shape.
+
+    A GPU takes the rows that add under 5% to the bytes. On a mesh they would enlarge all-reduces.
+    """
+    (batch, tokens, _), size = x.shape, min(matrix.shape)
+    rows = {"cpu": 2, "tpu": 8}.get(platform(), min(1 << max(size.bit_length() - 8, 0), 64))
+    if tuning().steady_sums and not wide_axes(x, matrix):
+        x = jnp.pad(x, ((0, 0), (0, max(-(-rows // max(batch, 1)) - tokens, 0)), (0, 0)))
+    return jnp.matmul(x, matrix, preferred_element_type=jnp.float32)[:, :tokens]
+
+
+def _half_product(x: Float[Array, "B T K"], matrix: Float[Array, "K N"]) -> Array:
+    """Activations can exceed float16's range, so each row is scaled by a power of two."""
+    peak = lax.stop_gradient(jnp.abs(x.astype(jnp.float32)).max(-1, keepdims=True))
+    bits = lax.bitcast_convert_type(jnp.maximum(peak, 1), jnp.int32) >> 23 << 23
+    scale = lax.bitcast_convert_type(bits, jnp.float32) / 1024
+    return _steady_product((x / scale).astype(jnp.float16), matrix) * scale
 
 
 # The inner `jit`s let a model's layers share one trace and one lowering.
@@ -99,14 +115,18 @@ def _xla_linear(
     if norm is not None:
         x = normalize(x, norm)
     weight = weight.rows.T if isinstance(weight, Table) else weight
-    precision = precision_for(x.dtype)
-    if isinstance(weight, Quantized) and quantized_gpu.can_multiply(x, weight):
-        y = quantized_gpu.multiply(x, weight, precision)
+    if isinstance(weight, Quantized) and products.can_multiply(x, weight):
+        y = products.multiply(x, weight)
     elif isinstance(weight, Array) and (x.dtype, weight.dtype) == (jnp.bfloat16, jnp.float32):
         y = mixed_product(x, weight)
+    elif isinstance(weight, Array) and weight.dtype == jnp.float16:
+        y = _half_product(x, weight)
     else:
         matrix = (weight.dequantize() if isinstance(weight, Quantized) else weight).astype(x.dtype)
-        y = jnp.matmul(x, matrix, precision=precision, preferred_element_type=jnp.float32)
+        if x.dtype == jnp.bfloat16:
+            y = _steady_product(x, matrix)
+        else:
+            y = jnp.matmul(x, matrix, precision="highest", preferred_element_type=jnp.float32)
     if residual is None:
         # A TPU would fold a later reshape into the product, and keep a transposed matrix for it.
         y = lax.platform_dependent(y, tpu=lax.optimization_barrier, default=lambda same: same)

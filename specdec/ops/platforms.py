@@ -6,8 +6,6 @@ the device. All forms give the same result. See docs/compiling.md.
 """
 
 import contextlib
-import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +16,10 @@ from jaxtyping import Array
 
 _T = TypeVar("_T")
 
+DATA, MODEL = "data", "model"
+"""The axes of a mesh."""
+_MOSAIC_FROM = (0, 12, 1)
+"""JAX 0.12.2 has no Triton back end."""
 _MOST_STEPS = 64
 """Beyond this, unrolling takes too long to compile, and skipping steps costs more than waiting."""
 
@@ -27,15 +29,15 @@ class Tuning(NamedTuple):
 
     forms: str | None = None
     """Take the forms of "cpu", "gpu" or "tpu" on any platform."""
-    kernels: bool | None = None
-    """Whether the GPU runs Pallas kernels. Other platforms interpret them, which suits tests."""
-    fused_attention_from: int = 4608
-    """A GPU reads a KV cache with at least this many entries only as far as it is in use.
-
-    Where the kernel runs, a third as many suffice for a paged cache.
-    """
-    quantized_kernel: bool = True
-    """Whether quantized matrices are multiplied by their kernel, where kernels run."""
+    kernels: bool | str | None = None
+    """Whether Pallas kernels run. On a GPU, "triton" or "mosaic" also names their back end."""
+    attention_kernel: bool = True
+    product_kernel: bool = True
+    """Whether each of the two is used, where kernels run."""
+    is_absent: bool = False
+    """A CPU lowers the kernels for their device. Otherwise it interprets them."""
+    steady_sums: bool = True
+    """Whether, in 16 bits, a token's sums keep one order in passes of any shape."""
 
 
 _tuning = jax.make_user_context(Tuning())
@@ -62,29 +64,30 @@ def by_platform(
     return {"cpu": cpu, "tpu": tpu or gpu}.get(platform(), gpu)()
 
 
-def has_kernels(*operands: Any) -> bool:
-    """Whether a Pallas kernel can take these arrays. XLA cannot split one over a mesh."""
-    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(operands)]
-    meshes = [each.sharding.mesh for each in types]
-    if platform() != "gpu" or any(m.shape[axis] > 1 for m in meshes for axis in m.auto_axes):
-        return False
-    if not importlib.util.find_spec("jax.experimental.pallas.triton"):  # JAX 0.12 removed it.
-        return False
-    if tuning().kernels is not None:
-        return bool(tuning().kernels)
-    # Triton needs an Ampere card or a later one. Only NVIDIA's give a number such as "9.0".
+def precision_for(dtype: Any) -> lax.Precision | None:
+    """Accelerators round float32 operands unless they are asked not to."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else None
+
+
+def wide_axes(*operands: Any) -> dict[str, int]:
+    """The sizes of the mesh axes over which XLA may have split these arrays."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(operands)]
+    return {axis: m.shape[axis] for m in meshes for axis in m.auto_axes if m.shape[axis] > 1}
+
+
+def kernel_backend(*operands: Any) -> str | None:
+    """The Pallas back end that can take these arrays, if any. XLA cannot split a kernel."""
+    wanted = tuning().kernels
+    if platform() == "cpu" or wanted is False or wide_axes(*operands):
+        return None
+    if platform() == "tpu":
+        return "tpu" if wanted or jax.default_backend() == "tpu" else None
+    # Both need an Ampere card or a later one. Only NVIDIA's give a number such as "9.0".
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    return jax.default_backend() == "cpu" or (major.isdigit() and int(major) >= 8)
-
-
-def run_kernel(kernel: Callable[..., None], *operands: Array, stages: int, **settings: Any) -> Any:
-    """`pallas_call`, compiled by Triton on an NVIDIA GPU and interpreted elsewhere."""
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import triton
-
-    call = functools.partial(pl.pallas_call, kernel, **settings)
-    compiled = call(compiler_params=triton.CompilerParams(num_warps=4, num_stages=stages))
-    return lax.platform_dependent(*operands, cuda=compiled, default=call(interpret=True))
+    if not (wanted or (major.isdigit() and int(major) >= 8)):
+        return None
+    usual = "triton" if jax.__version_info__ < _MOSAIC_FROM else "mosaic"
+    return wanted if isinstance(wanted, str) else usual
 
 
 def bounded_while(

@@ -46,6 +46,7 @@ class WeightFormat(NamedTuple):
 FORMATS = {
     "float32": WeightFormat(32),
     "bfloat16": WeightFormat(16),
+    "float16": WeightFormat(16),  # Only on XLA.
     "int16": WeightFormat(16, error=1 / 1024, end_lines=1),
     "int8": WeightFormat(8, error=1 / 32),
     "int6": WeightFormat(6, error=1 / 8, is_offered=False, is_stepped=True),
@@ -134,7 +135,7 @@ class Quantized:
     def _groups(self) -> Float[Array, "groups group N"]:
         values = self.values
         if self.format == "mxfp4":
-            values = _widen_e2m1(jnp.stack([values, values >> 4], axis=1))
+            values = widen_small_floats(jnp.stack([values, values >> 4], axis=1), 2, 1)
         elif not self.has_integers:
             values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
         elif traits(self.format).bits <= 4:
@@ -240,7 +241,7 @@ def _unpack(words: UInt32[Array, "I lines"], format: Format) -> Float[Array, "I 
     strips = words.reshape(count, lines // strip_lines, strip_lines)
     values = lax.bitcast_convert_type(strips[..., 1:], jnp.int8)
     if format == "mxfp4":
-        values = _widen_e2m1(jnp.stack([values, values >> 4], axis=-1))
+        values = widen_small_floats(jnp.stack([values, values >> 4], axis=-1), 2, 1)
     scales = _split_bfloat16(strips[..., 0])
     values = values.reshape(*scales.shape, GROUP).astype(jnp.float32)
     return lax.collapse(values * scales[..., None], 1)
@@ -287,11 +288,12 @@ def _grid_values(header: Array, levels: Array, format: GridFormat) -> Float[Arra
     return values + factor(1, shifts) if format.has_bases else values
 
 
-def _widen_e2m1(codes: Integer[Array, "..."]) -> Float[Array, "..."]:
-    """The number in each code's lowest four bits, as `widen_e2m1` in cpu/simd.h computes it."""
-    normal = _from_bits(((codes & 7).astype(jnp.uint32) << 22) + (126 << 23))
-    size = jnp.minimum(normal, 2 * normal - 1)
-    return jnp.where(codes & 8, -size, size)
+def widen_small_floats(codes: Integer[Array, "..."], exponent: int, fraction: int) -> Array:
+    """The number in each code's lowest bits, computed as by `widen_e2m1` in cpu/simd.h."""
+    codes, sign, bias = codes.astype(jnp.int32), 1 << exponent + fraction, 2 ** (exponent - 1) - 1
+    normal = _from_bits(((codes & sign - 1) << 23 - fraction) + (127 - bias << 23))
+    size = jnp.minimum(normal, 2 * normal - 2.0 ** (1 - bias))
+    return jnp.where(codes & sign != 0, -size, size)
 
 
 def _split_bfloat16(words: UInt32[Array, "I W"]) -> Float[Array, "I 2*W"]:

@@ -16,7 +16,7 @@ from specdec.decoding.state import Inputs
 from specdec.errors import SpecdecError
 from specdec.models.sharding import DATA, MODEL, mesh_of
 from specdec.ops.pages import PAGE
-from specdec.ops.platforms import platform
+from specdec.ops.platforms import kernel_backend, platform
 from specdec.pytrees import tree_bytes
 from specdec.runtime.form import Form
 from specdec.runtime.guidance import PREDICTED
@@ -89,10 +89,10 @@ def shards_of(decoder: Decoder) -> int:
 
 
 def is_lazy(decoder: Decoder) -> bool:
-    """Whether a pool can be reserved without touching it. A GPU's attention reads unused values."""
+    """Whether a pool can be reserved without touching it. Accelerators read unused values."""
     mesh = mesh_of(decoder)
     is_whole = mesh is None or mesh.shape[MODEL] == 1
-    return ops.native_available() and is_whole and platform() != "gpu"
+    return ops.native_available() and is_whole and platform() == "cpu"
 
 
 def free_bytes(target: Model) -> int:
@@ -199,6 +199,8 @@ def fit(
 
 def _roomy(target: Model, is_open: bool) -> int:
     """A capacity that spares later compilations. Only the CPU kernels make it cost nothing."""
+    if is_open and target.is_paged and platform() == "gpu" and not kernel_backend():
+        return 1 << 13  # Its host launches attention's kernels for every block, used or not.
     if is_open:
         return 1 << (17 if target.is_paged else 11)
     return 1 << 13 if target.is_paged and target.skips_dead_tokens else 0

@@ -1,7 +1,6 @@
 """How much memory is left, and whether a model's weights fit into it."""
 
 import ctypes
-import dataclasses
 import os
 import platform
 from collections.abc import Iterator, Sequence
@@ -17,8 +16,6 @@ from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import choices
 
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-_SHARE_TO_SPEND = 0.6
-"""Weights are made wider for speed only up to this share of memory. A draft and caches follow."""
 
 # The limit, the usage, and the prefix of the totals in memory.stat.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -62,9 +59,6 @@ def fit(
             _check_pinned(name, device_bytes(shapes, on_host=True), devices)
     if available is None:
         return placement
-    if placement.if_short and needed > _SHARE_TO_SPEND * available:
-        narrow = dataclasses.replace(placement, precision=placement.if_short, if_short=None)
-        return fit(name, stored, narrow)
     if needed > available:
         smaller = precision.smaller
         raise SpecdecError(

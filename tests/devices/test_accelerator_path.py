@@ -1,9 +1,6 @@
 """What runs on a TPU or GPU, as far as a CPU can check it."""
 
 import dataclasses
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +14,7 @@ from experiments.common import programs
 from specdec import drafters
 from specdec.decoding import parallel
 from specdec.models import TransformerConfig, attention, random_transformer
+from specdec.models.shapes import mixture
 from specdec.ops.platforms import tuned
 from specdec.runtime import jobs
 from tests.drafters.table import DRAFTERS
@@ -84,12 +82,26 @@ def test_the_audit_finds_each_fault():
     assert all(fault in found for fault in ("copies a cache", "gathers weights", "calls the host"))
 
 
-@pytest.mark.matrix
-def test_the_benchmark_runs():
-    script = Path(__file__).parents[2] / "experiments" / "accelerator.py"
-    flags = (
-        "--target=smollm2-135m --draft=smollm2-135m --layers=1 --widths=1 --rounds=3 --mesh=model=2"
-    )
-    run = subprocess.run([sys.executable, script, *flags.split()], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "Driven from Python" in run.stdout
+@pytest.mark.parametrize("replicate", [False, pytest.param(True, marks=pytest.mark.matrix)])
+def test_the_kernels_run_on_each_device_of_a_mesh(replicate):
+    config = mixture(CONFIG, 64, 4, 2)
+    settings = dict(native=False, mesh="data=2,model=2", replicate=replicate)
+    prompts, options = [[1, 2, 3] * 15, [4]], dict(drafter=drafters.Lookup(), max_new_tokens=8)
+    expected = specdec.generate(random_transformer(config, native=False), prompts, **options)
+    with tuned(forms="gpu", kernels="triton"):
+        target = random_transformer(config, **settings)
+        assert "tree_attention" in str(full_pass.trace(target, TOKENS).jaxpr)
+        found = specdec.generate(target, prompts, **options)
+    assert [x.tokens for x in found] == [x.tokens for x in expected]
+
+
+def test_the_attention_kernel_runs_in_a_callers_shard_map():
+    target, tokens = random_transformer(CONFIG, native=False), np.arange(16).reshape(8, 2)
+
+    def answer(target, tokens):
+        return specdec.decode(target, tokens, max_new_tokens=4).tokens
+
+    mesh, expected = jax.sharding.Mesh(jax.devices(), ("rows",)), answer(target, tokens)
+    mapped = jax.shard_map(answer, mesh=mesh, in_specs=(P(), P("rows")), out_specs=P("rows"))
+    with tuned(forms="gpu", kernels="triton"):
+        np.testing.assert_array_equal(jax.jit(mapped)(target, tokens), expected)

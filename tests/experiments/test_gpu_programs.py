@@ -61,8 +61,16 @@ def reader(monkeypatch):
 
 
 def test_kernels_move_what_they_touch_by_the_dearest_branch(reader):
-    found = reader.launches(reader.Program(HLO), "round")
+    found = reader.launches(reader.Program(HLO), "round", {})
     assert [launch.bytes for launch in found] == [16 + 16 + 4, 16 + 4 + 32, 32_000, 32_000]
+
+
+@pytest.mark.parametrize(("target", "read"), [("mosaic_gpu_v2", 4000), ("__cublas$gemm", 16_000)])
+def test_only_a_pallas_kernel_reads_a_share_of_a_pool(reader, target, read):
+    call = f'custom-call(%old), custom_call_target="{target}"'
+    program = reader.Program(HLO.replace("copy(%old)", call))
+    (launch,) = reader.launches(program, "duplicate", {16_000: 0.25})
+    assert launch.bytes == read + 16_000
 
 
 def test_the_host_waits_outside_graphs_unless_it_can_count_the_steps(reader):

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from experiments.device_checks.report import Report
+
 ROOT = Path(__file__).parents[2]
 EXPERIMENTS = ROOT / "experiments"
 LAUNCHERS = sorted(path.stem for path in EXPERIMENTS.glob("*.py"))
@@ -347,13 +349,6 @@ def test_hybrid_speed():
     assert numbers(r"^A pass of (\d+) .* x the first", printed) == [1, 4]
 
 
-def test_accelerator():
-    printed = quick("accelerator", "--context=8")
-    assert numbers(r"^ +(\d+) tokens .* x that limit", printed) == [1, 4]
-    inside, outside = numbers(r"([\d.]+) ms per round", printed)
-    assert_quotient(*numbers(r"per round, ([\d.]+) x", printed), outside, inside)
-
-
 @pytest.fixture
 def bare_image(tmp_path_factory, monkeypatch):
     """Hides the packages that an offline GPU image lacks. Gives the file that does it."""
@@ -386,6 +381,13 @@ def test_check_device_goes_on_after_a_part_has_crashed(bare_image):
     assert re.search(
         r"`decoding` \| \*\*FAILED.*status 3.*\n.*transformers.*tokens/s", device_table()
     )
+
+
+def test_check_device_fails_a_speed_that_is_no_number(tmp_path):
+    report = Report.begin(tmp_path, {"quick": False})
+    report.add("Plain decoding", "90.1 tokens/s")
+    report.add("A round", f"{float('nan'):.2f} ms")
+    assert report.failures == 1
 
 
 def test_check_device_keeps_to_its_time():

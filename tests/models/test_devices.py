@@ -33,7 +33,7 @@ H100, T4 = device("NVIDIA H100 80GB HBM3", "9.0"), device("Tesla T4", "7.5")
     ("found", "expected"),
     [
         (device("cpu"), (128, 16, True)),
-        (T4, (128, 16, False)),
+        (T4, (128, 32, False)),
         (device("NVIDIA A100-SXM4-80GB", "8.0"), (128, 32, True)),
         (device("NVIDIA L4", "8.9"), (512, 64, True)),
         (H100, (256, 64, True)),

@@ -1,7 +1,9 @@
+import jax
 import pytest
 
 from specdec import ops
 from specdec.ops.native import INSTRUCTION_SETS
+from specdec.ops.platforms import tuned
 
 
 @pytest.fixture
@@ -19,3 +21,13 @@ def isa(request, kernels, monkeypatch):
     if ops.instruction_set() != request.param:
         pytest.skip(f"this processor has no {request.param}")
     return request.param
+
+
+@pytest.fixture(params=["triton", "mosaic", "tpu"])
+def backend(request):
+    """Runs the test in the interpreter of each of Pallas' back ends that this JAX has."""
+    name = request.param
+    if name == "mosaic" and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("This JAX's Mosaic GPU is too old.")
+    with tuned(forms="tpu", kernels=True) if name == "tpu" else tuned(forms="gpu", kernels=name):
+        yield name

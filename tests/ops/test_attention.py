@@ -205,46 +205,37 @@ def test_an_xla_ring_matches_a_whole_cache(name):
     check_ring(CASES[name], native=False, atol=1e-5)
 
 
-GPU_FORMS = {
-    "masked": {},
-    "fused": {"fused_attention_from": 0},
-    "blocks": {"fused_attention_from": 0, "kernels": False},
-}
 CAPPED = Case(4, 16, 2300, dict(scale=0.3, window=2200, soft_cap=3.0))
 
 
-def run_as_on_a_gpu(form, case, qkv, kv, layout):
-    kv = dataclasses.replace(kv, values=np.nan_to_num(kv.values, nan=1e30))
-    with tuned(forms="gpu", **GPU_FORMS[form]):
-        return case.run(qkv, kv, layout, native=False)[0]
-
-
-@pytest.mark.parametrize(
-    "form", ["masked", "fused", pytest.param("blocks", marks=pytest.mark.slow)]
-)
-def test_a_gpus_attention_matches_numpy_and_keeps_nan_to_the_tokens_that_see_it(form):
+@pytest.mark.parametrize("capacity", [2300, pytest.param(4700, marks=pytest.mark.slow)])
+def test_a_gpus_xla_attention_matches_numpy_and_keeps_nan_to_the_tokens_that_see_it(capacity):
+    case = dataclasses.replace(CAPPED, capacity=capacity)
     for seed in range(2):
-        qkv, kv, layout = CAPPED.build(seed)
+        qkv, kv, layout = case.build(seed)
         qkv[0, 3, :, -1] = np.nan
-        expected = reference(CAPPED, qkv, kv, layout)[0]
+        expected = reference(case, qkv, kv, layout)[0]
         assert 0 < np.isnan(expected[0, :, 0]).sum() < layout.count[0]
-        actual = run_as_on_a_gpu(form, CAPPED, qkv, kv, layout)
-        np.testing.assert_allclose(actual, expected, atol=2e-5)
+        kv = dataclasses.replace(kv, values=np.nan_to_num(kv.values, nan=1e30))
+        with tuned(forms="gpu"):
+            np.testing.assert_allclose(case.run(qkv, kv, layout, False)[0], expected, atol=2e-5)
+
+
+def as_chain(layout, is_causal):
+    chain = np.tile(np.arange(SLOTS, dtype=np.int32) - 1, (3, 1))
+    positions = np.int32((layout.length + layout.start)[:, None] + np.arange(TOKENS))
+    return ops.Layout(layout.length, layout.start, layout.count, chain, positions, is_causal, True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "is_causal"), [("masked", False), ("fused", True)])
-def test_a_gpus_attention_reads_a_chain_in_a_ring(form, is_causal):
+def test_a_gpus_xla_attention_reads_a_chain_in_a_ring():
     case = CASES["wide"]
     qkv, kv, layout = case.build(1)
-    chain = np.tile(np.arange(SLOTS, dtype=np.int32) - 1, (3, 1))
-    first = layout.length + layout.start
-    positions = np.int32(first[:, None] + np.arange(TOKENS))
-    layout = ops.Layout(
-        layout.length, layout.start, layout.count, chain, positions, is_causal, True
-    )
-    ring = as_ring(kv, first, case.options["window"] - 1 + SLOTS)
-    actual = run_as_on_a_gpu(form, case, qkv, ring, layout)
+    layout = as_chain(layout, is_causal=False)
+    ring = as_ring(kv, layout.length + layout.start, case.options["window"] - 1 + SLOTS)
+    ring = dataclasses.replace(ring, values=np.nan_to_num(ring.values, nan=1e30))
+    with tuned(forms="gpu"):
+        actual = case.run(qkv, ring, layout, native=False)[0]
     np.testing.assert_allclose(actual, reference(case, qkv, kv, layout)[0], atol=2e-5)
 
 

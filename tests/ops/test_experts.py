@@ -10,6 +10,7 @@ import pytest
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.ops.packing import decode_mxfp4
+from specdec.ops.platforms import tuned
 
 module = importlib.import_module("specdec.ops.experts")
 
@@ -51,7 +52,7 @@ def every_expert(x, shares, up, down, weights, chosen=CHOSEN, xp=np):
     return (shares[..., None] * xp.take_along_axis(outputs, chosen[..., None], 2)).sum(2)
 
 
-@pytest.mark.parametrize("format", ops.FORMATS)
+@pytest.mark.parametrize("format", [name for name in ops.FORMATS if name != "float16"])
 def test_the_native_mixture_is_right_and_a_token_has_the_same_bits_in_any_company(isa, format):
     weights, values = mixture(format, True)
     whole = np.asarray(ops.experts(X, CHOSEN, SHARES, weights, count=ALL))
@@ -113,7 +114,9 @@ def test_both_xla_forms_have_the_right_gradients(monkeypatch, form):
 
 def test_a_tpu_gets_a_ragged_product():
     export = jax.export.export(jax.jit(ops.experts), platforms=["tpu"])
-    assert "ragged_dot" in export(X, CHOSEN, SHARES, mixture("float32", False)[0]).mlir_module()
+    with tuned(forms="tpu"):
+        exported = export(X, CHOSEN, SHARES, mixture("float32", False)[0])
+    assert "ragged_dot" in exported.mlir_module()
 
 
 def published_mxfp4():

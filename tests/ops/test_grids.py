@@ -7,7 +7,7 @@ import pytest
 from specdec import ops
 from specdec.errors import SpecdecError
 from specdec.ops.grids import FP8, Grid, GridFormat, common_format
-from specdec.ops.platforms import has_kernels, tuned
+from specdec.ops.platforms import tuned
 
 # The last block is short, and so is the last panel.
 INPUTS, OUTPUTS = 352, 70
@@ -104,9 +104,7 @@ def test_the_product_on_a_gpu(name, kernel):
     grid, exact = random_grid(FORMATS[name])
     weight = ops.make_weight(grid, grid.format, native=False)
     x = np.random.default_rng(0).standard_normal((1, 3, INPUTS), np.float32)
-    with tuned(forms="gpu", kernels=True):
-        if not has_kernels():
-            pytest.skip("This JAX has no Triton backend.")
+    with tuned(forms="gpu", kernels="triton"):
         traced = jax.jit(ops.linear).trace(x, weight)
     assert ("pallas_call" in str(traced.jaxpr)) == kernel
     size = np.abs(x) @ np.abs(exact).T

@@ -71,24 +71,11 @@ def test_xla_attention_in_pages_matches_a_dense_cache(capacity, pools, window):
     check_attention(capacity, pools, native=False, atol=1e-5, window=window)
 
 
-@pytest.mark.parametrize(
-    ("kernels", "pools", "window"), [(True, 1, None), (True, 2, 45), (False, 2, None)]
-)
+@pytest.mark.parametrize(("kernels", "pools", "window"), [("triton", 2, 45), (False, 2, None)])
 def test_a_gpus_attention_in_pages_matches_a_dense_cache(kernels, pools, window):
-    """A GPU never stores NaN as a value. The dense cache is too short for the kernel."""
-    with tuned(forms="gpu", kernels=kernels, fused_attention_from=2 * SHORT):
+    """A GPU never stores NaN as a value."""
+    with tuned(forms="gpu", kernels=kernels):
         check_attention(SHORT, pools, native=False, atol=1e-5, window=window, unused=1e30)
-
-
-def test_a_gpu_takes_the_kernel_sooner_for_pages_than_for_a_dense_cache():
-    pytest.importorskip("jax.experimental.pallas.triton", reason="This JAX has no Triton backend.")
-    length = lengths(SHORT)
-    layout = ops.Layout(length, 0 * length, COUNT, PARENTS, length[:, None] + DEPTHS)
-    qkv, kv = np.zeros((ROWS, TOKENS, HEADS, GROUP + 2, DEPTH), np.float32), dense(SHORT, length, 0)
-    trace = jax.make_jaxpr(lambda x: ops.attention(qkv, x, layout, native=False, scale=0.3))
-    with tuned(forms="gpu", kernels=True, fused_attention_from=2 * SHORT):
-        assert "pallas_call" not in str(trace(kv))
-        assert "pallas_call" in str(trace(paged(kv, length, 1, 0)))
 
 
 @pytest.mark.parametrize("pools", [1, 2])

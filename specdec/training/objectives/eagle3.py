@@ -26,7 +26,7 @@ from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec
 from specdec.models.heads.eagle3 import with_paired_input
 from specdec.models.layers import Hidden, Weights
-from specdec.ops.linear import precision_for
+from specdec.ops.platforms import precision_for
 from specdec.ops.reductions import first_argmax
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
