@@ -28,10 +28,12 @@ nav:
       - chat.md
       - processors.md
       - prompt-files.md
+      - memory.md
       - corpus.md
       - benchmarking.md
       - devices.md
       - compiling.md
+      - rollouts.md
       - training.md
       - cllm.md
       - trained-methods.md

@@ -31,6 +31,7 @@ from specdec.decoding.narrowing import narrowed
 from specdec.decoding.paging import Pager
 from specdec.decoding.prefill import Prefilled, Prefiller, tentative_slots
 from specdec.decoding.rounds import RoundResult, run_round
+from specdec.decoding.shared import UNHEARD
 from specdec.decoding.state import Decoded, Inputs, LoopState
 from specdec.decoding.stopping import Finish, cut
 from specdec.ops.platforms import columns
@@ -108,6 +109,7 @@ class Decoder:
             rounds=zeros if inputs.rounds is None else inputs.rounds,
             context=jnp.where(history.length < rereads_at, rereads_at, most).astype(jnp.int32),
             shared=shared,
+            scopes=None if shared is None else inputs.scopes,
         )
         state = self.finish_full_rows(state)
         context = dataclasses.replace(
@@ -187,7 +189,8 @@ class Decoder:
             rounds=state.rounds + running,
             taps=taps,
             processors=state.processors.after(result.tokens, count),
-            log=state.log and state.log.after(result, logprobs, length, count),
+            log=state.log
+            and state.log.after(result, logprobs, _sampled_logprobs(result, count), length, count),
         )
         after = self.finish_full_rows(after)
         # A row that has just finished took part in this round, so the drafter sees its old room.
@@ -202,7 +205,8 @@ class Decoder:
         drafter_state, shared = drafter.observe(drafter_state, seen, review), state.shared
         # With other verifiers, what one request has taught would change the tokens of another.
         if shared is not None and self.gives_plain_tokens:
-            shared = own.learn(shared, seen, review)
+            room = seen.room * (True if state.scopes is None else state.scopes != UNHEARD)
+            shared = own.learn(shared, dataclasses.replace(seen, room=room), review)
         return dataclasses.replace(after, drafter=drafter_state, shared=shared), result
 
     def advance(
@@ -268,6 +272,7 @@ class Decoder:
             processors=state.processors.only(state.finish == Finish.RUNNING),
             hidden=state.taps,
             shared=state.shared,
+            scopes=state.scopes,
         )
 
 
@@ -306,6 +311,18 @@ def _logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D
         logits = pick(result.review.logits, result.sources[:, index] + 1)
         return at_token(logits, result.tokens[:, index]) - log_normalizer(logits)
 
+    return columns(result.tokens.shape[1], count.max(), column)
+
+
+def _sampled_logprobs(result: RoundResult, count: Int[Array, " B"]) -> Float[Array, "B D+1"]:
+    """The same after the logits processors, the temperature and the filters."""
+
+    def column(index: Array) -> Array:
+        log_probs = result.review.distributions.log_probs(result.sources[:, index])
+        return at_token(log_probs, result.tokens[:, index])
+
+    if result.sampled_logprobs is not None:
+        return result.sampled_logprobs
     return columns(result.tokens.shape[1], count.max(), column)
 
 

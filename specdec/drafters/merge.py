@@ -17,6 +17,7 @@ from specdec.drafters.common.acceptance import AcceptanceEstimate, conditional_a
 from specdec.drafters.common.model_based import ModelBased
 from specdec.drafters.common.tree_growth import best_nodes
 from specdec.drafters.lookup import Lookup
+from specdec.drafters.memory.drafter import Repeats
 from specdec.errors import SpecdecError, set_integer, set_number
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
@@ -128,7 +129,8 @@ class Merge(Drafter):
             proposal, shape = admit(member, proposal, asked)
             estimate = state.estimates[index]
             steps = _corrected(conditional_acceptance(proposal), estimate.factor)
-            expected += fold_paths(jnp.multiply, steps, proposal.parents).sum(1)
+            chances = fold_paths(jnp.multiply, steps, proposal.parents)
+            expected += chances.sum(1)
             # The members' slots are laid end to end, so parents move by the member's offset.
             parents = jnp.where(
                 proposal.parents == ROOT, ROOT, proposal.parents + self._bounds[index]
@@ -140,7 +142,11 @@ class Merge(Drafter):
         columns = zip(*parts, strict=True)
         tokens, parents, depths, live, odds = (jnp.concatenate(column, 1) for column in columns)
 
-        twin, parents, probs = _united(tokens, parents, depths, live, odds, *self._copy_slots())
+        if len(self.drafters) == 1:  # It compiles faster with nothing to unite.
+            twin = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+            probs = live * jnp.maximum(chances, _SCORE_ONLY_PROB)
+        else:
+            twin, parents, probs = _united(tokens, parents, depths, live, odds, *self._copy_slots())
         # The last token that a row has room for will be the bonus token. Score-only nodes, whose
         # odds are 0, are useful at any depth, but not below a node that was cut.
         fits = (depths < context.room[:, None]) | (odds == 0)
@@ -177,6 +183,11 @@ class Merge(Drafter):
         shared = tuple(member.init_shared(target) for member in self.drafters)
         return shared if any(own is not None for own in shared) else None
 
+    def separates_scopes(self, shared: State) -> bool:
+        return shared is None or all(
+            member.separates_scopes(own) for member, own in zip(self.drafters, shared, strict=True)
+        )
+
     def learn(self, shared: State, context: Context, review: Review) -> State:
         return tuple(
             x.learn(own, seen, dataclasses.replace(review, taps=self._taps_of(x, review.taps)))
@@ -201,11 +212,11 @@ class Merge(Drafter):
         return tuple(taps[self.taps.index(tap)] for tap in member.taps)
 
     def _copy_slots(self) -> list[np.ndarray]:
-        """Which slots are lookup's, and which a draft model's. It matters only when they cost."""
+        """Which slots are copies, and which a draft model's. It matters only when they cost."""
         sizes, weighs = np.diff(self._bounds), self.costs is not None
         return [
             np.repeat([weighs and isinstance(member, kind) for member in self.drafters], sizes)
-            for kind in (Lookup, ModelBased)
+            for kind in (Lookup | Repeats, ModelBased)
         ]
 
     def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:

@@ -80,6 +80,15 @@ def _chain(parts: Parts) -> Drafter:
     return inner
 
 
+def _memory(
+    memory: drafters.Memory | None = None,
+    nodes: int = drafters.Memory.nodes,
+    length: int = drafters.Memory.length,
+    size: int = drafters.Memory.size,
+) -> Drafter:
+    return dataclasses.replace(memory or drafters.Memory(), nodes=nodes, length=length, size=size)
+
+
 _CHAINING = ("length", "rule", "confidence", "translate", "lookup")
 _TREE = method_of(drafters.DraftTree)
 
@@ -91,6 +100,7 @@ METHODS: dict[str, Method] = {
         drafters.DraftModel, build=or_head(_chain), options=_CHAINING, drafts=range(2, 9)
     ),
     "tree": dataclasses.replace(_TREE, build=or_head(_TREE.build)),
+    "memory": method_of(_memory),
     "jacobi": method_of(drafters.Jacobi, length="block"),
     "lookahead": method_of(drafters.Lookahead, length="ngram"),
     "self": Method(

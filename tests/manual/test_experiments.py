@@ -260,6 +260,14 @@ def test_drafter_speeds():
         assert all(each["matched"] == each["answers"] for turn in turns for each in turn.values())
 
 
+def test_memory():
+    said = quick("memory", "--parts=repeat,fit")
+    auto = entries("memory/kept/repeat.jsonl")[0]["value"][0]
+    assert (auto["method"], auto["prompts"], auto["matched"]) == ("auto", 1, 1)
+    first, last = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", said).groups())
+    assert last < first and "HIDDEN = (" in Path("results/quick/memory/fitted.py").read_text()
+
+
 def test_serving():
     quick("serving")
     uneven, second_turn, (_, constrained), accepted, edit, load, soak = parts(
@@ -393,6 +401,12 @@ def test_check_device_fails_a_speed_that_is_no_number(tmp_path):
 def test_check_device_keeps_to_its_time():
     assert launch("check_device", "--quick", "--minutes=0.01").returncode == 1
     assert "`device` | **OUT OF TIME**" in device_table()
+
+
+def test_rollouts():
+    # tests/integrations has the parts that need Tunix.
+    printed = quick("rollouts", "--parts=swap")
+    assert numbers(r"median ([\d.]+) s", printed) <= numbers(r"most ([\d.]+) s", printed) != []
 
 
 def test_heads():

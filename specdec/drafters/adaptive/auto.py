@@ -25,8 +25,8 @@ from specdec.drafters.draft_block import DraftBlock
 from specdec.drafters.draft_tree import DraftTree
 from specdec.drafters.lengths import CostAware
 from specdec.drafters.lookup import Lookup
+from specdec.drafters.memory.drafter import Memory, Repeats
 from specdec.drafters.merge import Fallback, Merge
-from specdec.drafters.recycling import Recycling
 from specdec.errors import SpecdecError, check_integer
 from specdec.models.devices import device_facts
 from specdec.models.heads import Heads
@@ -34,7 +34,7 @@ from specdec.storage import programs, timings
 
 # Few sizes, so that noisy measurements rarely ask for a program that is not compiled yet.
 _SIZES = (1, 3, 7, 15, 31, 63)
-_LONGEST_LOOKUP = 15
+_LONGEST_COPY = 15
 """Further nodes are better spent on branches, and each level of depth costs every round time."""
 _MAX_DRAFT_COST = 0.5
 """The most plain decoding steps that drafting and verifying one token may cost. A slower draft
@@ -54,12 +54,13 @@ def auto(
     *,
     batch_size: int = 1,
     costs: Costs | None = None,
+    memory: Memory | None = None,
 ) -> Drafter:
     """The fastest exact combination for this device and batch size. `repr` shows the choice.
 
     It times a few passes, unless given `costs`. In 16 bits on XLA it estimates them instead, since
-    a timing could change the text there. The result merges lookup with the draft's tree, or else
-    with recycling, and decides in every round how much of that is worth verifying.
+    a timing could change the text there. The result drafts from a `Memory` and from any draft, and
+    decides in every round how much of that is worth verifying. `memory` gives it a start or a size.
 
     `draft` is a model, a head, or the drafter that `drafters.load` gave for either. By default it
     is the head in the target's own checkpoint, if there is one. For a head, `costs.draft_step` is
@@ -67,6 +68,8 @@ def auto(
     """
     check_plugin("target", target, Model, "specdec.load(name)")
     check_integer("batch_size", batch_size, 1)
+    memory = Memory() if memory is None else memory
+    check_plugin("memory", memory, Memory, "specdec.drafters.Memory.load(path, target)")
     draft = _builtin_head(target) if draft is None else draft_of(draft)
     model = None if isinstance(draft, Heads) else draft
     if isinstance(draft, Heads):
@@ -95,7 +98,8 @@ def auto(
         return Plain()
     if not target.skips_dead_tokens:
         costs = Costs(jnp.full(nodes + 1, widths[nodes]), costs.draft_step)
-    lookup = Lookup(length=min(nodes, _LONGEST_LOOKUP), matches=2)
+    longest = min(nodes, _LONGEST_COPY)
+    memory = dataclasses.replace(memory, nodes=nodes, length=longest)
     if isinstance(draft, Heads):
         head = drafter_for(draft, nodes=nodes)
         if head.length > nodes:  # type: ignore[attr-defined]
@@ -114,13 +118,14 @@ def auto(
         if _pays(head, costs, batch_size):
             # Elsewhere a paused head would take its time all the same.
             head = Gated(head, costs) if target.skips_dead_tokens else head
-            return Fallback([lookup, head], nodes, costs, enough=6.0, pass_tokens=tokens)
+            return Fallback([memory, head], nodes, costs, enough=6.0, pass_tokens=tokens)
     if model is None or costs.draft_step + widths[1] - 1 > _MAX_DRAFT_COST:
-        return Merge([lookup, Recycling(nodes=nodes)], nodes, costs, pass_tokens=tokens)
+        return Merge([memory], nodes, costs, pass_tokens=tokens)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
     tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
-    return Fallback([lookup, tree], nodes, costs, enough=6.0, pass_tokens=tokens)
+    copies = Repeats.like(memory), Lookup(length=longest, matches=2)
+    return Fallback([*copies, tree], nodes, costs, enough=6.0, pass_tokens=tokens)
 
 
 def _cheap_tokens(costs: Costs, batch_size: int, limit: float) -> int | None:
