@@ -32,6 +32,7 @@ class Part(NamedTuple):
 # The most important come first. `device` chooses the shapes, so it always runs.
 PARTS = {
     "device": Part("speed", 2),
+    "kernels": Part("kernels", 3, "--xla_gpu_autotune_level=0"),
     "decoding": Part("speed", 10),
     "mixture": Part("workloads", 4),
     "engine": Part("workloads", 5),
@@ -116,6 +117,10 @@ def main(argv: list[str]) -> None:
         run_apart(name, report, max(left * (1 - later / (later + PARTS[name].share) / 2), 0))
         if name == "device" and report.failures:
             break
+        if name == "kernels" and report.failures:
+            os.environ["SPECDEC_PALLAS"] = "off"
+            advice = "Set SPECDEC_PALLAS=off for your own programs too."
+            report.add("The later parts", "Without the kernels", advice, kernels=None)
     print(f"\nThe table is in {report.table}. This took {time.monotonic() - began:.0f} s.")
     if report.failures:
         sys.exit(f"{report.failures} of its rows failed or ran out of time. See {report.log}.")

@@ -60,12 +60,14 @@ class Method(NamedTuple):
     target: str | None = None
     layer_traffic: float | None = None
     """The same for one layer, with its weights as they are stored."""
+    kernels_a_layer: int = 30
 
 
 def experts(limit: float, slots: int = 0, quantize: str | None = None) -> Method:
     drafter = drafters.Lookup(length=slots) if slots else drafters.Plain()
     shape: Any = {"target": "qwen3-30b-a3b", "quantize": quantize, "layer_traffic": limit}
-    return Method(1, 1, None, lambda _: drafter, **shape)
+    # Half-bytes take one more kernel before each product, which reorders its inputs.
+    return Method(1, 1, None, lambda _: drafter, kernels_a_layer=32 if quantize else 30, **shape)
 
 
 def with_draft(kind: Any, quantize: str | None = None) -> Callable[[Transformer], specdec.Drafter]:
@@ -105,8 +107,8 @@ QUICK_CASES = [
     "t4:plain",
 ]
 KERNELS = ["mosaic", "triton", "xla"]
-"""By default, those that this JAX would run on the card."""
-LIMITS = {"kernels a layer": 30, "cache copies": 0, "scratch MB": 200}
+"""By default the first, which the newest JAX runs. A card without bfloat16 takes the last."""
+LIMITS = {"cache copies": 0, "scratch MB": 200}
 
 QUICK = flags.DEFINE_bool("quick", False, "Compile the main cases, with two layers.")
 CASES = flags.DEFINE_list(
@@ -160,7 +162,8 @@ def compile_slice(card: Any, call: Call, dump: Path) -> Any:
 def measure(card: str, method: Method, kernels: str | None, dump: Path) -> dict[str, Any]:
     device, name = absent_card(card), TARGET.value or method.target or TARGETS[card]
     facts, layers = device_facts(device), LAYERS.value or (2 if QUICK.value else None)
-    chosen = kernels != "xla" and (kernels or facts.has_bfloat16)
+    kernels = kernels or KERNELS[0 if facts.has_bfloat16 else -1]
+    chosen = kernels != "xla" and kernels
     settings = {"forms": FORMS.value, "kernels": chosen, "steady_sums": STEADY.value}
     with assuming(facts), tuned(is_absent=True, **settings):
         target, unquantized = shaped(name, layers, method.quantize), shaped(name, layers)
@@ -233,7 +236,7 @@ def main(argv: list[str]) -> None:
             print(f"| {' | '.join(row)} |\n{'|---' * len(row)}|")
         cells = (f"{x:.3f}" if isinstance(x, float) else str(x) for x in row.values())
         print(f"| {' | '.join(cells)} |", flush=True)
-        own = "driven", "waits", "traffic", "layer traffic"
+        own = "driven", "waits", "traffic", "layer traffic", "kernels a layer"
         limits = LIMITS | {x: getattr(METHODS[name], x.replace(" ", "_")) for x in own}
         faults += [
             f"FAULT: {case} has {row[figure]:.4g} for `{figure}`, and the limit is {limit}."

@@ -48,7 +48,6 @@ CHIPS = {
 }
 GRIDS = {"1x1": 1, "2x2": 4, "2x4": 8, "4x4": 16}
 TOPOLOGIES = {f"{kind}:{grid}": chips for kind in CHIPS for grid, chips in GRIDS.items()}
-_ON_A_TPU = {"forms": "tpu", "kernels": True, "is_absent": True}
 METHODS = {"draft": drafters.DraftModel, "tree": drafters.DraftTree}
 
 LIBTPU = flags.DEFINE_string("libtpu", None, "The path of libtpu.so.", required=True)
@@ -130,7 +129,7 @@ def pass_seconds(model: Transformer, caches: list[programs.Shape], tokens: int) 
 
 def main(_: Experiment) -> None:
     mesh = tpu_mesh()
-    with assuming(device_facts(mesh.devices.flat[0])), tuned(**_ON_A_TPU):
+    with assuming(device_facts(mesh.devices.flat[0])), tuned(forms="tpu", is_absent=True):
         audit(mesh)
 
 

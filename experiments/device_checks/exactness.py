@@ -104,36 +104,20 @@ def _narrow(facts: dict[str, Any]) -> dict[str, Any]:
 def _passes(model: Callable[..., Any], facts: dict[str, Any]) -> Checks:
     cached, low = 20 if facts["quick"] else 300, _narrow(facts)
 
-    def logits(settings: dict[str, Any], kernel: str | None = None) -> Check:
+    def logits(settings: dict[str, Any], **changes: Any) -> Check:
         target = model(**settings)
-        uses = {
-            "attention_kernel": kernel == "tree_attention",
-            "product_kernel": kernel == "product",
-        }
 
         def check() -> np.ndarray:
-            with as_on_an_accelerator(**uses):
-                if kernel and kernel not in str(_tree_logits.trace(target, cached).jaxpr):
-                    raise RuntimeError("The program takes another path than the one to check.")
+            with as_on_an_accelerator(**changes):
                 return np.asarray(_tree_logits(target, cached))
 
         return check
 
-    checks: Checks = {
-        "float32": (logits({"dtype": "float32"}), None),
-        f"Logits in {low['dtype']}": (logits(low), "float32"),
+    reference = "float32 without kernels"
+    return {
+        reference: (logits({"dtype": "float32"}, kernels=False), None),
+        f"Logits in {low['dtype']}": (logits(low), reference),
     }
-    if not facts["has_kernels"]:
-        return checks
-    checks["Logits with the attention kernel"] = logits(low, "tree_attention"), "float32"
-    forms = {"int8": {"quantize": "int8"}, "int4 experts": {"quantize": "int4", "kind": "experts"}}
-    if facts["platform"] == "gpu":  # A TPU has a ragged product of its own.
-        forms["experts"] = {"kind": "experts"}
-    for name, form in [*forms.items()][: 1 if facts["quick"] else None]:
-        reference = f"{name} through XLA"
-        checks[reference] = logits(low | form), None
-        checks[f"Logits of {name} with the kernel"] = logits(low | form, "product"), reference
-    return checks
 
 
 @functools.partial(jax.jit, static_argnames="cached")

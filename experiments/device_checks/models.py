@@ -67,10 +67,8 @@ def block_head(target: Transformer) -> Any:
         "block_size": BLOCK,
         "mask_token_id": 0,
     }
-    blueprint, precision = (
-        read_head(entries, config.layers),
-        Precision(False, target.kv_cache or target.dtype, None),
-    )
+    blueprint = read_head(entries, config.layers)
+    precision = Precision(False, target.loaded_dtype or "float32", None)
     shapes = jax.tree.map(lambda p: precision.abstract(p, "float32"), blueprint.head.declare())
     return blueprint.build(_filled(shapes, 2), precision, target.info)
 

@@ -18,7 +18,7 @@ from specdec.drafters.adaptive.estimates import estimated_costs
 from specdec.models import Transformer, random_transformer
 from specdec.models.sharding import as_mesh
 from specdec.models.traffic import bytes_read
-from specdec.ops.platforms import MODEL, kernel_backend
+from specdec.ops.platforms import MODEL, kernel_backend, tuned
 from specdec.storage import memory
 
 _DRAFTS = {"llama-3-70b": "llama-3-1b", "llama-3-8b": "llama-3-1b", "tiny": "tiny"}
@@ -54,11 +54,13 @@ def device(report: Report) -> None:
     target = random_transformer(SHAPES[name], native=False, abstract=True)
     notes = f"JAX {jax.__version__}, {available / 1e9:.0f} GB available, mesh {mesh}"
     with timing.as_on_an_accelerator():
-        kernels = kernel_backend()
-    notes += f"; kernels on {kernels}" if kernels else "; the kernels do not run here"
-    report.add("Device", found.device_kind, notes, platform=found.platform, has_kernels=kernels)
+        usual = kernel_backend()
+    with tuned(kernels=found.platform == "tpu"):  # There they are tried, although off by default.
+        kernels = usual or kernel_backend()
+    notes += f"; kernels on {usual}" if usual else "; no kernels by default"
+    report.add("Device", found.device_kind, notes, platform=found.platform, kernels=kernels)
     sizes, draft = sizes_of(report), _DRAFTS.get(name, "smollm2-135m")
-    dtype = target.kv_cache or target.dtype
+    dtype = target.loaded_dtype
     report.add(
         "Target",
         f"{name}, {dtype}, {target.nbytes / 1e9:.2f} GB",
@@ -161,6 +163,6 @@ def _calls(report: Report, names: Iterable[str]) -> dict[str, Call]:
 def _token_bytes(target: Transformer, sizes: timing.Sizes) -> float:
     """What a plain token has to read: the weights, and the live part of the KV cache."""
     config, entries = target.config, sizes.room - sizes.new_tokens / 2
-    size = np.dtype(target.kv_cache or target.dtype).itemsize
+    size = np.dtype(target.loaded_dtype).itemsize
     entry = 2 * config.layers * config.kv_heads * config.head_dim * size
     return float(bytes_read(target, 1)) + entries * entry

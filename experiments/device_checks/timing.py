@@ -38,7 +38,7 @@ def sizes_of(report: Report) -> Sizes:
 def as_on_an_accelerator(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """`tuned`. In a quick run on a CPU, it also takes the GPU's code and interprets its kernels."""
     pretended = {"forms": "gpu", "kernels": "triton"} if jax.default_backend() == "cpu" else {}
-    return tuned(**pretended, **changes)
+    return tuned(**pretended | changes)
 
 
 def first_calls(

@@ -16,12 +16,18 @@ def tuning(**changes: Any) -> Any:
     return functools.partial(timing.as_on_an_accelerator, **changes)
 
 
+def _ways(report: Report, kernel: str) -> dict[str, Any]:
+    """The settings with and without that kernel, or only the latter where none can run."""
+    backend = report.facts["kernels"]
+    uses = {"kernel": True, "XLA": False} if backend else {"XLA": False}
+    return {name: tuning(kernels=backend, **{kernel: is_used}) for name, is_used in uses.items()}
+
+
 def quantized(report: Report) -> None:
     target, sizes = models.shallow(report), sizes_of(report)
     calls = {f"Plain, {report.facts['dtype']}": Call(target, sizes)}
     for form in ("int8",) if report.facts["quick"] else ("int8", "int4"):
-        for name in ("kernel", "XLA") if report.facts["has_kernels"] else ("XLA",):
-            setting = tuning(product_kernel=name == "kernel")
+        for name, setting in _ways(report, "product_kernel").items():
             with setting():  # The form of the tables depends on it.
                 small = models.shallow(report, quantize=form)
             calls[f"Plain, {form}, {name}"] = Call(small, sizes, setting=setting)
@@ -29,7 +35,7 @@ def quantized(report: Report) -> None:
 
 
 def attention(report: Report) -> None:
-    if not report.facts["has_kernels"]:
+    if not report.facts["kernels"]:
         report.add("The attention kernel", "Skipped", "It does not run on this device.")
         return
     target, sizes, groups = models.shallow(report), sizes_of(report), []
@@ -40,10 +46,8 @@ def attention(report: Report) -> None:
         what = f"{'15 draft tokens' if drafter else 'Plain'}, room for {room:,}"
         groups.append(
             {
-                f"{what}, {name} attention": dataclasses.replace(
-                    call, setting=tuning(attention_kernel=name == "kernel")
-                )
-                for name in ("kernel", "XLA")
+                f"{what}, {name} attention": dataclasses.replace(call, setting=setting)
+                for name, setting in _ways(report, "attention_kernel").items()
             }
         )
     timing.compare(report, *groups)

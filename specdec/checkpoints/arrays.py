@@ -198,7 +198,7 @@ def _placement_of(model: Transformer, weights: list[Any]) -> Placement:
         )
     # Beside the format that was asked for, some matrices have finer ones.
     asked = min(formats & {*QUANTIZATIONS}, key=lambda x: ops.traits(x).bits, default=None)
-    precision = Precision(model.native, None if model.native else model.dtype, asked)  # type: ignore[arg-type]
+    precision = Precision(model.native, model.loaded_dtype, asked)  # type: ignore[arg-type]
     mesh: Any = mesh_of(weights)
     spaces = {jax.typeof(leaf).memory_space for leaf in jax.tree.leaves(weights)}
     shards = mesh.shape[MODEL] if model.is_split else 1

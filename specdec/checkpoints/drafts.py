@@ -137,9 +137,7 @@ def _like(target: Model) -> dict[str, Any]:
     mesh = mesh_of(target)
     target = target.model if isinstance(target, EncoderDecoder) else target
     native = target.native if isinstance(target, Transformer) else None
-    dtype = None
-    if isinstance(target, Transformer) and not native:
-        dtype = target.kv_cache or target.dtype  # Float16 weights have float32 activations.
+    dtype = target.loaded_dtype if isinstance(target, Transformer) else None
     return {"native": native, "dtype": dtype, "mesh": mesh if isinstance(mesh, Mesh) else None}
 
 

@@ -51,7 +51,7 @@ class Setup:
     target: str = _option("The model whose output is wanted: a hub name, folder or GGUF file.")
     revision: str | None = _option("The target's branch, tag or commit on the hub.")
     base: str | None = _option("If the target is an adapter: the model to merge it into.")
-    dtype: str | None = _option("The target's precision: float32 or bfloat16.")
+    dtype: str | None = _option("The target's precision: float32, bfloat16 or float16.")
     quantize: str | None = _option("The target's weights: none, int16, int8 or int4.")
     kv_cache: str | None = _option("The target's keys and values on the CPU: float32 or float16.")
     draft: tuple[str, ...] = _option("Draft models, largest first, or one head.", ())

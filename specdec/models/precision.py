@@ -90,10 +90,10 @@ class Precision:
             raise SpecdecError(
                 f"kv_cache must be None, {choices(NATIVE_CACHES)}, not {wanted!r:.60}."
             )
-        if not self.native and wanted not in (self.activations, self.dtype):
+        if not self.native and wanted != self.dtype:
             raise SpecdecError(
                 f"kv_cache={wanted!r} needs the CPU kernels. On XLA, keys and values have the "
-                f"model's dtype, here {self.activations}."
+                f"model's dtype, here {self.dtype}."
             )
         return None if wanted == self.activations else wanted
 

@@ -56,6 +56,11 @@ class Transformer(Model):
     """The type of keys and values, where it is not `dtype`."""
 
     @property
+    def loaded_dtype(self) -> str | None:
+        """The `dtype` that loads a model like this. On the CPU kernels it varies by matrix."""
+        return None if self.native else self.kv_cache or self.dtype  # Float16 has float32 states.
+
+    @property
     def vocab_size(self) -> int:
         return self.config.vocab_size
 

@@ -119,7 +119,9 @@ def attend_in_parts(
         scores, keeps = jnp.where(is_seen, scores, -jnp.inf), so_far[0].ndim == 2
         peak = jnp.maximum(so_far[0], scores.max(1, keepdims=keeps))
         weights, share = jnp.exp(scores - spread(peak, scores.shape)), jnp.exp(so_far[0] - peak)
-        total = do.dot(spread(share, (height, depth)) * so_far[2], weights.astype(own.dtype), values)
+        total = do.dot(
+            spread(share, (height, depth)) * so_far[2], weights.astype(own.dtype), values
+        )
         return peak, share * so_far[1] + weights.sum(1, keepdims=keeps), total
 
     def whole_bands(x: Array) -> Array:

@@ -93,12 +93,20 @@ def _steady_product(x: Float[Array, "B T K"], matrix: Float[Array, "K N"]) -> Ar
     return jnp.matmul(x, matrix, preferred_element_type=jnp.float32)[:, :tokens]
 
 
+@jax.custom_jvp
 def _half_product(x: Float[Array, "B T K"], matrix: Float[Array, "K N"]) -> Array:
     """Activations can exceed float16's range, so each row is scaled by a power of two."""
-    peak = lax.stop_gradient(jnp.abs(x.astype(jnp.float32)).max(-1, keepdims=True))
+    peak = jnp.abs(x.astype(jnp.float32)).max(-1, keepdims=True)
     bits = lax.bitcast_convert_type(jnp.maximum(peak, 1), jnp.int32) >> 23 << 23
     scale = lax.bitcast_convert_type(bits, jnp.float32) / 1024
     return _steady_product((x / scale).astype(jnp.float16), matrix) * scale
+
+
+# In float32, since small gradients would vanish in float16.
+_half_product.defjvps(
+    lambda change, _, x, matrix: change @ matrix.astype(jnp.float32),
+    lambda change, _, x, matrix: x @ change.astype(jnp.float32),
+)
 
 
 # The inner `jit`s let a model's layers share one trace and one lowering.

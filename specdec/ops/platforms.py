@@ -6,6 +6,7 @@ the device. All forms give the same result. See docs/compiling.md.
 """
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +15,16 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from specdec.errors import SpecdecError
+
 _T = TypeVar("_T")
 
 DATA, MODEL = "data", "model"
 """The axes of a mesh."""
-_MOSAIC_FROM = (0, 12, 1)
-"""JAX 0.12.2 has no Triton back end."""
+_MOSAIC_FROM = (0, 12, 2)
+"""It has no Triton back end."""
+_BROKEN_TRITON = (0, 11, 0)
+"""It raises on cards such as an A10G or an RTX 3090."""
 _MOST_STEPS = 64
 """Beyond this, unrolling takes too long to compile, and skipping steps costs more than waiting."""
 
@@ -77,17 +82,27 @@ def wide_axes(*operands: Any) -> dict[str, int]:
 
 def kernel_backend(*operands: Any) -> str | None:
     """The Pallas back end that can take these arrays, if any. XLA cannot split a kernel."""
-    wanted = tuning().kernels
-    if platform() == "cpu" or wanted is False or wide_axes(*operands):
+    wanted, choice = tuning().kernels, _pallas_choice()
+    if platform() == "cpu" or wanted is False or choice == "off" or wide_axes(*operands):
         return None
-    if platform() == "tpu":
-        return "tpu" if wanted or jax.default_backend() == "tpu" else None
+    if platform() == "tpu":  # Not by default, since a TPU's compiler has never seen them.
+        return "tpu" if wanted or choice == "on" else None
     # Both need an Ampere card or a later one. Only NVIDIA's give a number such as "9.0".
     major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
     if not (wanted or (major.isdigit() and int(major) >= 8)):
         return None
-    usual = "triton" if jax.__version_info__ < _MOSAIC_FROM else "mosaic"
-    return wanted if isinstance(wanted, str) else usual
+    if isinstance(wanted, str):
+        return wanted
+    if jax.__version_info__ >= _MOSAIC_FROM:
+        return "mosaic"
+    return None if jax.__version_info__ == _BROKEN_TRITON else "triton"
+
+
+def _pallas_choice() -> str:
+    choice = os.environ.get("SPECDEC_PALLAS", "").strip().lower()
+    if choice not in ("", "on", "off"):
+        raise SpecdecError(f"SPECDEC_PALLAS is {choice!r:.60}. Unset it, or use on or off.")
+    return choice
 
 
 def bounded_while(

@@ -17,7 +17,7 @@ from specdec import limits, ops
 PACKAGE = Path(__file__).parents[1]
 CODE = "specdec code"
 _TIMED_CODE = ("contracts", "ops", "models", "decoding", "drafters", "early_exit", "runtime")
-_VARIABLES = ("XLA_", "JAX_", "SPECDEC_KERNELS", "NPROC", "PJRT_NPROC")
+_VARIABLES = ("XLA_", "JAX_", "SPECDEC_KERNELS", "SPECDEC_PALLAS", "NPROC", "PJRT_NPROC")
 _INSTRUCTION_FIELDS = ("flags", "Features", "CPU implementer", "CPU part")
 
 

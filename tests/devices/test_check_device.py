@@ -16,5 +16,6 @@ def test_every_part_runs(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout
     assert all(row in done.stdout for row in ("A mixture's pass", "8 at once", "recurrent model"))
+    assert done.stdout.index("over pages | Passed") < done.stdout.index("Plain decoding")
     for row in ("SET acceptance", "chain | Passed", "width 16", "int8, XLA", "graphs", "tree of 7"):
         assert row in done.stdout

@@ -85,6 +85,12 @@ def test_every_family_on_the_host_and_on_the_devices(saved, family, request):
     assert_same(plain.with_arrays(on_device(arrays)), plain)
 
 
+def test_float16_weights_stay_float16(saved):
+    folder, arrays = saved()
+    model = specdec.load(folder, dtype="float16")
+    assert_same(from_arrays(folder, arrays, dtype="float16").with_arrays(arrays), model)
+
+
 def test_the_format_stays_whatever_the_type_of_the_arrays(saved):
     need_kernels()
     (wide, floats), (narrow, halves) = saved(), saved(dtype="bfloat16")

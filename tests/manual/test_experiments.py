@@ -391,6 +391,20 @@ def test_check_device_goes_on_after_a_part_has_crashed(bare_image):
     )
 
 
+def test_check_device_goes_on_without_kernels_that_differ_from_xla(bare_image):
+    fault = """
+if os.getenv("SPECDEC_CHECK", "").startswith("kernels"):
+    sys.path.insert(0, {root!r})
+    from specdec.ops import products
+    right = products._levels
+    products._levels = lambda *x: right(*x) + 1
+"""
+    bare_image.write_text(bare_image.read_text() + fault.format(root=str(ROOT)))
+    assert launch("check_device", "--quick", "--parts=kernels,attention").returncode == 1
+    rows = "pages | Passed", "int4 product | **FAILED", "SPECDEC_PALLAS=off", "kernel | Skipped"
+    assert [row for row in rows if row not in device_table()] == []
+
+
 def test_check_device_fails_a_speed_that_is_no_number(tmp_path):
     report = Report.begin(tmp_path, {"quick": False})
     report.add("Plain decoding", "90.1 tokens/s")
@@ -401,6 +415,10 @@ def test_check_device_fails_a_speed_that_is_no_number(tmp_path):
 def test_check_device_keeps_to_its_time():
     assert launch("check_device", "--quick", "--minutes=0.01").returncode == 1
     assert "`device` | **OUT OF TIME**" in device_table()
+
+
+def test_same_text():
+    assert numbers(r"^(\d+) of 2 ", quick("same_text")) == [2, 2]
 
 
 def test_rollouts():

@@ -112,6 +112,12 @@ def test_float16_weights_take_activations_beyond_their_range():
     np.testing.assert_allclose(ops.linear(x, weight) / sizes, x @ weight / sizes, atol=0.01)
 
 
+def test_small_gradients_pass_float16_weights():
+    weight = ops.make_weight(normal(40, 64), "float16", native=False)
+    gradient = jax.grad(lambda x: 1e-9 * ops.linear(x, weight).sum())(normal(1, 1, 64))
+    np.testing.assert_allclose(1e9 * gradient[0, 0], np.float32(weight).sum(1), atol=1e-4)
+
+
 @pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
 def test_the_kernel_lowers_for_a_tpu(format):
     shaped = jax.ShapeDtypeStruct
