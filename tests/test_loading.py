@@ -213,7 +213,7 @@ def test_a_gpu_without_bfloat16_takes_float16_weights_and_caches(original, monke
 @pytest.mark.parametrize(
     "settings",
     [
-        {"dtype": "float16"},
+        {"dtype": "float64"},
         {"dtype": 3},
         {"quantize": "int2"},
         {"quantize": True},

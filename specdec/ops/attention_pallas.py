@@ -84,7 +84,7 @@ def attend_in_parts(
     bounds = [begin // tile, plain // tile, recent // tile, -(-end // tile)]
     bounds += [begin // size, jnp.maximum(end - 1, 0) // size]
 
-    def plan(ids: Any, step: Any, tables: Any) -> tuple[Any, Any, Any]:
+    def plan(ids: Any, step: Any, tables: Any) -> tuple[Any, ...]:
         """A program's number of steps, and the tile and the kind that one step adds."""
         (row, _, _, part), spans = ids, tables[0]
         first, nearest, last = spans[row, 0], spans[row, 2], spans[row, 3]

@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
     array: Array
     shape: tuple[int, int]
-    index: Callable[..., tuple[Any, ...]]
+    locate: Callable[..., tuple[Any, ...]]
     """From the program's indices, the step and the tables: leading indices, then the block's."""
     is_fixed: bool = False
     """The same left operand at every step."""
@@ -155,7 +155,7 @@ def _on_triton(fold: Fold, is_interpreted: bool) -> Any:
         ids = _unravelled(pl.program_id(0), fold.grid)
 
         def view(ref: Any, block: Block, step: Any) -> Any:
-            return _Window(ref, _place(ref, block.shape, block.index(ids, step, tables)))
+            return _Window(ref, _place(ref, block.shape, block.locate(ids, step, tables)))
 
         pairs = list(zip(operands, fold.blocks, strict=True))
         fixed = [view(*pair, 0)[...] if pair[1].is_fixed else None for pair in pairs]
@@ -181,7 +181,9 @@ def _on_triton(fold: Fold, is_interpreted: bool) -> Any:
 def _on_mosaic_gpu(fold: Fold, is_interpreted: bool) -> Any:
     """With the `mma` of every card from Ampere on, which suits products of few rows."""
     from jax.experimental import pallas as pl
-    from jax.experimental.pallas import mosaic_gpu as gpu
+    from jax.experimental.pallas import mosaic_gpu
+
+    gpu: Any = mosaic_gpu  # An older JAX, which never comes here, lacks much of this.
 
     def tiled(shape: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
         size = jnp.dtype(dtype).itemsize
@@ -225,7 +227,7 @@ def _on_mosaic_gpu(fold: Fold, is_interpreted: bool) -> Any:
         moving = [pair for pair in pairs if not pair[1].is_fixed]
         fixed = [
             gpu.load(
-                ref.at[_place(ref, block.shape, block.index(ids, 0, tables))],
+                ref.at[_place(ref, block.shape, block.locate(ids, 0, tables))],
                 layout=layout(gpu.Layout.MMA_LHS, rows, ref.dtype),
                 optimized=False,
             )
@@ -250,7 +252,7 @@ def _on_mosaic_gpu(fold: Fold, is_interpreted: bool) -> Any:
         def spec(ref: Any, block: Block) -> Any:
             return gpu.BlockSpec(
                 (*[None] * (ref.ndim - 2), *block.shape),
-                lambda step: block.index(ids, step, tables),
+                lambda step: block.locate(ids, step, tables),
                 transforms=tiled(block.shape, ref.dtype),
                 oob_fill_mode=gpu.OOBFillMode.PROMISE_IN_BOUNDS,
             )
@@ -307,7 +309,7 @@ def _on_tpu(fold: Fold, is_interpreted: bool) -> Any:
         def index(*place: Any) -> tuple[Any, ...]:
             ids, tables = place[:rank], place[rank + 1 :]
             last = jnp.maximum(fold.steps(ids, tables) - 1, 0)
-            return block.index(ids, jnp.minimum(place[rank], last), tables)
+            return block.locate(ids, jnp.minimum(place[rank], last), tables)
 
         return pl.BlockSpec((*[None] * (block.array.ndim - 2), *block.shape), index)
 
@@ -318,6 +320,7 @@ def _on_tpu(fold: Fold, is_interpreted: bool) -> Any:
         return pl.BlockSpec((*[None] * rank, *total.shape, 1), lambda *at: (*at[:rank], 0, 0))
 
     pairs = list(zip(_results(fold), fold.totals, strict=True))
+    semantics: Any = ("parallel",) * rank + ("arbitrary",)
     call = pl.pallas_call(
         kernel,
         [x if total.columns else x.update(shape=(*x.shape, 1)) for x, total in pairs],
@@ -327,7 +330,7 @@ def _on_tpu(fold: Fold, is_interpreted: bool) -> Any:
             [*map(operand, fold.blocks)],
             [*map(result, fold.totals)],
         ),
-        compiler_params=tpu.CompilerParams(("parallel",) * rank + ("arbitrary",)),
+        compiler_params=tpu.CompilerParams(semantics),
         name=fold.name,
         interpret=tpu.InterpretParams() if is_interpreted else False,
     )

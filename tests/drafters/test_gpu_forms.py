@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import specdec
+from experiments.device_checks.models import block_head
 from specdec import drafters
 from specdec.models import TransformerConfig, random_transformer
 from specdec.ops.platforms import tuned
@@ -12,6 +13,7 @@ from specdec.ops.platforms import tuned
 DRAFTERS = {
     "chain": lambda draft: drafters.DraftModel(draft, length=3),
     "tree": lambda draft: drafters.DraftTree(draft, length=3),
+    "block": lambda draft: drafters.DraftBlock(block_head(draft)),
     "recycling": lambda _: drafters.Recycling(),
     "memory": lambda _: drafters.Memory(7, 4, size=4096),
 }
