@@ -94,7 +94,7 @@ def attend_in_parts(
             return far
         count = jnp.maximum(last - nearest, 0)
         turn, place = (f(step, jnp.maximum(count, 1)) for f in (lax.div, lax.rem))
-        close = count * each, nearest + place, 2 + (part - parts) * each + turn
+        close: Any = count * each, nearest + place, 2 + (part - parts) * each + turn
         return tuple(jnp.where(part < parts, *pair) for pair in zip(far, close, strict=True))
 
     def cache_index(piece: int, ids: Any, step: Any, tables: Any) -> tuple[Any, ...]:
