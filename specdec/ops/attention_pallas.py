@@ -89,13 +89,14 @@ def attend_in_parts(
         (row, _, _, part), spans = ids, tables[0]
         first, nearest, last = spans[row, 0], spans[row, 2], spans[row, 3]
         first += lax.rem(part + parts - lax.rem(first, parts), parts)
-        far = lax.div(jnp.maximum(last - first, 0) + parts - 1, parts), first + step * parts, FAR
+        turns = lax.div(jnp.maximum(last - first, 0) + parts - 1, parts)
+        far: Any = turns, first + step * parts, FAR
         if not near:
             return far
         count = jnp.maximum(last - nearest, 0)
         turn, place = (f(step, jnp.maximum(count, 1)) for f in (lax.div, lax.rem))
         close: Any = count * each, nearest + place, 2 + (part - parts) * each + turn
-        return tuple(jnp.where(part < parts, *pair) for pair in zip(far, close, strict=True))
+        return tuple(jnp.where(part < parts, a, b) for a, b in zip(far, close, strict=True))
 
     def cache_index(piece: int, ids: Any, step: Any, tables: Any) -> tuple[Any, ...]:
         (row, head, _, _), (spans, *table) = ids, tables
