@@ -32,10 +32,14 @@ class Part(NamedTuple):
 # The most important come first. `device` chooses the shapes, so it always runs.
 PARTS = {
     "device": Part("speed", 2),
+    "kernels": Part("kernels", 3, "--xla_gpu_autotune_level=0"),
     "decoding": Part("speed", 10),
+    "mixture": Part("workloads", 4),
+    "engine": Part("workloads", 5),
     # Autotuning the products of two layers would take longer than all else that this part does.
     "exactness": Part("exactness", 6, "--xla_gpu_autotune_level=0"),
     "passes": Part("speed", 6),
+    "recurrent": Part("workloads", 4),
     "transformers": Part("pytorch", 4, platforms="cpu"),
     "quantized": Part("trials", 5),
     "attention": Part("trials", 5),
@@ -48,6 +52,7 @@ CHOSEN = flags.DEFINE_list("parts", list(PARTS), "The measurements to run.")
 OUT = flags.DEFINE_string("out", None, "The folder of the tables. Default: results/check_device.")
 MINUTES = flags.DEFINE_float("minutes", 7.5, "The time for all parts together.", 0.01)
 TARGET = flags.DEFINE_string("target", None, "A shape, such as llama-3-1b. Default: by memory.")
+MESH = flags.DEFINE_string("mesh", None, "Such as model=4. By default, one device.")
 ACCEPTANCE = flags.DEFINE_float("acceptance", 0.8, "The acceptance rate to set.", 0, 1)
 flags.register_validator(
     CHOSEN, lambda chosen: set(chosen) <= set(PARTS), f"Choose from {', '.join(PARTS)}."
@@ -99,6 +104,7 @@ def main(argv: list[str]) -> None:
     began = time.monotonic()
     folder = Path(OUT.value or f"results/{'quick/' * QUICK.value}check_device").expanduser()
     settings = {"quick": QUICK.value, "target": TARGET.value, "acceptance": ACCEPTANCE.value}
+    settings["mesh"] = MESH.value
     try:
         report = Report.begin(folder, settings)
     except OSError as error:
@@ -111,6 +117,10 @@ def main(argv: list[str]) -> None:
         run_apart(name, report, max(left * (1 - later / (later + PARTS[name].share) / 2), 0))
         if name == "device" and report.failures:
             break
+        if name == "kernels" and report.failures:
+            os.environ["SPECDEC_PALLAS"] = "off"
+            advice = "Set SPECDEC_PALLAS=off for your own programs too."
+            report.add("The later parts", "Without the kernels", advice, kernels=None)
     print(f"\nThe table is in {report.table}. This took {time.monotonic() - began:.0f} s.")
     if report.failures:
         sys.exit(f"{report.failures} of its rows failed or ran out of time. See {report.log}.")

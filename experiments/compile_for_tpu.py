@@ -129,7 +129,7 @@ def pass_seconds(model: Transformer, caches: list[programs.Shape], tokens: int) 
 
 def main(_: Experiment) -> None:
     mesh = tpu_mesh()
-    with assuming(device_facts(mesh.devices.flat[0])), tuned(forms="tpu"):
+    with assuming(device_facts(mesh.devices.flat[0])), tuned(forms="tpu", is_absent=True):
         audit(mesh)
 
 

@@ -137,7 +137,7 @@ def _like(target: Model) -> dict[str, Any]:
     mesh = mesh_of(target)
     target = target.model if isinstance(target, EncoderDecoder) else target
     native = target.native if isinstance(target, Transformer) else None
-    dtype = target.dtype if isinstance(target, Transformer) and not native else None
+    dtype = target.loaded_dtype if isinstance(target, Transformer) else None
     return {"native": native, "dtype": dtype, "mesh": mesh if isinstance(mesh, Mesh) else None}
 
 
