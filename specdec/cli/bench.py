@@ -59,17 +59,16 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             parts["drafter"], parts["verifier"], own, identities[name], weights
         )
         options.note(f"Method {name}: {registry.describe_method(parts)}")
+    cold = bool(values["cold"].value)
     if not (folder := values["out"].value):
         run = [baseline.changed(), identities, workload.digest, environment()]
-        run += ["cold"] * values["cold"].value
+        run += ["cold"] * cold
         digest = hashlib.sha256(json.dumps([*run, weights_of(target, contestants)]).encode())
         folder = f"results/bench-{digest.hexdigest()[:8]}"
     options.note(f"Results, tables and plots go to {folder}.")
     with measuring.progress() as progress:
-        settings = conditions(baseline, target) | {
-            "max_new_tokens": limit,
-            "cold": values["cold"].value,
-        }
+        settings: dict[str, Any] = conditions(baseline, target)
+        settings |= {"max_new_tokens": limit, "cold": cold}
         report = benchmark(target, contestants, workload, out=folder, progress=progress, **settings)
     print(report)
 
