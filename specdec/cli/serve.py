@@ -42,6 +42,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     from specdec.serving import server
     from specdec.serving.access import Access
     from specdec.serving.service import Defaults, Service
+    from specdec.storage.memory import keep_scratch
 
     fields = options.setup_fields(values)
     if fields["temperature"] is None and fields["sampling"] is None:
@@ -64,6 +65,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             name, defaults = given["model_name"] or setup.target, Defaults(**settings)
             service = Service(engine, name, defaults, exact=exact, max_queue=max_queue)
             engine.warm_up()
+            keep_scratch()
             running = server.Server(service, api_keys, grace, access)
             # uvicorn raises the signal again after its shutdown. By default, that would kill.
             signal.signal(signal.SIGTERM, lambda *_: setattr(running, "should_exit", True))

@@ -16,6 +16,8 @@ from specdec.models.placement import Placement, device_bytes
 from specdec.models.precision import choices
 
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -2, -3, -4, -8
+_HEAP = 64 << 20
 
 # The limit, the usage, and the prefix of the totals in memory.stat.
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -42,9 +44,17 @@ def keep_freed() -> None:
 
     It must come before JAX starts its threads, and holds for the whole process.
     """
+    _tune_glibc({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0, _ARENA_MAX: 1})
+
+
+def keep_scratch() -> None:
+    """The same for a round's, up to a thread's heap. Larger arrays still go back when freed."""
+    _tune_glibc(dict.fromkeys((_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD), _HEAP))
+
+
+def _tune_glibc(settings: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for parameter, value in {trim_threshold: -1, mmap_max: 0, arena_max: 1}.items():
+        for parameter, value in settings.items():
             ctypes.CDLL(None).mallopt(parameter, value)
 
 

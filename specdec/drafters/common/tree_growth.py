@@ -102,7 +102,7 @@ def grow(
     go_on: Callable[[Frontier], Bool[Array, " B"]] | None,
     carry: _Carry,
     beam: int,
-    floor: float = 0.0,
+    floor: float | Array = 0.0,
 ) -> tuple[Proposal, Any, _Carry]:
     """Grows a draft tree of the drafter's `slots` and `depth`, by beam search.
 

@@ -28,8 +28,8 @@ from specdec.pytrees import pytree, replace_unchecked, static
 
 _TAIL = max(ORDERS)
 _BEAM, _BRANCHING = 3, 5
-_FLOOR = 0.04
-"""The children of a less likely node are hardly ever verified."""
+_FLOOR, _HIGHEST_FLOOR = 0.04, 0.3
+"""The children of a less likely node are hardly ever verified. It rises with the running rows."""
 _LONGEST_REJECTED = 3
 """A longer n-gram that ends in a rejected token hardly ever occurs."""
 _SHARPNESS = 1.3
@@ -120,7 +120,9 @@ class Memory(TreeDrafter):
         whole = replace_unchecked(self, nodes=self.slots + 1, length=self.depth + 1)
         beam = max(_BEAM, self.nodes // 6)
         tip = tuple(jnp.repeat(x, beam, 1) for x in before)
-        tree = grow(whole, first, expand, lambda _: context.room > 0, tip, beam, _FLOOR)[0]
+        rows = 1 if context.live_rows is None else context.live_rows
+        floor = jnp.minimum(_FLOOR * rows, _HIGHEST_FLOOR)
+        tree = grow(whole, first, expand, lambda _: context.room > 0, tip, beam, floor)[0]
         assert tree.chances is not None
         nodes = tree.tokens[:, 1:], tree.parents[:, 1:] - 1, jnp.maximum(tree.count - 1, 0)
         return Proposal(*nodes, chances=tree.chances[:, 1:]), state

@@ -4,6 +4,10 @@
 #include <initializer_list>
 #include <type_traits>
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include "handlers.h"
 #include "pages.h"
 
@@ -49,6 +53,17 @@ void set_format(Linear& op, const int32_t* code) {
              code[6] != 0, code[7] != 0, code[8] != 0, code[9] != 0};
 }
 
+// The allocator maps a large program's scratch memory anew for each call. In small pages, the
+// faults of a batch's logits take longer than a small model's forward pass.
+void prefer_huge_pages(void* data, size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHuge = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + kHuge - 1) & -kHuge, end = (start + bytes) & -kHuge;
+  if (bytes >= 8 * kHuge) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
                       ffi::RemainingArgs rest, ffi::Result<Floats3> out, int32_t isa,
                       FormatCode format, int32_t activation, int32_t flags, int32_t norm,
@@ -74,6 +89,7 @@ ffi::Error run_linear(ffi::ThreadPool threads, Floats3 x, Words3 panels,
   if (!optionals.fit() || !has_shape(panels, {(op.outputs + kPanel - 1) / kPanel, lines, kPanel})) {
     return misfit("linear");
   }
+  prefer_huge_pages(op.out, out->size_bytes());
   Pool pool = pool_of(threads);
   kernels_for(isa).linear(op, pool);
   return ffi::Error::Success();
