@@ -84,7 +84,7 @@ def free(_: Transformer) -> specdec.Drafter:
 
 METHODS = {
     "plain": Method(1, 1, 1.1),
-    "int8": Method(1, 1, 0.6, quantize="int8"),
+    "int8": Method(1, 1, 0.61, quantize="int8"),
     "int4": Method(1, 1, 0.5, quantize="int4"),
     "long": Method(1, 1, 1.1, capacity=32_768, layer_traffic=1.1),
     "experts": experts(1.15),

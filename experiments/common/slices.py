@@ -2,12 +2,13 @@
 
 import dataclasses
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 
 from specdec import Model, SpecdecError, clock
-from specdec.decoding import slices, top_logprobs
+from specdec.decoding import parallel, slices, top_logprobs
 from specdec.models.sharding import mesh_of
 from specdec.processors.batching import Layout
 from specdec.runtime import inline, sizing
@@ -54,7 +55,11 @@ def call_for(
         np.ones(form.rows, bool),
         slices.Guidance(),
     )
-    pools, state = jax.eval_shape(filled, decoder)
+    # A program with compiler options cannot be nested.
+    with mock.patch.object(
+        parallel, "step", jax.jit(parallel.step.__wrapped__, static_argnums=(0, 1))
+    ):
+        pools, state = jax.eval_shape(filled, decoder)
     return Call(slices.advance, mesh_of(decoder), (decoder, 1, False), pools, state, given)
 
 

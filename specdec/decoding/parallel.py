@@ -83,8 +83,13 @@ def run(decoder: Decoder, inputs: Inputs) -> Decoded:
     return jax.tree.map(lambda x: x[:batch], _gathered(decoded, mesh))
 
 
-# Unused weights are kept, so that the result lies where they do.
-@programs.jit(static_argnums=(0, 1), donate_argnums=(3, 4), keep_unused=True)
+@programs.jit(
+    static_argnums=(0, 1),
+    donate_argnums=(3, 4),
+    keep_unused=True,  # So that the result lies where the weights do.
+    # That pass counts a donated pool twice. For a large one, it would repeat the writes to it.
+    compiler_options={"xla_disable_hlo_passes": "rematerialization"},
+)
 def step(
     function: Callable[..., Any], mesh: Any, common: Any, pools: Pools, state: Any, given: Any
 ) -> tuple[Pools, Any, Any]:
