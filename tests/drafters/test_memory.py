@@ -57,6 +57,7 @@ def test_a_cold_a_warm_and_a_wrong_memory_give_the_same_tokens(sampling):
     assert wrong.drafted > 300 and wrong.acceptance_length < 1.5
 
 
+@pytest.mark.slow
 def test_it_learns_from_rejected_nodes():
     successor = TableModel(jnp.asarray(9 * np.roll(np.eye(200, dtype="f"), 1, 1))[None])
     successor = TableModel(jnp.broadcast_to(successor.table, MODEL.table.shape))
@@ -67,6 +68,7 @@ def test_it_learns_from_rejected_nodes():
     assert answer(successor, [50], max_new_tokens=2, **options).stats.accepted == 1
 
 
+@pytest.mark.slow
 def test_beside_a_draft_it_drafts_repeats_and_nothing_else():
     options = dict(drafter=Repeats(size=4096), shared=SharedState(), prompt=range(30))
     first, again = answer(**options), answer(**options)
@@ -119,9 +121,11 @@ def together(engine, *wishes):
     return [request.result().stats for request in requests]
 
 
+@pytest.mark.slow
 def test_scopes_run_in_one_batch_and_learn_nothing_from_each_other(widths):
     shared = SharedState()
-    with Engine(MODEL, drafter=SMALL, batch_size=3, shared=shared) as engine:
+    # Scopes get random places, so the table must have room for all of them.
+    with Engine(MODEL, drafter=Memory(size=1 << 17), batch_size=3, shared=shared) as engine:
         a, b, private = {"scope": "a"}, {"scope": "b"}, {"scope": "a", "remember": False}
         cold = together(engine, private) + together(engine, private, private, a)
         assert max(widths) == 3
@@ -135,6 +139,7 @@ def test_scopes_run_in_one_batch_and_learn_nothing_from_each_other(widths):
         Memory.of(shared, "d")
 
 
+@pytest.mark.slow
 def test_rows_that_share_nothing_run_in_one_batch_with_any_drafter(widths):
     with Engine(MODEL, drafter=Bigrams(), batch_size=2) as engine:
         assert together(engine, {})[0].drafted > 0

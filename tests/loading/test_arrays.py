@@ -65,6 +65,7 @@ def test_every_format_has_the_bits_of_load(saved, dtype, options, native):
     assert model.info.tokenizer is not None and model.info.eos_ids == (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", FORMATS, ids=str)
 def test_the_devices_round_as_the_host_does(saved, options, request):
     (folder, arrays), (later, newer) = saved("qwen3_moe"), saved("qwen3_moe", seed=1)
@@ -172,6 +173,7 @@ def test_models_that_cannot_take_arrays_say_why():
         specdec.load("tests/quantized/files/safetensors/awq").with_arrays({})
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_arrays_by_their_names(saved):
     import torch
 

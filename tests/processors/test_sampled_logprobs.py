@@ -34,6 +34,7 @@ def expected(result, sampling):
         yield special.log_softmax(logs)[ids.tolist().index(token)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,6 +60,7 @@ def test_results_and_scores_agree_with_each_other_and_with_numpy(options):
             )
 
 
+@pytest.mark.slow
 def test_they_are_the_frequencies_of_whole_answers():
     options = dict(sampling=Sampling(1.3, top_k=3, repetition_penalty=2), processors=PENALTIES)
     decoded = specdec.decode(
@@ -72,6 +74,7 @@ def test_they_are_the_frequencies_of_whole_answers():
     assert stats.chisquare([*counts.values()], wanted, sum_check=False).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_constraint_counts_and_a_token_that_is_never_drawn_has_no_chance():
     options = dict(sampling=Sampling(1.0), processors=[processors.JsonSchema(SCHEMA)])
     result = specdec.generate(MODEL, PROMPT, max_new_tokens=80, seed=0, **options)

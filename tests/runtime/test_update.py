@@ -65,6 +65,7 @@ def test_an_updated_engine_is_a_fresh_one_and_compiles_nothing(compilations):
     assert len({tuple(x.tokens) for x in after}) == 3
 
 
+@pytest.mark.slow
 def test_the_samples_of_a_prompt_hold_its_whole_pages_once(monkeypatch):
     tables, decode = [], Scheduler.decode
 
@@ -95,6 +96,7 @@ def test_each_request_has_the_weights_of_when_it_was_submitted(held):  # noqa: F
         assert (engine.waiting, engine.running) == (0, 0)
 
 
+@pytest.mark.slow
 def test_the_old_weights_are_freed_and_what_the_drafter_has_learnt_stays():
     old = table(0)
     watched = weakref.ref(*jax.tree.leaves(old))
@@ -109,6 +111,7 @@ def test_the_old_weights_are_freed_and_what_the_drafter_has_learnt_stays():
     assert second[0].stats.accepted > first[0].stats.accepted
 
 
+@pytest.mark.slow
 def test_a_new_drafter_drafts_and_one_that_holds_the_target_follows_it():
     old, new = table(0), table(1)
     with Engine(old, drafter=drafters.DraftModel(old, length=3), batch_size=2) as engine:
@@ -120,6 +123,7 @@ def test_a_new_drafter_drafts_and_one_that_holds_the_target_follows_it():
     assert followed.stats.acceptance_rate == 1 and stale.stats.acceptance_rate < 0.6
 
 
+@pytest.mark.slow
 def test_a_drafter_is_not_refused_for_the_weights_that_it_was_made_with():
     old, new = (random_transformer(CONFIG, seed) for seed in (0, 1))
     drafter = early_exit.SelfDraft(early_exit.View.first(old, 1))

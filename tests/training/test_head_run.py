@@ -25,6 +25,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_states_that_are_recorded_while_answering_are_those_of_a_reading(folder, tmp_path):
     target, prompts = specdec.load(folder), [[3, 4, 5], [6], [7, 8, 9, 10, 11]]
     examples, _ = Answering(target, (0,), tmp_path, 6, 2).run(prompts, 1e9, print, False)
@@ -38,7 +39,7 @@ def test_the_states_that_are_recorded_while_answering_are_those_of_a_reading(fol
 def test_a_published_head_that_is_saved_untrained_drafts_as_before(tmp_path):
     target = published.target()
     model = head_run._stand_in(target)
-    for name in ("joint", "3.1"):
+    for name in ("qwen3", "trained"):
         start = load_draft(published.FILES / name, model, quantize=None, strict=False)
         objective = training.Eagle3(model, start=start)
         (tmp_path / name).mkdir()
@@ -48,8 +49,10 @@ def test_a_published_head_that_is_saved_untrained_drafts_as_before(tmp_path):
         jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(x) for x in (saved, start)))
     with pytest.raises(SpecdecError, match="only from an EAGLE-3 head"):
         training.Eagle3(model, start=model)
-    with pytest.raises(SpecdecError, match="a head with several layers"):
-        training.Eagle3(model, start=load_draft(published.FILES / "qwen3", model, quantize=None))
+    for name, cause in {"3.1": "several layers", "joint": "a sliding window"}.items():
+        start = load_draft(published.FILES / name, model, quantize=None, strict=False)
+        with pytest.raises(SpecdecError, match=f"a head with {cause}"):
+            training.Eagle3(model, start=start)
 
 
 @pytest.mark.slow
