@@ -277,7 +277,7 @@ def test_serving():
     assert second_turn[0]["reused"] == 0 and second_turn[1]["reused"] > 64
     assert constrained["valid"] == constrained["ended"] > 0
     assert column(accepted, "accepted") == [1]
-    assert column(edit, "same answers") == [2, 2]
+    assert column(edit, "same starts") == [2, 2]
     assert column(load, "same answers") == [1, 1, 2, 2]
     assert (soak[-1]["requests"], soak[-1]["lost"], soak[-1]["left in the server"]) == (40, 0, 0)
     assert min(soak[-1][kind] for kind in ("answered", "refused", "abandoned")) > 0
