@@ -76,8 +76,8 @@ def speed() -> None:
     sizes = actor.config.num_layers, actor.config.num_kv_heads, actor.config.head_dim
     samplers = {
         "Tunix": VanillaRollout(actor, tokenizer, CacheConfig(width + TOKENS.value, *sizes)),
-        "plain": Rollout(actor, tokenizer, drafter=None),
-        "auto": Rollout(actor, tokenizer),
+        "plain": Rollout(actor, tokenizer),
+        "auto": Rollout(actor, tokenizer, drafter="auto"),
     }
     # The rows, the limit, and whether the weights are new.
     cases = {

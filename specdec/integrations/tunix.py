@@ -44,7 +44,7 @@ class Rollout(BaseRollout):
         tokenizer: Any that Tunix takes.
         mesh: Its axis "tp" splits the layers, and its other axes the rows.
         rollout_config: That of training.
-        drafter: A drafter, or a function from the target to one. None drafts nothing.
+        drafter: A drafter, a function from the target to one, or "auto". None drafts nothing.
         quantize: As in `specdec.load`. Rollouts then come from a rounded copy of the policy.
         batch_size: By default, the number of prompts in the first call, from 8 to 64.
         memory_bytes: As in `Engine`. By default, up to a quarter of what is free at that call.
@@ -60,7 +60,7 @@ class Rollout(BaseRollout):
         mesh: Mesh | None = None,
         rollout_config: RolloutConfig | None = None,
         *,
-        drafter: Drafter | Callable[[Model], Drafter] | Literal["auto"] | None = "auto",
+        drafter: Drafter | Callable[[Model], Drafter] | Literal["auto"] | None = None,
         quantize: str | None = None,
         batch_size: int | None = None,
         memory_bytes: int | None = None,

@@ -35,7 +35,7 @@ MODELS = {
 }
 CONFIG = RolloutConfig(8, temperature=0.7, max_prompt_length=12, seed=0, return_logprobs=True)
 PROMPTS = ["3456789ab2c"] * 3 + ["d2e"]
-Plain = functools.partial(Rollout, drafter=None)
+Auto = functools.partial(Rollout, drafter="auto")
 
 
 class Hex:
@@ -99,7 +99,7 @@ def assert_agrees_with_the_trainer(rollout, output):
 def test_logprobs_are_the_trainers_before_and_after_it_changes_the_actor(name, lora):
     model = actor(name, lora)
     rollout, trained = (
-        Plain(model, Hex(), None, CONFIG),
+        Rollout(model, Hex(), None, CONFIG),
         nnx.Param if lora is None else nnx.LoRAParam,
     )
     for seed in (1, 2):
@@ -109,7 +109,7 @@ def test_logprobs_are_the_trainers_before_and_after_it_changes_the_actor(name, l
 
 
 def test_filters_leave_the_logprobs_as_the_trainer_computes_them():
-    rollout = Plain(actor(), Hex(), None, CONFIG)
+    rollout = Rollout(actor(), Hex(), None, CONFIG)
     output = rollout.generate(PROMPTS, dataclasses.replace(CONFIG, top_k=3, top_p=0.9))
     assert_agrees_with_the_trainer(rollout, output)
 
@@ -124,7 +124,7 @@ def test_greedy_answers_are_those_of_tunix_s_sampler():
     theirs = VanillaRollout(model, OtherPad(), CacheConfig(32, 1, 2, 16))
     stop = int(theirs.generate(prompts, config).tokens[0][-1])
     config = dataclasses.replace(config, eos_tokens=[stop])
-    expected, ours = (x.generate(prompts, config) for x in (theirs, Plain(model, Hex())))
+    expected, ours = (x.generate(prompts, config) for x in (theirs, Rollout(model, Hex())))
     assert ours.text == expected.text and len(ours.tokens[0]) < 8
     np.testing.assert_array_equal(
         ours.left_padded_prompt_tokens.clip(0), expected.left_padded_prompt_tokens
@@ -137,7 +137,7 @@ def test_every_row_and_call_has_its_own_seed_and_a_run_repeats(seed):
     config = dataclasses.replace(CONFIG, temperature=3.0, seed=seed(), eos_tokens=[0])
 
     def run():
-        rollout = Plain(actor(), Hex())
+        rollout = Rollout(actor(), Hex())
         texts = [rollout.generate(PROMPTS[:3], config).text]
         target = rollout.engine.target
         texts += [rollout.generate(PROMPTS[:3], config).text]
@@ -152,7 +152,7 @@ def test_a_mesh_splits_the_layers_by_the_path_of_an_accelerator(monkeypatch):
     model = tunix.rl.reshard.reshard_model_to_mesh(actor("experts"), mesh)
     monkeypatch.setattr(arrays, "_has_accelerator", lambda: True)
     monkeypatch.setattr(tunix_models, "to_host", lambda same: same)
-    rollout = Plain(model, Hex(), mesh, CONFIG)
+    rollout = Rollout(model, Hex(), mesh, CONFIG)
     assert_agrees_with_the_trainer(rollout, rollout.generate(PROMPTS, CONFIG))
     assert rollout.engine.target.is_split
 
@@ -168,7 +168,7 @@ def test_the_rope_of_the_trainer_is_followed_and_its_remedy_too(monkeypatch):
 
 @pytest.mark.parametrize(
     ("device", "lora", "engine"),
-    [(0, None, Rollout), (1, {}, functools.partial(Rollout, drafter=drafters.Lookup()))],
+    [(0, None, Auto), (1, {}, functools.partial(Rollout, drafter=drafters.Lookup()))],
     ids=["shared weights", "a mesh of its own, with LoRA"],
 )
 def test_grpo_raises_the_reward(device, lora, engine):
