@@ -56,9 +56,12 @@ class BuildKernels(build_ext):
             "threads": [SOURCES / "threads.cc"],
             "portable": [SOURCES / "isa.cc"],
         }
-        if "__x86_64__" in run_compiler("-dM", "-E", "-x", "c++", os.devnull):
+        macros = run_compiler("-dM", "-E", "-x", "c++", os.devnull)
+        if "__x86_64__" in macros:
             for name, flags in X86_INSTRUCTION_SETS.items():
                 units[name] = [SOURCES / "isa.cc", *flags.split()]
+            if "__clang__" not in macros:  # Or GCC spills the sums of the largest tiles.
+                units["avx512"].append("-fno-tree-coalesce-vars")
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         Path(self.build_temp).mkdir(parents=True, exist_ok=True)

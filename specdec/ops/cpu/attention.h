@@ -177,10 +177,17 @@ class AttentionPass {
     for (int64_t at = base_; at < end_; at += kEntries) {
       stage_keys(at);
       const bool last = at + kEntries >= end_;
-      const int64_t next = head_.place(last ? base_ : at + kEntries) * op_.depth;
-      Prefetcher prefetcher((last ? head_.values : head_.keys) + next, passes);
-      multiply_panel({queries_, width_}, {staging_, kEntries}, {score_at(0, at), score_stride_},
-                     rows_, op_.depth, true, prefetcher);
+      const int64_t next = last ? base_ : at + kEntries, depth = op_.depth;
+      // If the next block's two pages lie apart, half of the terms fetch each.
+      const bool is_whole = run_of(op_.storage, head_.b, next, kEntries) == kEntries;
+      const int64_t terms = is_whole ? depth : divide_up(depth, 2);
+      for (int64_t k = 0; k < depth; k += terms) {
+        const int64_t first = head_.place(next + (k ? kPage : 0));
+        Prefetcher prefetcher((last ? head_.values : head_.keys) + first * depth, passes);
+        multiply_panel({queries_ + k, width_}, {staging_ + k * kEntries, kEntries},
+                       {score_at(0, at), score_stride_}, rows_, min(terms, depth - k), k == 0,
+                       prefetcher);
+      }
     }
   }
 

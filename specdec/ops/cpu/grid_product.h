@@ -23,11 +23,15 @@ class GridProduct {
   static constexpr int kBlockStrips = 1;
   static constexpr int kMostRuns = kBlock / 16;
 
+  struct Run {
+    float scale, total;
+    int32_t start;  // It takes `centre_` off every byte.
+  };
+
   // Here a strip is a whole block.
   struct Strip {
     int8_t values[kBlock];
-    float scales[kMostRuns], totals[kMostRuns];
-    int32_t starts[kMostRuns];  // They take `centre_` off every byte.
+    Run runs[kMostRuns];
   };
 
   explicit GridProduct(const Linear& op)
@@ -55,14 +59,19 @@ class GridProduct {
 
   // `inputs` is less than kBlock only at the end of a panel.
   void multiply(const Block<Strip>& block, int inputs, const uint32_t* next) const {
-    // The next block is fetched at an even pace. Expanding takes about as long as two rows.
     const int bytes = (grid_.header_lines + inputs / kGroup * grid_.bits) * kPanel * 4;
-    const int early = block.rows == 1 ? bytes : bytes * 2 / (2 + static_cast<int>(block.rows));
     Prefetcher ahead(next, 1);
-    ahead.step = early / (inputs / kGroup * grid_.bits * 4) + 1;
     Expanded w;
     is_stepped_ ? expand_steps(block.weights, inputs, w) : expand_scales(block.weights, inputs, w);
-    if (block.fresh) __builtin_memset(block.sums, 0, block.rows * kPanel * sizeof(float));
+    if constexpr (kHasUnsignedDot) {
+      if (folds_ && block.rows <= FewTiles::kMaxRows) {
+        ahead.step = bytes / (inputs / kGroup * kFetchingQuads * kPanel / kLanes) + 1;
+        return multiply_few(block, inputs, w, ahead);
+      }
+    }
+    // The next block is fetched at an even pace. Expanding takes about as long as two rows.
+    const int early = block.rows == 1 ? bytes : bytes * 2 / (2 + static_cast<int>(block.rows));
+    ahead.step = early / (inputs / kGroup * grid_.bits * 4) + 1;
     switch (grid_.bits + 8 * folds_) {
       case 2: read_levels<2, false>(block, inputs, w, ahead); break;
       case 3: read_levels<3, false>(block, inputs, w, ahead); break;
@@ -82,7 +91,7 @@ class GridProduct {
     ahead.step = (bytes - early) / fetches + 1;
     for_each_tile<Tiles>(block.rows, [&](auto shape, int64_t row, int column) {
       const auto tile = tile_for<shape.kRows, shape.kVectors>();
-      (this->*tile)(w, block.x + row, inputs, column, block.sums + row * kPanel + column, ahead);
+      (this->*tile)(w, block, row, column, inputs, ahead);
     });
   }
 
@@ -99,9 +108,17 @@ class GridProduct {
     static constexpr int height(int even) { return even; }
   };
 
+  // One tile that holds all the rows unpacks a stepped block itself, between its products.
+  struct FewTiles : Tiles {
+    static constexpr int kMaxRows = 8;
+    static constexpr int vectors(int rows) { return rows <= 2 ? 4 : 2; }
+  };
+  static constexpr int kFetchingQuads = 6;
+
   struct alignas(kCacheLine) Expanded {
     uint32_t bytes[kBlock / 4][kPanel];
     float scales[kMostRuns][kPanel], offsets[kMostRuns][kPanel];
+    uint32_t steps[2][kPanel], shifts[2][kPanel];  // A byte for each even group, and each odd one.
   };
 
   // Levels so near their centre that a run ends within two sums of 16 bits, which may wrap around
@@ -112,7 +129,7 @@ class GridProduct {
 
   static INLINE void fetch(Prefetcher& ahead) { ahead.advance<kCacheLine / sizeof(Words)>(); }
 
-  using Multiply = void (GridProduct::*)(const Expanded&, const Strip*, int, int, float*,
+  using Multiply = void (GridProduct::*)(const Expanded&, const Block<Strip>&, int64_t, int, int,
                                          Prefetcher&) const;
 
   template <Dot D>
@@ -141,24 +158,22 @@ class GridProduct {
                         : &GridProduct::multiply_tile<Rows, Vectors, D, false>;
   }
 
-  template <int Run>
+  template <int Length>
   INLINE void encode_strip(const float* x, Strip& strip) const {
     int32_t levels[kBlock];
-    for (int run = 0; run < kBlock / Run; ++run, x += Run) {
+    for (int run = 0; run < kBlock / Length; ++run, x += Length) {
       const auto size = [&](int v) { return magnitude(load(x + v * kLanes)); };
-      const float peak = max_lanes(fold_vectors<Run / kLanes>(size, max<Floats>));
+      const float peak = max_lanes(fold_vectors<Length / kLanes>(size, max<Floats>));
       const float scale = max(peak, 1e-30f) * (1.f / 127), inverse = 1 / scale;
       Floats totals{};
-      UNROLL for (int i = 0; i < Run; i += kLanes) {
+      UNROLL for (int i = 0; i < Length; i += kLanes) {
         const Floats rounded = round_even(load(x + i) * inverse);
         totals += rounded;
-        store(levels + run * Run + i, to_ints(rounded));
+        store(levels + run * Length + i, to_ints(rounded));
       }
       const float total = sum_lanes(totals);
       const bool finite = total == total;
-      strip.scales[run] = finite ? scale : total;
-      strip.totals[run] = total;
-      strip.starts[run] = finite ? start_of(totals, total) : 0;
+      strip.runs[run] = {finite ? scale : total, total, finite ? start_of(totals, total) : 0};
     }
     for (int i = 0; i < kBlock; ++i) strip.values[i] = levels[i];
   }
@@ -170,25 +185,38 @@ class GridProduct {
     return static_cast<uint32_t>(-centre_ * (total - low)) << 16 | (-centre_ * low & 0xffff);
   }
 
-  static INLINE Words step_of(const uint32_t* header, int group) {
-    return (load<Words>(header + kPanel) >> 4 * group & 15u) + 1u;
-  }
-
-  static INLINE Words shift_of(const uint32_t* header, int group) {
-    const Words high = load<Words>(header + 2 * kPanel) >> 4 * group & 15u;
-    return high << 4 | (load<Words>(header) >> 2 * group & 3u) << 2;
+  // One group's byte, in each of a word's bytes that `Where` has a 1 in.
+  template <uint32_t Where>
+  static INLINE Words spread(const uint32_t (&bytes)[2][kPanel], int group, int column) {
+    const Words four = load<Words>(bytes[group % 2] + column);
+#if defined(SPECDEC_AVX512)
+    constexpr Words kFirst = Words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} * Where;
+    const Words from = (kFirst | (0x01010101u - Where) << 7) + group / 2 * Where;
+    return (Words)_mm512_shuffle_epi8((__m512i)four, (__m512i)from);
+#else
+    return (four >> group / 2 * 8 & 255u) * Where;
+#endif
   }
 
   INLINE void expand_steps(const uint32_t* header, int inputs, Expanded& to) const {
+    constexpr uint32_t kOnes = 0x01010101u;
     for (int n = 0; n < kPanel; n += kLanes) {
-      const Floats scale = high_bfloat16(load<Words>(header + n));
+      const Words first = load<Words>(header + n), pairs = (first & 255u) | (first & 0xff00u) << 8;
+      const Words low = (pairs & 15 * kOnes) | (pairs << 4 & 15 * kOnes);
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        const Words steps = load<Words>(header + kPanel + n) >> 4 * odd & 15 * kOnes;
+        const Words high = load<Words>(header + 2 * kPanel + n) >> 4 * odd & 15 * kOnes;
+        store(to.steps[odd] + n, steps + kOnes);
+        store(to.shifts[odd] + n, high << 4 | (low >> 2 * odd & 3 * kOnes) << 2);
+      }
+      const Floats scale = high_bfloat16(first);
       if (folds_) {
         for (int run = 0; run < kBlock / kFoldedRun; ++run) store(to.scales[run] + n, scale);
         continue;
       }
       for (int g = 0; g < inputs / kGroup; ++g) {
-        const Floats step = to_floats((Ints)step_of(header + n, g));
-        const Floats shift = to_floats((Ints)shift_of(header + n, g) - 128);
+        const Floats step = to_floats((Ints)spread<1>(to.steps, g, n));
+        const Floats shift = to_floats((Ints)spread<1>(to.shifts, g, n) - 128);
         store(to.scales[g] + n, scale * step);
         store(to.offsets[g] + n, scale * fma(step, splat(centre_), shift));
       }
@@ -229,43 +257,51 @@ class GridProduct {
     }
   }
 
-  // The bits that one plane adds to the levels of a group's inputs 4 * quad to 4 * quad + 3.
-  template <int Bits, int Width>
-  static INLINE Words plane(const Words (&lines)[Bits], int quad) {
-    if constexpr (Bits & Width) {
-      constexpr int kBelow = Bits & ~(2 * Width - 1);  // The bits and lines of the wider planes.
-      constexpr uint32_t kMask = ((1u << Width) - 1) * 0x01010101u << kBelow;
-      const Words line = lines[kBelow + quad * Width / 8];
-      const int right = quad * Width % 8 - kBelow;
-      return (right >= 0 ? line >> right : line << -right) & kMask;
-    }
-    return Words{};
-  }
+  // One vector of one group's levels.
+  template <int Bits, bool Folds>
+  struct Levels {
+    const uint32_t* lines;
+    Words steps, shifts;
 
-  // Calls use(group, column, bytes) for each vector of a block. bytes(quad) unpacks four inputs.
+    static INLINE Levels at(const uint32_t* lines, const Expanded& w, int group, int column) {
+      if (!Folds) return {lines + column, Words{}, Words{}};
+      return {lines + column, spread<0x00010001u>(w.steps, group, column),
+              spread<0x01010101u>(w.shifts, group, column)};
+    }
+
+    // The bytes of the inputs 4 * quad to 4 * quad + 3.
+    INLINE Words operator()(int quad) const {
+      Words bytes = plane<8>(quad) | plane<4>(quad) | plane<2>(quad) | plane<1>(quad);
+      // The quantizer keeps each result within its byte.
+      if (Folds) bytes = (Words)((UnsignedShorts)bytes * (UnsignedShorts)steps) + shifts;
+      return Bits == 8 && !kHasUnsignedDot ? bytes ^ 0x80808080u : bytes;
+    }
+
+    template <int Width>
+    INLINE Words plane(int quad) const {
+      if constexpr (Bits & Width) {
+        constexpr int kBelow = Bits & ~(2 * Width - 1);  // The bits and lines of the wider planes.
+        constexpr uint32_t kMask = ((1u << Width) - 1) * 0x01010101u << kBelow;
+        const Words line = load<Words>(lines + (kBelow + quad * Width / 8) * kPanel);
+        const int right = quad * Width % 8 - kBelow;
+        return (right >= 0 ? line >> right : line << -right) & kMask;
+      }
+      return Words{};
+    }
+  };
+
+  // Calls use(group, column, levels) for each vector of a block.
   template <int Bits, bool Folds, typename Use>
-  __attribute__((noinline)) void unpack(const uint32_t* header, int inputs, Prefetcher& prefetcher,
-                                        const Use use) const {
+  __attribute__((noinline)) void unpack(const uint32_t* header, int inputs, const Expanded& w,
+                                        Prefetcher& prefetcher, const Use use) const {
     Prefetcher ahead = prefetcher;
-    const uint32_t* w = header + grid_.header_lines * kPanel;
-    for (int g = 0; g < inputs / kGroup; ++g, w += Bits * kPanel) {
+    const uint32_t* lines = header + grid_.header_lines * kPanel;
+    for (int g = 0; g < inputs / kGroup; ++g, lines += Bits * kPanel) {
       NO_UNROLL for (int n = 0; n < kPanel; n += kLanes) {
-        Words lines[Bits], steps{}, shifts{};
-        UNROLL for (int i = 0; i < Bits; ++i) lines[i] = load<Words>(w + i * kPanel + n);
         if (n * 4 % kCacheLine == 0) {
           UNROLL for (int i = 0; i < Bits; ++i) fetch(ahead);
         }
-        if (Folds) {
-          steps = step_of(header + n, g), steps |= steps << 16;
-          shifts = shift_of(header + n, g) * 0x01010101u;
-        }
-        use(g, n, [&](int quad) INLINE_LAMBDA {
-          Words bytes = plane<Bits, 8>(lines, quad) | plane<Bits, 4>(lines, quad) |
-                        plane<Bits, 2>(lines, quad) | plane<Bits, 1>(lines, quad);
-          // The quantizer keeps each result within its byte.
-          if (Folds) bytes = (Words)((UnsignedShorts)bytes * (UnsignedShorts)steps) + shifts;
-          return Bits == 8 && !kHasUnsignedDot ? bytes ^ 0x80808080u : bytes;
-        });
+        use(g, n, Levels<Bits, Folds>::at(lines, w, g, n));
       }
     }
     prefetcher = ahead;
@@ -275,87 +311,143 @@ class GridProduct {
   template <int Bits, bool Folds>
   INLINE void read_levels(const Block<Strip>& block, int inputs, Expanded& to,
                           Prefetcher& ahead) const {
-    if (block.rows > 1) {
-      const auto keep = [&to](int g, int n, const auto& bytes) INLINE_LAMBDA {
-        UNROLL for (int quad = 0; quad < 8; ++quad) store(to.bytes[8 * g + quad] + n, bytes(quad));
+    if (Folds || block.rows > 1) {
+      const auto keep = [&to](int g, int n, const auto& levels) INLINE_LAMBDA {
+        Words bytes[8];
+        UNROLL for (int quad = 0; quad < 8; ++quad) bytes[quad] = levels(quad);
+        UNROLL for (int quad = 0; quad < 8; ++quad) store(to.bytes[8 * g + quad] + n, bytes[quad]);
       };
-      return unpack<Bits, Folds>(block.weights, inputs, ahead, keep);
+      return unpack<Bits, Folds>(block.weights, inputs, to, ahead, keep);
     }
     if constexpr (kSplitsSums && Bits < 8) {
-      if (is_short_) return multiply_row<Bits, Folds, Dot::kShort>(block, inputs, to, ahead);
+      if (is_short_) return multiply_row<Bits, Dot::kShort>(block, inputs, to, ahead);
     }
     constexpr Dot kDot = Bits == 8 && !kHasUnsignedDot ? Dot::kSigned : Dot::kPlain;
-    multiply_row<Bits, Folds, kDot>(block, inputs, to, ahead);
+    multiply_row<Bits, kDot>(block, inputs, to, ahead);
   }
 
-  template <int Bits, bool Folds, Dot D>
+  template <int Bits, Dot D>
   INLINE void multiply_row(const Block<Strip>& block, int inputs, const Expanded& w,
                            Prefetcher& ahead) const {
-    Ints open[kPanel / kLanes];  // The sums of a run that spans several groups.
-    const auto add = [&open, &w, &x = *block.x, sums = block.sums, inputs, length = run_,
-                      has_offsets = has_offsets_](int g, int n, const auto& bytes) INLINE_LAMBDA {
-      const bool is_halved = !Folds && length < kGroup;
-      int run = Folds ? g / (kFoldedRun / kGroup) : g << is_halved;
-      const bool begins = !Folds || g * kGroup % kFoldedRun == 0;
-      Ints sum = begins ? splat_int(x.starts[run]) : open[n / kLanes];
+    if (block.fresh) __builtin_memset(block.sums, 0, kPanel * sizeof(float));
+    const auto add = [&w, &x = *block.x, sums = block.sums, is_halved = run_ < kGroup,
+                      has_offsets = has_offsets_](int g, int n, const auto& levels) INLINE_LAMBDA {
+      int run = g << is_halved;
+      Ints sum = splat_int(x.runs[run].start);
       UNROLL for (int quad = 0; quad < 8; ++quad) {
         if (quad == 4 && is_halved) {
-          add_run<D>(sum, w, run, n, x.scales[run], x.totals[run], has_offsets, sums + n);
-          sum = splat_int(x.starts[++run]);
+          store(sums + n, added<D>(load(sums + n), sum, w, run, n, x.runs[run], has_offsets));
+          sum = splat_int(x.runs[++run].start);
         }
-        sum = dot<D>(sum, bytes(quad), splat_int(load<int32_t>(x.values + g * kGroup + 4 * quad)));
+        sum = dot<D>(sum, levels(quad), splat_int(load<int32_t>(x.values + g * kGroup + 4 * quad)));
       }
-      const int end = (g + 1) * kGroup;
-      if (Folds && end % kFoldedRun && end < inputs) return void(open[n / kLanes] = sum);
-      add_run<D>(sum, w, run, n, x.scales[run], x.totals[run], !Folds && has_offsets, sums + n);
+      store(sums + n, added<D>(load(sums + n), sum, w, run, n, x.runs[run], has_offsets));
     };
-    unpack<Bits, Folds>(block.weights, inputs, ahead, add);
+    unpack<Bits, false>(block.weights, inputs, w, ahead, add);
   }
 
   template <Dot D>
-  static INLINE void add_run(Ints sum, const Expanded& w, int run, int column, float scale,
-                             float total, bool has_offsets, float* to) {
+  static INLINE Floats added(Floats before, Ints sum, const Expanded& w, int run, int column,
+                             const Run& x, bool has_offsets) {
     if (D == Dot::kShort) sum = add_halves(sum);
     Floats term = to_floats(sum) * load(w.scales[run] + column);
-    if (has_offsets) term = fma(load(w.offsets[run] + column), splat(total), term);
-    store(to, fma(term, splat(scale), load(to)));
+    if (has_offsets) term = fma(load(w.offsets[run] + column), splat(x.total), term);
+    return fma(term, splat(x.scale), before);
+  }
+
+  template <int Rows, int Vectors>
+  static INLINE void begin_run(Ints (&dots)[Rows][Vectors], const Strip* x, int run) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints start = splat_int(x[r].runs[run].start);
+      UNROLL for (Ints& sum : dots[r]) sum = start;
+    }
+  }
+
+  template <Dot D, int Rows, int Vectors>
+  static INLINE void add_quad(Ints (&dots)[Rows][Vectors], const Strip* x, int k,
+                              const Words (&held)[Vectors]) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Ints four = splat_int(load<int32_t>(x[r].values + k));
+      UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot<D>(dots[r][v], held[v], four);
+    }
+  }
+
+  template <Dot D, bool HasOffsets, int Rows, int Vectors>
+  static INLINE void end_run(const Ints (&dots)[Rows][Vectors], const Strip* x, int run,
+                             const Expanded& w, int column, float* sums, bool fresh) {
+    alignas(kCacheLine) static constexpr float kZeros[FewTiles::kMaxRows * kPanel] = {};
+    const float* before = fresh && run == 0 ? kZeros : sums;
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Expanded& floats = *reloaded(&w);
+      const Run own = x[r].runs[run];
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        const int i = v * kLanes, at = r * kPanel + i;
+        store(sums + at,
+              added<D>(load(before + at), dots[r][v], floats, run, column + i, own, HasOffsets));
+      }
+    }
   }
 
   template <int Rows, int Vectors, Dot D, bool HasOffsets>
-  __attribute__((noinline)) void multiply_tile(const Expanded& w, const Strip* x, int inputs,
-                                               int column, float* sums,
+  __attribute__((noinline)) void multiply_tile(const Expanded& w, const Block<Strip>& block,
+                                               int64_t row, int column, int inputs,
                                                Prefetcher& prefetcher) const {
     constexpr int kFetches = fetches_per_line(Rows);
     Prefetcher ahead = prefetcher;
-    const int length = run_;
-    for (int k = 0, run = 0; k < inputs; ++run) {
+    float* const sums = block.sums + row * kPanel + column;
+    const Strip* const x = block.x + row;
+    const bool fresh = block.fresh;
+    for (int k = 0, run = 0, length = run_; k < inputs; ++run) {
       Ints dots[Rows][Vectors];
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Ints start = splat_int(x[r].starts[run]);
-        UNROLL for (Ints& sum : dots[r]) sum = start;
-      }
+      begin_run(dots, x, run);
       const int end = min(k + length, inputs);
       do {
         UNROLL for (int line = 0; line < 4; ++line, k += 4) {
           UNROLL for (int i = 0; i < kFetches; ++i) fetch(ahead);
-          Words held[Vectors];
           const uint32_t* bytes = w.bytes[0] + k * (kPanel / 4) + column;
+          Words held[Vectors];
           UNROLL for (int v = 0; v < Vectors; ++v) held[v] = load<Words>(bytes + v * kLanes);
-          UNROLL for (int r = 0; r < Rows; ++r) {
-            const Ints four = splat_int(load<int32_t>(x[r].values + k));
-            UNROLL for (int v = 0; v < Vectors; ++v) dots[r][v] = dot<D>(dots[r][v], held[v], four);
-          }
+          add_quad<D>(dots, x, k, held);
         }
       } while (k < end);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const Expanded& floats = *reloaded(&w);
-        float* totals = reloaded(sums) + r * kPanel;
-        const float scale = x[r].scales[run], total = x[r].totals[run];
-        UNROLL for (int i = 0; i < Vectors * kLanes; i += kLanes) {
-          add_run<D>(dots[r][i / kLanes], floats, run, column + i, scale, total, HasOffsets,
-                     totals + i);
+      end_run<D, HasOffsets>(dots, x, run, w, column, reloaded(sums), fresh);
+    }
+    prefetcher = ahead;
+  }
+
+  void multiply_few(const Block<Strip>& block, int inputs, const Expanded& w,
+                    Prefetcher& ahead) const {
+    for_each_tile<FewTiles>(block.rows, [&](auto shape, int64_t, int column) {
+      constexpr int kRows = shape.kRows, kVectors = shape.kVectors;
+      const auto tile = grid_.bits == 4   ? unpacking_tile<kRows, kVectors, 4>
+                        : grid_.bits == 5 ? unpacking_tile<kRows, kVectors, 5>
+                                          : unpacking_tile<kRows, kVectors, 6>;
+      tile(w, block, block.weights + grid_.header_lines * kPanel, column, inputs, ahead);
+    });
+  }
+
+  template <int Rows, int Vectors, int Bits>
+  static void unpacking_tile(const Expanded& w, const Block<Strip>& block, const uint32_t* lines,
+                             int column, int inputs, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
+    for (int g = 0, run = 0; g * kGroup < inputs; ++run) {
+      Ints dots[Rows][Vectors];
+      begin_run(dots, block.x, run);
+      const int end = min(g + kFoldedRun / kGroup, inputs / kGroup);
+      do {
+        Levels<Bits, true> levels[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          levels[v] = Levels<Bits, true>::at(lines, w, g, column + v * kLanes);
         }
-      }
+        UNROLL for (int quad = 0; quad < 8; ++quad) {
+          if (quad < kFetchingQuads) ahead.advance<Vectors>();
+          Words held[Vectors];
+          UNROLL for (int v = 0; v < Vectors; ++v) held[v] = levels[v](quad);
+          add_quad<Dot::kPlain>(dots, block.x, g * kGroup + 4 * quad, held);
+        }
+        lines += Bits * kPanel;
+      } while (++g < end);
+      end_run<Dot::kPlain, false>(dots, block.x, run, w, column, block.sums + column, block.fresh);
     }
     prefetcher = ahead;
   }
