@@ -1,110 +1,59 @@
-"""The methods of experiments/peers.py, named ENGINE/BITS/METHOD.
-
-llama.cpp's draft settings are the best of a grid, for its pass times on two Zen 4 cores and for
-prompts outside the benchmark. transformers' won short trials on two Zen 5 cores.
-"""
+"""The settings of experiments/peers.py. With `:gguf`, all decode one GGUF file plainly."""
 
 from ml_collections import ConfigDict
 
+_IK_COPIES = "--spec-type ngram-mod:n_max=15,n_min=2,ngram_size_n=8"
+_COPIES = "--spec-ngram-mod-n-match 8 --spec-ngram-mod-n-min 2 --spec-ngram-mod-n-max 15"
 
-def _specdec(bits: int, **weights: str) -> list[tuple[str, dict]]:
-    return [(f"specdec/{bits}/{name}", {"method": name, **weights}) for name in ("plain", "auto")]
+
+def _ik_draft(length: int, confidence: float) -> str:
+    return f"{_IK_COPIES} -md {{draft}} --spec-type draft:n_max={length},p_min={confidence}"
 
 
-def _llama(bits: int, weights: str, length: int, drops: bool) -> list[tuple[str, dict]]:
-    common = {"weights": weights, "options": {"flash_attn": True}}
-    methods = {
-        "plain": {},
-        "lookup": {"lookup": {"num_pred_tokens": length, "max_ngram_size": 3}},
-        "draft": {
-            "draft": {"weights": "Q8_0", "length": length, "confidence": 0.5, "drops": drops}
+def _draft(length: int, confidence: float) -> str:
+    sizes = f"--spec-draft-n-max {length} --spec-draft-p-min {confidence}"
+    return f"--spec-type ngram-mod,draft-simple {_COPIES} -md {{draft}} {sizes}"
+
+
+def get_config(variant: str = "") -> ConfigDict:
+    config = {
+        "target": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "draft": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "method": "auto",
+        "max_new_tokens": 256,
+        # llama.cpp's other filters are on by default.
+        "sampling": {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 0},
+        "widths": {
+            # With bfloat16 instructions, BF16 is at least as fast as F16.
+            "int16": {"quantize": "int16", "gguf": "BF16"},
+            "int8": {"quantize": "int8", "gguf": "Q8_0"},
+            "int4": {"quantize": "int4", "gguf": "Q4_0"},
+        },
+        "peers": {
+            "ik_llama": {
+                "always": "-fa on -rtr",
+                "trials": [_IK_COPIES, _ik_draft(3, 0), _ik_draft(4, 0.4), _ik_draft(7, 0.6)],
+            },
+            "llama": {
+                "always": "-fa on",
+                "trials": [f"--spec-type ngram-mod {_COPIES}", _draft(3, 0), _draft(7, 0.6)],
+            },
+        },
+        "trial_turns": 4,
+        "trial_tokens": 48,
+        "longest_trial": 128,
+        "quick": {
+            "target": "<tiny>",
+            "draft": "",
+            "method": "plain",
+            "max_new_tokens": 8,
+            "trial_turns": 0,
         },
     }
-    return [(f"llama.cpp/{bits}/{name}", common | own) for name, own in methods.items()]
-
-
-def _transformers(bits: int, weights: str) -> list[tuple[str, dict]]:
-    common = {"weights": weights, "attention": "sdpa"}
-    drafting = {"num_assistant_tokens": 4, "assistant_confidence_threshold": 0}
-    methods = {
-        "plain": {},
-        "lookup": {"options": {"prompt_lookup_num_tokens": 3}},
-        "assisted": {"draft": {"weights": "bfloat16", "options": drafting}},
-    }
-    return [(f"transformers/{bits}/{name}", common | own) for name, own in methods.items()]
-
-
-def _quick() -> dict:
-    """The tiny checkpoint is in float32, in which every engine should give the same tokens."""
-    return {
-        "target": "<tiny>",
-        "draft": "<tiny>",
-        "max_new_tokens": 12,
-        "contestants": [
-            ("specdec/32/plain", {"method": "plain"}),
-            ("specdec/32/draft", {"method": "draft", "length": 4}),
-            *_llama(32, "F32", length=5, drops=False),
-            *_transformers(32, "float32"),
-        ],
-        "reference": "specdec/32/plain",
-        "fewer_tokens": [],
-        "prefill_tokens": 16,
-        "prefill": [
-            ("specdec/32/prefill", {"method": "plain"}),
-            ("llama.cpp/32/prefill", {"weights": "F32", "options": {}}),
-        ],
-        "ratios": [("specdec/32/*", ["llama.cpp/32/*", "transformers/32/*"], 1.0)],
-    }
-
-
-def get_config() -> ConfigDict:
-    plain = ["specdec/8", "specdec/4", "llama.cpp/16", "llama.cpp/8", "llama.cpp/4"]
-    return ConfigDict(
-        {
-            "target": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
-            "draft": "HuggingFaceTB/SmolLM2-135M-Instruct",
-            "max_new_tokens": 64,
-            "contestants": [
-                *_specdec(16, quantize="int16"),
-                ("specdec/16/draft", {"method": "draft", "length": 4, "quantize": "int16"}),
-                # With bfloat16 instructions, BF16 is at least as fast as F16 at every width.
-                *_llama(16, "BF16", length=5, drops=False),
-                *_transformers(16, "bfloat16"),
-                *_specdec(8, quantize="int8"),
-                *_llama(8, "Q8_0", length=3, drops=True),
-                *_transformers(8, "int8"),
-                *_specdec(4, quantize="int4"),
-                *_llama(4, "Q4_0", length=3, drops=True),
-            ],
-            "reference": "specdec/16/plain",
-            # A plain step takes as long for any token, so the start of each answer is enough.
-            "fewer_tokens": [(f"{name}/plain", 24) for name in plain],
-            "prefill_tokens": 512,
-            "prefill_repeats": 1,
-            "prefill": [
-                (f"{engine}/{bits}/prefill", settings)
-                for bits, ours, theirs in (
-                    (16, "int16", "BF16"),
-                    (8, "int8", "Q8_0"),
-                    (4, "int4", "Q4_0"),
-                )
-                for engine, settings in (
-                    ("specdec", {"method": "plain", "quantize": ours}),
-                    ("llama.cpp", {"weights": theirs, "options": {"flash_attn": True}}),
-                )
-            ],
-            # The fastest that matches the first pattern, against the fastest of the others.
-            "ratios": [
-                ("specdec/16/auto", ["specdec/16/plain"], 2.8),
-                ("specdec/16/auto", ["specdec/16/draft"], 1.15),
-                ("specdec/16/auto", ["llama.cpp/16/plain"], 3.2),
-                ("specdec/8/auto", ["llama.cpp/8/plain"], 2.8),
-                ("specdec/4/auto", ["llama.cpp/4/plain"], 2.3),
-                ("specdec/16/auto", ["llama.cpp/16/*", "transformers/16/*"], 2.0),
-                ("specdec/8/auto", ["llama.cpp/8/*", "transformers/8/*"], 1.0),
-                ("specdec/4/auto", ["llama.cpp/4/*"], 1.0),
-                ("specdec/16/prefill", ["llama.cpp/16/prefill"], 1.0),
-            ],
-            "quick": _quick(),
-        }
-    )
+    if variant == "gguf":
+        config |= {"draft": "", "method": "plain", "widths": {"Q4_K_M": {"gguf": "Q4_K_M"}}}
+        for peer in config["peers"].values():
+            peer["trials"] = [""]
+    elif variant:
+        raise ValueError(f"The only variant is gguf, not {variant!r}.")
+    return ConfigDict(config)

@@ -1,198 +1,193 @@
-"""Benchmarks specdec against transformers and llama.cpp, on the same token ids.
+"""Races `specdec serve` against the servers of ik_llama.cpp and llama.cpp, on whole requests.
 
-    python experiments/peers.py --prompts=FILE --out=peers.jsonl
-    python experiments/peers.py ... --only='specdec/*,llama.cpp/16/*' --config.max_new_tokens=32
+    python experiments/peers.py --prompts=FILE --ik_llama=FOLDER --llama=FOLDER
+    python experiments/peers.py ... --widths=8 --clients=16 --limit=32 --out=clients.jsonl
+    python experiments/peers.py ... --config=configs/peers.py:gguf --out=gguf.jsonl
 
-It needs the `peers` extra, but `--quick` leaves out the libraries that are not installed. The same
-command continues an interrupted run.
+Each folder has that peer's llama-server and llama-quantize, built for this processor. One client
+streams the same token ids from each server in turn. A peer first tries its settings on other
+prompts, and races with the fastest. The same command continues an interrupted run.
 """
 
 import collections
 import contextlib
-import fnmatch
-import importlib.metadata
-import importlib.util
 import itertools
-import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import app, flags
+from common import tables
+from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, launch
-from engines.files import checkpoint_file
-from engines.workers import Worker
+from engines.gguf_files import checkpoint_file, converted
+from engines.servers import serving
 
-# The engines' processes import this file too, so specdec and JAX are imported only in functions.
-if TYPE_CHECKING:
-    from common.experiment import Experiment
+from specdec import SpecdecError, ops
+from specdec.analysis import Workload
+from specdec.analysis.bench.intervals import of_totals
+from specdec.analysis.bench.journal import Journal
+from specdec.limits import thread_count
+from specdec.storage.environment import environment
+from specdec.text.tokenizer import Tokenizer
 
 PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file. First turns are used.")
-LIMIT = flags.DEFINE_integer("limit", None, "Sample this many prompts.", lower_bound=1)
-ONLY = flags.DEFINE_list("only", "*", "Patterns of the methods to run, named ENGINE/BITS/METHOD.")
+LIMIT = flags.DEFINE_integer("limit", 30, "Sample this many prompts.", lower_bound=1)
+CLIENTS = flags.DEFINE_integer("clients", 1, "Requests that are sent at once.", lower_bound=1)
+WIDTHS = flags.DEFINE_list("widths", None, "The config's weights to race. By default, all.")
+FOLDERS = {
+    "ik_llama.cpp": flags.DEFINE_string("ik_llama", None, "The folder of ik_llama.cpp's programs."),
+    "llama.cpp": flags.DEFINE_string("llama", None, "The folder of llama.cpp's programs."),
+}
+OURS = "specdec"
 
-_MODULES = {"llama.cpp": ["llama_cpp", "gguf"], "transformers": ["transformers", "torch"]}
-_PACKAGES = {"llama.cpp": ["llama-cpp-python"], "transformers": ["transformers", "torch"]}
+Turn = list[list[int]]
+"""Prompts that are sent at once."""
+Timings = dict[str, list[dict[str, Any]]]
+"""Each contestant's, in the order of the turns."""
 
-Entries = dict[str, dict[int, dict[str, Any]]]
-"""The timings of each method, by the number of the prompt."""
 
-
-def main(experiment: "Experiment") -> None:
-    from common.stored_results import open_results
-
-    from specdec.analysis import Workload
-    from specdec.io.files import read_json
-    from specdec.text.tokenizer import Tokenizer
-
+def main(experiment: Experiment) -> None:
     config = experiment.config.to_dict()
-    names = chosen(
-        [name for name, _ in (*config["contestants"], *config["prefill"])], experiment.quick
-    )
-    for part in config.keys() & {"contestants", "prefill", "fewer_tokens"}:
-        config[part] = {name: settings for name, settings in config[part] if name in names}
+    widths = WIDTHS.value or [*config["widths"]]
+    if not set(widths) <= set(config["widths"]):
+        raise app.UsageError(f"Choose --widths from {', '.join(config['widths'])}.")
+    folders = {name: Path(flag.value).expanduser() for name, flag in FOLDERS.items() if flag.value}
+    for name, folder in folders.items():
+        if not (folder / "llama-server").is_file():
+            raise SpecdecError(
+                f"{folder} has no llama-server. Pass the folder of {name}'s programs."
+            )
+    workload = Workload(Path(PROMPTS.value), limit=LIMIT.value, turns=1)
+    timed, trials, warming = split(config, workload)
+    context = max(len(x) for turn in timed + trials for x in turn) + config["max_new_tokens"] + 128
+    settings = config | {"prompts": workload.digest, "clients": CLIENTS.value}
+    with Journal(experiment.out, settings | environment()) as journal:
+        race = Race(journal, warming, config["sampling"])
+        for width in widths:
+            commands = {OURS: our_command(config, width, folders)}
+            for name, folder in folders.items():
+                rivals = their_commands(config, width, name, folder, context)
+                tried = race.run(f"{width}, {name}", rivals, trials, config["trial_tokens"])
+                best = max(tried, key=lambda each: decoding_speed(tried[each]))
+                print(f"At {width}, {name} is fastest with: {best or 'no speculation'}")
+                commands[name] = rivals[best]
+            timings = race.run(width, commands, timed, config["max_new_tokens"])
+            rows = [row(name, own, timings[OURS]) for name, own in timings.items()]
+            print(f"\n{width}, on {ops.instruction_set()}\n\n{tables.markdown(rows)}", flush=True)
+
+
+def split(config: Mapping[str, Any], workload: Workload) -> tuple[list[Turn], list[Turn], Turn]:
+    """The turns to time, and of the other prompts, short ones for trials and for warming up."""
     checkpoint_file(config["target"], "tokenizer_config.json")
     tokenizer = Tokenizer.from_folder(checkpoint_file(config["target"], "tokenizer.json").parent)
-    eos = read_json(checkpoint_file(config["target"], "config.json")).get("eos_token_id")
-    eos_ids = [eos] if isinstance(eos, int) else eos or []
-    workload = Workload(Path(PROMPTS.value), limit=LIMIT.value, turns=1)
-    prompts = [
-        tokenizer.encode_chat([{"role": "user", "content": p}] if isinstance(p, str) else p)
-        for p in (question.prompt for question in workload)
-    ]
-    packages = {package for name in names for package in _PACKAGES.get(name.split("/")[0], [])}
-    versions = {package: importlib.metadata.version(package) for package in sorted(packages)}
-    total = (
-        len(config["contestants"]) * len(prompts)
-        + len(config["prefill"]) * config["prefill_repeats"]
-    )
 
-    def is_finished(entries: Iterable[dict[str, Any]]) -> bool:
-        return len(list(entries)) == total
-
-    settings = config | {"prompts": workload.digest}
-    with open_results(experiment.out, settings, is_finished, versions) as journal:
-        # One width of weights at a time, which halves the memory. No ratio spans two.
-        for bits in dict.fromkeys(name.split("/")[1] for name in names):
-            measure(config, bits, prompts, eos_ids, journal)
-        print(summary(config, by_name(journal)))
-
-
-def chosen(names: list[str], skip_missing: bool) -> list[str]:
-    """The methods that `--only` selects, and whose libraries are installed."""
-    from specdec import SpecdecError
-
-    names = [name for name in names if any(fnmatch.fnmatch(name, each) for each in ONLY.value)]
-    for engine, modules in _MODULES.items():
-        own = fnmatch.filter(names, f"{engine}/*")
-        missing = [module for module in modules if not importlib.util.find_spec(module)]
-        if own and missing:
-            cause = f"{engine} cannot run, because {missing[0]} is not installed."
-            if not skip_missing:
-                raise SpecdecError(
-                    f"{cause} Install the `peers` extra, or leave it out with --only."
-                )
-            print(f"{cause} It is left out.\n", flush=True)
-            names = [name for name in names if name not in own]
-    if not names:
-        raise app.UsageError("--only matches no method of the config that can run.")
-    return names
-
-
-def by_name(entries: Iterable[dict[str, Any]]) -> Entries:
-    found: Entries = collections.defaultdict(dict)
-    for entry in entries:
-        found[entry["name"]][entry["prompt"]] = entry
-    return found
-
-
-def measure(
-    config: dict, bits: str, prompts: list[list[int]], eos: list[int], journal: Any
-) -> None:
-    """Every method answers a prompt before any gets the next, in alternating order."""
-    text = list(
-        itertools.islice(itertools.cycle(itertools.chain(*prompts)), config["prefill_tokens"])
-    )
-    turns = [(config["contestants"], i, p, config["max_new_tokens"]) for i, p in enumerate(prompts)]
-    turns += [(config["prefill"], index, text, 1) for index in range(config["prefill_repeats"])]
-    context = max(len(prompt) + limit for group, _, prompt, limit in turns if group) + 32
-    done, workers = by_name(journal), {}
-    with contextlib.ExitStack() as stack:
-        for group, index, prompt, limit in turns:
-            for name in list(group)[:: -1 if index % 2 else 1]:
-                engine, width, _ = name.split("/")
-                if width != bits or index in done[name]:
-                    continue
-                if engine not in workers:
-                    workers[engine] = Worker(engine, config["target"], config["draft"], context)
-                    stack.callback(workers[engine].close)
-                tokens = min(limit, config.get("fewer_tokens", {}).get(name, limit))
-                entry = workers[engine].decode(group[name], prompt, tokens, eos)
-                journal.append({"name": name, "prompt": index, **entry})
-                print(
-                    f"{name}, prompt {index + 1}: first token in {entry['first_token_seconds']:.2f}"
-                    f" s, then {entry['timed_tokens']} in {entry['decode_seconds']:.2f} s",
-                    file=sys.stderr,
-                )
-
-
-def summary(config: dict, entries: Entries) -> str:
-    from specdec.analysis.bench.intervals import of_totals
-    from specdec.analysis.bench.tables import render, table
-
-    def timed(name: str) -> list[tuple[float, float]]:
-        rows = [entry for _, entry in sorted(entries[name].items())]
-        if name in config["prefill"]:
-            return [(config["prefill_tokens"], row["first_token_seconds"]) for row in rows]
-        return [(row["timed_tokens"], row["decode_seconds"]) for row in rows]
-
-    def speed(name: str) -> Any:
-        return of_totals(timed(name), lambda tokens, seconds: tokens / seconds)
-
-    def best(patterns: Sequence[str]) -> str | None:
-        pool = config["prefill" if "prefill" in patterns[0] else "contestants"]
-        names = [name for pattern in patterns for name in fnmatch.filter(pool, pattern)]
-        return max(names, key=lambda name: speed(name).value, default=None)
-
-    fewer = config.get("fewer_tokens", {})
-    speeds = [
-        [
-            name,
-            f"{speed(name):.1f}",
-            *agreement(entries[name], entries[config["reference"]], fewer.get(name)),
+    def encoded(questions: Iterable[Any]) -> Turn:
+        chats = (x.prompt for x in questions)
+        return [
+            tokenizer.encode_chat([{"role": "user", "content": x}] if isinstance(x, str) else x)
+            for x in chats
         ]
-        for name in config["contestants"]
-    ]
-    speeds += [[name, f"{speed(name):.1f}", "", ""] for name in config["prefill"]]
-    ratios = []
-    for ours, theirs, goal in config["ratios"]:
-        if (first := best([ours])) and (second := best(theirs)):
-            pairs = [(*a, *b) for a, b in zip(timed(first), timed(second), strict=True)]
-            ratio = of_totals(pairs, lambda a, s, b, t: (a / s) / (b / t))
-            met = "met" if ratio.value >= goal else "MISSED"
-            ratios.append([first, second, f"{ratio:.2f}", f"{goal:.2f}", met])
-    return render(
-        table(["method", "tokens/s", "same answers", "same tokens"], speeds),
-        f"Answers and leading tokens are compared with those of {config['reference']}.",
-        table(["this", "against", "ratio", "goal", ""], ratios, labels=2),
-    )
+
+    def in_turns(prompts: Turn) -> list[Turn]:
+        return [prompts[i : i + CLIENTS.value] for i in range(0, len(prompts), CLIENTS.value)]
+
+    timed, wanted = encoded(workload), config["trial_turns"] * CLIENTS.value + 2
+    every = encoded(Workload(Path(PROMPTS.value), turns=1))
+    others = [x for x in every if x not in timed and len(x) <= config["longest_trial"]]
+    if len(others) < wanted:
+        raise SpecdecError(f"It needs {wanted} short prompts beyond those to time. Lower --limit.")
+    others = others[:: len(others) // wanted][:wanted]
+    return in_turns(timed), in_turns(others[2:]), others[:2]
 
 
-def agreement(own: dict[int, dict], reference: dict[int, dict], limit: int | None) -> list[str]:
-    pairs = [(own[index]["tokens"], entry["tokens"][:limit]) for index, entry in reference.items()]
-    if not pairs:
-        return ["", ""]
-    leading = sum(len(os.path.commonprefix(pair)) for pair in pairs)  # noqa: RUF071
-    total = sum(len(tokens) for _, tokens in pairs)
-    return [f"{sum(a == b for a, b in pairs)}/{len(pairs)}", f"{leading}/{total}"]
+def our_command(config: Mapping[str, Any], width: str, folders: Mapping[str, Path]) -> list[str]:
+    weights, target = config["widths"][width], config["target"]
+    if "quantize" not in weights:  # All engines then read the same file.
+        target = converted(target, weights["gguf"], next(iter(folders.values()), None))
+    given = {
+        "target": target,
+        "quantize": weights.get("quantize"),
+        "draft": config["draft"],
+        "method": config["method"],
+        "batch_size": CLIENTS.value if CLIENTS.value > 1 else None,
+    }
+    arguments = [f"--{name}={value}" for name, value in given.items() if value]
+    return [sys.executable, "-m", "specdec", "serve", *arguments]
+
+
+def their_commands(
+    config: Mapping[str, Any], width: str, name: str, folder: Path, context: int
+) -> dict[str, list[str]]:
+    """By the settings that they differ in."""
+    peer, threads = config["peers"][name.removesuffix(".cpp")], thread_count()
+    target = converted(config["target"], config["widths"][width]["gguf"], folder)
+    draft = converted(config["draft"], "Q8_0", folder) if config["draft"] else ""
+    sizes = f"-t {threads} -tb {threads} -np {CLIENTS.value} -c {CLIENTS.value * context}"
+    common = [str(folder / "llama-server"), "-m", str(target), *sizes.split()]
+    return {
+        own: [*common, *(x.format(draft=draft) for x in f"{peer['always']} {own}".split())]
+        for own in peer["trials"]
+    }
+
+
+class Race:
+    def __init__(self, journal: Journal, warming: Turn, sampling: Mapping[str, Any]) -> None:
+        self._journal, self._warming, self._sampling = journal, warming, sampling
+
+    def run(
+        self, heat: str, commands: Mapping[str, list[str]], turns: list[Turn], limit: int
+    ) -> Timings:
+        """Every server answers a turn before any gets the next, in alternating order."""
+        done: Timings = collections.defaultdict(list)
+        for entry in self._journal:
+            if entry["heat"] == heat:
+                done[entry["name"]].append(entry)
+        with contextlib.ExitStack() as stack:
+            servers = {}
+            for name, command in commands.items():
+                if len(done[name]) < len(turns):
+                    servers[name] = stack.enter_context(serving(command))
+                    for prompts in (self._warming[:1], self._warming[1:] * CLIENTS.value):
+                        servers[name].turn(prompts, {**self._sampling, "max_tokens": 8})
+            for index, prompts in enumerate(turns):
+                for name in [*servers][:: -1 if index % 2 else 1]:
+                    if len(done[name]) == index:
+                        entry = servers[name].turn(prompts, {**self._sampling, "max_tokens": limit})
+                        entry |= {"heat": heat, "name": name, "read": sum(map(len, prompts))}
+                        self._journal.append(entry)
+                        done[name].append(entry)
+        return {name: done[name] for name in commands}
+
+
+def decoding_speed(turns: list[dict[str, Any]]) -> float:
+    return sum(x["tokens"] for x in turns) / sum(x["seconds"] - x["first"] for x in turns)
+
+
+def row(name: str, own: list[dict[str, Any]], ours: list[dict[str, Any]]) -> tables.Row:
+    """Answers can differ with the weights' format, so a pair counts up to the shorter one's end."""
+
+    def seconds(*pair: dict[str, Any]) -> list[float]:
+        shared = min(x["tokens"] for x in pair)
+        return [x["first"] + (x["seconds"] - x["first"]) * shared / x["tokens"] for x in pair]
+
+    def texts(turns: list[dict[str, Any]]) -> Iterable[str]:
+        return itertools.chain.from_iterable(x["texts"] for x in turns)
+
+    pairs = [seconds(*pair) for pair in zip(own, ours, strict=True)]
+    same = [a == b for a, b in zip(texts(own), texts(ours), strict=True)]
+    return {
+        "engine": name,
+        "first token, s": sum(x["first"] for x in own) / len(own),
+        "prompt tokens/s": sum(x["read"] for x in own) / sum(x["first"] for x in own),
+        "new tokens/s": decoding_speed(own),
+        "throughput": sum(x["tokens"] for x in own) / sum(x["seconds"] for x in own),
+        "specdec's lead": f"{of_totals(pairs, lambda theirs, mine: theirs / mine):.2f}",
+        "same answers": f"{sum(same)}/{len(same)}",
+    }
 
 
 if __name__ == "__main__":
-    launch(
-        main,
-        config="peers.py",
-        out="peers.jsonl",
-        quick={"prompts": QUICK_PROMPTS},
-        required=["prompts"],
-    )
+    quick = {"prompts": QUICK_PROMPTS, "limit": 2}
+    launch(main, config="peers.py", out="peers.jsonl", quick=quick, required=["prompts"])

@@ -1,1 +1,1 @@
-"""The libraries that `peers.py` compares. Each module has an `Engine`, run in its own process."""
+"""What it takes to run other engines beside specdec: their servers, and GGUF files."""

@@ -4,25 +4,30 @@ import ctypes
 import hashlib
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
+from huggingface_hub import hf_hub_download
 from safetensors import safe_open
-
-from engines.files import checkpoint_file
 
 _FORMAT = 2
 _FLOATS = ("F32", "F16", "BF16")
 
 
-def converted(name: str, kind: str) -> Path:
+def checkpoint_file(name: str, file: str) -> Path:
+    """`name` is a folder or a hub name."""
+    return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
+
+
+def converted(name: str, kind: str, programs: Path | None = None) -> Path:
     """The cached file of a checkpoint, in a GGUF type such as F16, Q8_0 or Q4_K_M.
 
-    llama.cpp's own quantizer makes the integer types, without an importance matrix. It gives some
-    matrices more bits than `kind` says, such as the output matrix in Q4_0. A name that is a
-    GGUF file already is returned, with `kind` in place of any `{}`.
+    The llama-quantize in `programs`, or else llama-cpp-python, makes the integer types, without an
+    importance matrix. It gives some matrices more bits than `kind` says, such as the output matrix
+    in Q4_0. A name that is a GGUF file already is returned, with `kind` in place of any `{}`.
     """
     if name.endswith(".gguf"):
         return Path(name.replace("{}", kind))
@@ -35,6 +40,9 @@ def converted(name: str, kind: str) -> Path:
         unfinished = path.with_suffix(f".{os.getpid()}.part")
         if kind in _FLOATS:
             _write(unfinished, name, gguf.GGMLQuantizationType[kind])
+        elif programs:
+            command = [programs / "llama-quantize", converted(name, "F16"), unfinished, kind]
+            subprocess.run(command, check=True, capture_output=True)
         else:
             _quantize(converted(name, "F16"), unfinished, kind)
         unfinished.rename(path)
