@@ -61,7 +61,8 @@ class BuildKernels(build_ext):
             for name, flags in X86_INSTRUCTION_SETS.items():
                 units[name] = [SOURCES / "isa.cc", *flags.split()]
             if "__clang__" not in macros:  # Or GCC spills the sums of the largest tiles.
-                units["avx512"].append("-fno-tree-coalesce-vars")
+                for name in X86_INSTRUCTION_SETS:
+                    units[name].append("-fno-tree-coalesce-vars")
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         Path(self.build_temp).mkdir(parents=True, exist_ok=True)

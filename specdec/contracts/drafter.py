@@ -159,7 +159,7 @@ class Drafter(abc.ABC):
     def slots_for(self, rows: int) -> int:
         """How many leading slots are verified in a batch of that many rows. By default, all.
 
-        On XLA every slot of every row costs time in every round, idle rows included.
+        Every slot of every row costs some time in every round, idle rows included.
         """
         return self.slots
 

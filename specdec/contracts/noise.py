@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
+from specdec.ops import reductions
 from specdec.pytrees import pytree, static
 
 
@@ -55,10 +56,7 @@ class Noise:
             size: The static width of the logits. An entry does not depend on it, so models whose
                 vocabularies are padded differently still share their noise.
         """
-        with jax.threefry_partitionable(True):
-            return jax.vmap(lambda key: jax.random.gumbel(key, (size,), jnp.float32))(
-                self._fold(position)
-            )
+        return reductions.gumbel(jax.random.key_data(self._fold(position)), size)
 
     def uniform(self, size: int) -> Float[Array, "B size"]:
         """`size` uniform draws from `[0, 1)` for each row. They depend on the keys alone."""

@@ -11,7 +11,6 @@ from jaxtyping import Array, Float, Int
 from specdec.contracts.history import History
 from specdec.contracts.noise import Noise
 from specdec.errors import set_integer, set_number
-from specdec.ops import ordered_sum
 from specdec.ops.reductions import at_token, first_argmax, log_normalizer, smallest_cover
 from specdec.pytrees import pytree
 
@@ -196,9 +195,9 @@ class Sampling:
             return cut(gaps, smallest_cover(gaps, ones, each(self.top_k)), each(self.top_k) > 0)
 
         def top_p(gaps: Array) -> Array:
-            odds = jnp.exp(-gaps)
+            probs = jnp.exp(-gaps - log_normalizer(-gaps)[:, None])
             # Integer masses add up to the same total in any order, so the batch cannot matter.
-            mass = jnp.rint(odds * (_WHOLE_MASS / ordered_sum(odds))[:, None]).astype(jnp.int32)
+            mass = jnp.rint(probs * _WHOLE_MASS).astype(jnp.int32)
             share = each(self.top_p)
             needed = jnp.ceil(share * mass.sum(-1).astype(jnp.float32)).astype(jnp.int32)
             return cut(gaps, smallest_cover(gaps, mass, needed), share < 1)

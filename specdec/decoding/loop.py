@@ -35,7 +35,7 @@ from specdec.decoding.shared import UNHEARD
 from specdec.decoding.state import Decoded, Inputs, LoopState
 from specdec.decoding.stopping import Finish, cut
 from specdec.ops.platforms import columns
-from specdec.ops.reductions import at_token, log_normalizer
+from specdec.ops.reductions import at_token, log_normalizer, natively
 from specdec.ops.rows import pick, select_rows
 from specdec.pytrees import pytree, replace_unchecked
 
@@ -140,6 +140,10 @@ class Decoder:
 
     def round(self, state: LoopState) -> tuple[LoopState, RoundResult]:
         """Proposes, scores, verifies and commits once."""
+        with natively(self.target.skips_dead_tokens):
+            return self._round(state)
+
+    def _round(self, state: LoopState) -> tuple[LoopState, RoundResult]:
         context, sampling = self._context(state), self._sampling(state)
         running = context.room > 0
 

@@ -14,7 +14,7 @@ from specdec.contracts.model import for_texts
 from specdec.contracts.processor import LOWEST
 from specdec.decoding import top_logprobs as tops
 from specdec.decoding.prefill import chunk_size, conditioned, prefill
-from specdec.ops.reductions import at_token, first_argmax, log_normalizer
+from specdec.ops.reductions import at_token, first_argmax, log_normalizer, natively
 
 _BLOCK = 32
 
@@ -109,7 +109,8 @@ def score_text(
         return processors, (logprobs, first_argmax(logits), sampled, top)
 
     started = processors.start(before(first), model.vocab_size)
-    return _scan_logits(model, text, first, stop, summarize, started, text.tokens.shape[1])
+    with natively(model.skips_dead_tokens):  # As in a round, so that the bits are the same.
+        return _scan_logits(model, text, first, stop, summarize, started, text.tokens.shape[1])
 
 
 @jax.jit

@@ -23,6 +23,8 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 
 _Carry = tuple[DraftCache, Int[Array, "B W"], Int[Array, "B W D"]]
+_SHORT_BACKLOG = 64
+"""It takes less time to read than a round without a draft loses."""
 
 
 @pytree
@@ -38,6 +40,7 @@ class DraftTree(ModelBased, TreeDrafter):
         branching: Children a node.
         beam: Nodes that each pass expands.
         floor: Nodes with no more than this acceptance probability are not expanded.
+        deferred: The most tokens at the prompt's end that it reads only after the first round.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -47,6 +50,7 @@ class DraftTree(ModelBased, TreeDrafter):
     branching: int = static(default=3)
     beam: int = static(default=3)
     floor: float = 0.0
+    deferred: int = static(default=0)
 
     def __post_init__(self) -> None:
         ModelBased.__post_init__(self)
@@ -54,17 +58,27 @@ class DraftTree(ModelBased, TreeDrafter):
         set_integer(self, "branching", 1, min(SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
         set_number(self, "floor", 0, 1)
+        set_integer(self, "deferred", 0)
 
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
         draft_cache = DraftCache.start(model, context, self.depth * self.beam, is_chain=False)
-        return DraftState(
-            draft_cache, self.rule.init(context.room.shape[0], self.slots, self.depth)
+        rule = self.rule.init(context.room.shape[0], self.slots, self.depth)
+        # The inner state marks the rows that sit out their first round.
+        return DraftState(draft_cache, rule, jnp.zeros(context.room.shape, bool))
+
+    def read_prompt(self, state: DraftState, context: Context, stop: Array) -> DraftState:
+        length = context.history.length
+        state = ModelBased.read_prompt(
+            self, state, context, jnp.minimum(stop, length - self.deferred)
         )
+        waits = (self.deferred > 0) & (length - state.draft_cache.committed > _SHORT_BACKLOG)
+        return dataclasses.replace(state, inner=waits)
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
+        active &= ~state.inner
         draft_cache = state.draft_cache.catch_up(model, context, active)
         # The first pass has no draft tokens yet: it reads the root, and any text before it.
         empty = Proposal.chain(context.history.tokens[:, :0])
@@ -110,4 +124,5 @@ class DraftTree(ModelBased, TreeDrafter):
         proposal, notes, carry = grow(self, first, expand, go_on, carry, self.beam, self.floor)
         draft_cache, _, _ = carry
         proposal = with_log_probs(proposal, notes, model.vocab_size)
-        return proposal, DraftState(draft_cache, self.rule.proposed(state.rule, proposal))
+        rule = self.rule.proposed(state.rule, proposal)
+        return proposal, DraftState(draft_cache, rule, jnp.zeros_like(active))

@@ -12,7 +12,7 @@ from specdec.contracts import ROOT, Context, Drafter, Model, Proposal, Review, S
 from specdec.contracts.trees import fold_paths, with_root
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import admit
-from specdec.drafters.adaptive.costs import Costs, Throughput
+from specdec.drafters.adaptive.costs import MAX_TOKEN_COST, Costs, Throughput
 from specdec.drafters.common.acceptance import AcceptanceEstimate, conditional_acceptance
 from specdec.drafters.common.model_based import ModelBased
 from specdec.drafters.common.tree_growth import best_nodes
@@ -123,8 +123,9 @@ class Merge(Drafter):
     def propose(self, state: _Merging, context: Context) -> tuple[Proposal, _Merging]:
         states, estimates, parts = [], [], []
         expected = jnp.zeros(context.room.shape, jnp.float32)
+        room = context.room * self._can_pay(context)
         for index, (member, seen) in enumerate(self._members(context)):
-            asked = dataclasses.replace(seen, room=context.room * self._wants_more(expected))
+            asked = dataclasses.replace(seen, room=room * self._wants_more(expected))
             proposal, own = member.propose(state.states[index], asked)
             proposal, shape = admit(member, proposal, asked)
             estimate = state.estimates[index]
@@ -221,6 +222,13 @@ class Merge(Drafter):
 
     def _wants_more(self, expected: Float[Array, " B"]) -> Bool[Array, " B"]:
         return jnp.ones(expected.shape, bool)
+
+    def _can_pay(self, context: Context) -> Array | bool:
+        """In a batch that keeps the arithmetic busy, even a right draft token saves no time."""
+        if self.costs is None:
+            return True
+        narrow, wide = self.costs.of_pass(jnp.arange(2), context.rows)
+        return wide - narrow < MAX_TOKEN_COST
 
     def _worthwhile(
         self, proposal: Proposal, throughput: Throughput, context: Context

@@ -17,7 +17,7 @@ from specdec.errors import SpecdecError
 
 LIBRARY_PATH = Path(__file__).parent / "cpu" / "libspecdec_kernels.so"
 # Covers the handlers' signatures and the panel layout. Equals kInterfaceVersion in cpu/kernels.h.
-INTERFACE_VERSION = 11
+INTERFACE_VERSION = 12
 # Covers only the panel layout, which is all that offloaded weights depend on.
 PANEL_VERSION = 2
 # Slowest first, in the order of `Isa` in cpu/kernels.h.
@@ -33,6 +33,10 @@ _HANDLERS = (
     "specdec_commit_delta_rule",
     "specdec_state_space",
     "specdec_commit_state_space",
+    "specdec_log_normalizer",
+    "specdec_top_k",
+    "specdec_smallest_cover",
+    "specdec_gumbel",
 )
 _loading = threading.Lock()
 

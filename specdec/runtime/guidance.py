@@ -39,7 +39,7 @@ def for_slice(
     requests, slots = [sequence.request for sequence in rows.values()], PREDICTED * form.predicts
     depth = min(decoder.drafter.depth, decoder.drafter.slots, PREDICTED)
     if is_open and depth >= _DEEP and platform() == "cpu":
-        slots = depth
+        slots = min(depth, decoder.drafter.slots_for(width))
     elif is_open and not any(x.prediction for x in requests):
         slots = 0
         if all(x.speculate and not x.constraint for x in requests):

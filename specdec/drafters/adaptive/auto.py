@@ -11,7 +11,7 @@ from specdec.checkpoints.heads.mtp import has_builtin_head
 from specdec.contracts import Drafter, Model
 from specdec.decoding.decode import check_plugin
 from specdec.decoding.rounds import Plain
-from specdec.drafters.adaptive.costs import Costs
+from specdec.drafters.adaptive.costs import MAX_TOKEN_COST, Costs
 from specdec.drafters.adaptive.estimates import (
     estimated_costs,
     estimated_drafting,
@@ -39,8 +39,10 @@ _LONGEST_COPY = 15
 _MAX_DRAFT_COST = 0.5
 """The most plain decoding steps that drafting and verifying one token may cost. A slower draft
 model hardly ever gives a speed-up."""
-_MAX_TOKEN_COST = 0.8
-"""If each token of the widest pass costs this many plain steps, even a right draft gains little."""
+_NATIVE_PASS_TOKENS = 96
+"""The kernels skip unused slots, but each still has a row of logits, which takes time to clear."""
+_DEFERRED = 1024
+"""A longer backlog would hold up the other rows of its round."""
 _HEAD_ACCEPTANCE = 0.7
 """A head is left out if it would not pay even at this acceptance rate."""
 _SHALLOW = 2
@@ -86,7 +88,7 @@ def auto(
     check_plugin("costs", costs, Costs, "specdec.drafters.Costs.measure(target)")
     sizes = [size for size in _SIZES if size < device_facts().widest_pass]
     widths = np.asarray(_pass_costs(costs, np.arange(sizes[-1] + 1), batch_size))
-    tokens = None
+    tokens: int | None = _NATIVE_PASS_TOKENS
     if target.skips_dead_tokens:
         nodes = _most_useful_nodes(widths, sizes)
     else:
@@ -123,7 +125,8 @@ def auto(
         return Merge([memory], nodes, costs, pass_tokens=tokens)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
-    tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=CostAware(costs))
+    rule, deferred = CostAware(costs), _DEFERRED * target.skips_dead_tokens
+    tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=rule, deferred=deferred)
     copies = Repeats.like(memory), Lookup(length=longest, matches=2)
     return Fallback([*copies, tree], nodes, costs, enough=6.0, pass_tokens=tokens)
 
@@ -153,7 +156,7 @@ def _builtin_head(target: Model) -> Model | Heads | None:
 def _most_useful_nodes(widths: np.ndarray, sizes: list[int]) -> int:
     """Where unused slots are nearly free, allows a large tree for the rounds that can fill it."""
     per_token = widths / np.arange(1, len(widths) + 1)
-    if per_token[-1] >= _MAX_TOKEN_COST:
+    if per_token[-1] >= MAX_TOKEN_COST:
         return 0
     # With experts, a wide pass is dear, but its tokens still cost less than in one half as wide.
     useful = (n for n in sizes if widths[n] <= 3.5 or per_token[n] < 0.9 * per_token[n // 2])

@@ -22,6 +22,8 @@ from specdec.storage import timings
 
 _WIDTHS = (1, 2, 4, 6, 8, 12, 16)
 _DECAY = 0.95
+MAX_TOKEN_COST = 0.8
+"""If a draft token costs this many plain steps, even a right one gains little."""
 
 
 @pytree

@@ -12,6 +12,8 @@ from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 _STRETCH, _MATCHES, _COMMONEST = 1024, 8, 5
+_BUCKETS = 8192
+"""Tokens are counted by their id modulo this, since the whole vocabulary takes long to clear."""
 
 
 @pytree
@@ -28,19 +30,22 @@ class Copies:
 class Census:
     """Which tokens the text has. It gives a guess where nothing matches."""
 
-    counts: Int[Array, "B V"]
+    counts: Int[Array, "B buckets"]
     commonest: Int[Array, "B M"]
     total: Int[Array, " B"]
 
     @classmethod
-    def of(cls, text: Int[Array, "B T"], vocab_size: int) -> "Census":
-        ids, places = jnp.where(text < 0, vocab_size, text), jnp.arange(text.shape[1])
-        zeros = jnp.zeros(vocab_size, jnp.int32)
+    def of(cls, text: Int[Array, "B T"]) -> "Census":
+        ids, places = jnp.where(text < 0, _BUCKETS, text % _BUCKETS), jnp.arange(text.shape[1])
+        zeros = jnp.zeros(_BUCKETS, jnp.int32)
         counts = jax.vmap(lambda row: zeros.at[row].add(1, mode="drop"))(ids)
         last = jax.vmap(lambda row: zeros.at[row].max(places, mode="drop"))(ids)
-        scores = pick(counts, text) * (pick(last, text) == places) + places / len(places)
+        scores = pick(counts, ids) * (pick(last, ids) == places) + places / len(places)
         best = lax.top_k(jnp.where(text < 0, 0, scores), min(_COMMONEST, len(places)))[1]
         return cls(counts, pick(text, best), (text >= 0).sum(1))
+
+    def count(self, tokens: Int[Array, "B *K"]) -> Int[Array, "B *K"]:
+        return pick(self.counts, tokens % _BUCKETS)
 
 
 def searched_text(history: History) -> Int[Array, "B T"]:

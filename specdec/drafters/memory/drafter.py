@@ -22,7 +22,7 @@ from specdec.drafters.memory.estimates import GREEDY, SAMPLED, Evidence
 from specdec.drafters.memory.table import KEPT, ORDERS, Table, keys_of
 from specdec.errors import SpecdecError, check_type, set_integer
 from specdec.ops.platforms import bounded_while, by_platform, columns
-from specdec.ops.reductions import top_k
+from specdec.ops.reductions import log_normalizer, top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, replace_unchecked, static
 
@@ -130,7 +130,7 @@ class Memory(TreeDrafter):
     def evidence(self, context: Context) -> tuple[Callable[..., tuple[Evidence, Tip]], Tip]:
         """A function that adds tokens to a tip and weighs their children, and the root's parent."""
         text, tail = copies.searched_text(context.history), context.history.last(_TAIL + 1)
-        census = copies.Census.of(text, context.target.vocab_size)
+        census = copies.Census.of(text)
 
         def weigh(tip: Tip, tokens: Int[Array, "B W"]) -> tuple[Evidence, Tip]:
             tails = jnp.concatenate([tip[0][..., 1:], tokens[..., None]], -1)
@@ -272,8 +272,7 @@ def _predictions(review: Review) -> tuple[Int[Array, "B N+1 K"], Float[Array, "B
 
     def best(logits: Float[Array, "B V"]) -> tuple[Array, Array]:
         top, tokens = top_k(logits, min(KEPT, logits.shape[1]))
-        total = jnp.exp(logits - top[:, :1]).sum(1, keepdims=True)
-        return tokens, jnp.nan_to_num(jnp.exp(top - top[:, :1]) / total)
+        return tokens, jnp.nan_to_num(jnp.exp(top - log_normalizer(logits)[:, None]))
 
     def live_nodes() -> tuple[Array, Array]:
         count = review.proposal.count.max() + 1

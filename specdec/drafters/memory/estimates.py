@@ -7,7 +7,6 @@ from jaxtyping import Array, Bool, Float, Int
 from specdec.drafters.memory import fitted
 from specdec.drafters.memory.copies import Census, Copies
 from specdec.drafters.memory.table import Found, is_first
-from specdec.ops.rows import pick
 from specdec.pytrees import pytree
 
 GREEDY, SAMPLED = 0, 1
@@ -33,7 +32,7 @@ class Evidence:
             jnp.repeat(census.commonest[:, None], copies.tokens.shape[1], 1),
         ]
         tokens = jnp.concatenate(sources, -1)
-        counts = pick(census.counts, tokens)
+        counts = census.count(tokens)
         probs = (tokens[..., None, None] == found.tokens[:, :, None]) * found.probs[:, :, None]
         lengths = jnp.float32(copies.lengths)[:, :, None]
         own = (tokens[..., None] == copies.tokens[:, :, None]) * lengths

@@ -62,7 +62,7 @@ class GridProduct {
     const int bytes = (grid_.header_lines + inputs / kGroup * grid_.bits) * kPanel * 4;
     Prefetcher ahead(next, 1);
     Expanded w;
-    is_stepped_ ? expand_steps(block.weights, inputs, w) : expand_scales(block.weights, inputs, w);
+    is_stepped_ ? expand_steps(block.weights, w) : expand_scales(block.weights, inputs, w);
     if constexpr (kHasUnsignedDot) {
       if (folds_ && block.rows <= FewTiles::kMaxRows) {
         ahead.step = bytes / (inputs / kGroup * kFetchingQuads * kPanel / kLanes) + 1;
@@ -125,7 +125,9 @@ class GridProduct {
   // on the way; unsigned bytes; and signed ones.
   enum class Dot { kShort, kPlain, kSigned };
 
-  static constexpr int fetches_per_line(int rows) { return kHasUnsignedDot && rows <= 4 ? 3 : 2; }
+  static constexpr int fetches_per_line(int rows) {
+    return kHasUnsignedDot ? (rows <= 4 ? 3 : 2) : (rows <= 2 ? 2 : 1);
+  }
 
   static INLINE void fetch(Prefetcher& ahead) { ahead.advance<kCacheLine / sizeof(Words)>(); }
 
@@ -198,7 +200,7 @@ class GridProduct {
 #endif
   }
 
-  INLINE void expand_steps(const uint32_t* header, int inputs, Expanded& to) const {
+  INLINE void expand_steps(const uint32_t* header, Expanded& to) const {
     constexpr uint32_t kOnes = 0x01010101u;
     for (int n = 0; n < kPanel; n += kLanes) {
       const Words first = load<Words>(header + n), pairs = (first & 255u) | (first & 0xff00u) << 8;
@@ -214,7 +216,7 @@ class GridProduct {
         for (int run = 0; run < kBlock / kFoldedRun; ++run) store(to.scales[run] + n, scale);
         continue;
       }
-      for (int g = 0; g < inputs / kGroup; ++g) {
+      UNROLL for (int g = 0; g < kBlock / kGroup; ++g) {
         const Floats step = to_floats((Ints)spread<1>(to.steps, g, n));
         const Floats shift = to_floats((Ints)spread<1>(to.shifts, g, n) - 128);
         store(to.scales[g] + n, scale * step);
@@ -400,8 +402,7 @@ class GridProduct {
     for (int k = 0, run = 0, length = run_; k < inputs; ++run) {
       Ints dots[Rows][Vectors];
       begin_run(dots, x, run);
-      const int end = min(k + length, inputs);
-      do {
+      const auto add_sixteen = [&]() INLINE_LAMBDA {
         UNROLL for (int line = 0; line < 4; ++line, k += 4) {
           UNROLL for (int i = 0; i < kFetches; ++i) fetch(ahead);
           const uint32_t* bytes = w.bytes[0] + k * (kPanel / 4) + column;
@@ -409,7 +410,15 @@ class GridProduct {
           UNROLL for (int v = 0; v < Vectors; ++v) held[v] = load<Words>(bytes + v * kLanes);
           add_quad<D>(dots, x, k, held);
         }
-      } while (k < end);
+      };
+      if constexpr (kHasUnsignedDot) {
+        const int end = min(k + length, inputs);
+        do add_sixteen();
+        while (k < end);
+      } else {  // A run is then too short to pay for a loop.
+        add_sixteen();
+        if (length == kGroup) add_sixteen();
+      }
       end_run<D, HasOffsets>(dots, x, run, w, column, reloaded(sums), fresh);
     }
     prefetcher = ahead;

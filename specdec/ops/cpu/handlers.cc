@@ -261,6 +261,53 @@ ffi::Error run_keep_path(Ints1 length, Ints2 path, Ints1 count, Ints2 table, ffi
   return ffi::Error::Success();
 }
 
+Rows rows_of(const Floats2& values) { return {values.dimensions()[0], values.dimensions()[1]}; }
+
+ffi::Error run_log_normalizer(ffi::ThreadPool threads, int32_t isa, Floats2 logits,
+                              ffi::Result<Floats1> out) {
+  const Rows rows = rows_of(logits);
+  if (!has_shape(*out, {rows.count})) return misfit("log_normalizer");
+  Pool pool = pool_of(threads);
+  kernels_for(isa).log_normalizer(rows, logits.typed_data(), out->typed_data(), pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_top_k(ffi::ThreadPool threads, int32_t isa, Floats2 values, ffi::Result<Floats2> top,
+                     ffi::Result<Ints2> ids) {
+  const Rows rows = rows_of(values);
+  const int64_t k = top->dimensions()[1];
+  if (k < 1 || k > rows.size || !has_shape(*top, {rows.count, k}) ||
+      !has_shape(*ids, {rows.count, k})) {
+    return misfit("top_k");
+  }
+  Pool pool = pool_of(threads);
+  kernels_for(isa).top_k(rows, values.typed_data(), k, top->typed_data(), ids->typed_data(), pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_smallest_cover(ffi::ThreadPool threads, int32_t isa, Floats2 gaps, Ints2 weights,
+                              Ints1 needed, ffi::Result<Floats1> out) {
+  const Rows rows = rows_of(gaps);
+  if (!has_shape(weights, {rows.count, rows.size}) || !has_shape(needed, {rows.count}) ||
+      !has_shape(*out, {rows.count})) {
+    return misfit("smallest_cover");
+  }
+  Pool pool = pool_of(threads);
+  kernels_for(isa).smallest_cover(rows, gaps.typed_data(), weights.typed_data(),
+                                  needed.typed_data(), out->typed_data(), pool);
+  return ffi::Error::Success();
+}
+
+ffi::Error run_gumbel(ffi::ThreadPool threads, int32_t isa, Words2 keys, ffi::Result<Floats2> out) {
+  const Rows rows = rows_of(*out);
+  if (!has_shape(keys, {rows.count, 2})) return misfit("gumbel");
+  Pool pool = pool_of(threads);
+  kernels_for(isa).gumbel(rows, keys.typed_data(), out->typed_data(), pool);
+  return ffi::Error::Success();
+}
+
+auto by_rows() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int32_t>("isa"); }
+
 // XLA allocates the results. Since nothing writes them, the system backs them only as they are used.
 ffi::Error run_reserve(ffi::RemainingRets) { return ffi::Error::Success(); }
 
@@ -347,6 +394,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_keep_path, run_keep_path,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int32_t>>("is_ring"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_log_normalizer, run_log_normalizer,
+                              by_rows().Arg<Floats2>().Ret<Floats1>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_top_k, run_top_k,
+                              by_rows().Arg<Floats2>().Ret<Floats2>().Ret<Ints2>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_smallest_cover, run_smallest_cover,
+                              by_rows().Arg<Floats2>().Arg<Ints2>().Arg<Ints1>().Ret<Floats1>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_gumbel, run_gumbel, by_rows().Arg<Words2>().Ret<Floats2>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specdec_reserve, run_reserve, ffi::Ffi::Bind().RemainingRets());
 

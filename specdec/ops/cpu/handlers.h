@@ -19,6 +19,7 @@ using Floats2 = ffi::Buffer<ffi::F32, 2>;
 using Floats3 = ffi::Buffer<ffi::F32, 3>;
 using Floats4 = ffi::Buffer<ffi::F32, 4>;
 using Floats5 = ffi::Buffer<ffi::F32, 5>;
+using Words2 = ffi::Buffer<ffi::U32, 2>;
 using Words3 = ffi::Buffer<ffi::U32, 3>;
 using Words4 = ffi::Buffer<ffi::U32, 4>;
 using Ints1 = ffi::Buffer<ffi::S32, 1>;

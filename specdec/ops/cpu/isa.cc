@@ -6,11 +6,13 @@
 #include "linear.h"
 #include "pack.h"
 #include "state_space.h"
+#include "vocabulary.h"
 
 namespace specdec {
 
 constexpr Kernels kAll = {
-    linear, experts, attention, pack, delta_rule, commit_delta_rule, state_space, commit_state_space,
+    linear, experts, attention, pack, delta_rule, commit_delta_rule, state_space,
+    commit_state_space, log_normalizer, top_k, smallest_cover, gumbel,
 };
 
 #if defined(SPECDEC_AVX512)

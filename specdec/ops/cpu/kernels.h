@@ -9,7 +9,7 @@
 namespace specdec {
 
 // Covers the handlers' signatures and the panel layout. Equals INTERFACE_VERSION in native.py.
-constexpr int kInterfaceVersion = 11;
+constexpr int kInterfaceVersion = 12;
 
 enum class Isa { kPortable, kAvx2, kAvx512 };
 enum class Format { kFloat32, kBfloat16, kInt16, kInt8, kMxfp4, kFp8, kGrid, kStepped };
@@ -178,6 +178,11 @@ struct Matrix {
   Source source;
 };
 
+// The shape of a matrix with a value for each token of the vocabulary.
+struct Rows {
+  int64_t count, size;
+};
+
 struct Pool;
 
 struct Kernels {
@@ -189,6 +194,11 @@ struct Kernels {
   void (*commit_delta_rule)(const DeltaRuleCache&, const Path&, Pool&);
   void (*state_space)(const StateSpace&, const Tree&, const float* reads, float* out, Pool&);
   void (*commit_state_space)(const StateSpace&, const Path&, Pool&);
+  void (*log_normalizer)(const Rows&, const float* logits, float* out, Pool&);
+  void (*top_k)(const Rows&, const float* values, int64_t k, float* top, int32_t* ids, Pool&);
+  void (*smallest_cover)(const Rows&, const float* gaps, const int32_t* weights,
+                         const int32_t* needed, float* out, Pool&);
+  void (*gumbel)(const Rows&, const uint32_t* keys, float* out, Pool&);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
