@@ -138,6 +138,10 @@ class Decoder:
         read = self.drafter.read_prompt(state.drafter, context, jnp.asarray(stop))
         return dataclasses.replace(state, drafter=read)
 
+    def mark(self, *arrays: Array) -> tuple[Array, ...]:
+        """What one phase of a round hands to the next. A benchmark reads the clock here."""
+        return arrays
+
     def round(self, state: LoopState) -> tuple[LoopState, RoundResult]:
         """Proposes, scores, verifies and commits once."""
         context, sampling = self._context(state), self._sampling(state)
@@ -146,12 +150,14 @@ class Decoder:
         def score(proposal: Proposal, shape: Shape, drawing: Drawing) -> tuple[Scores, Cache]:
             # The root takes the cache's slot 0, so every draft token moves up by one, and a parent
             # of `ROOT` (-1) becomes slot 0. The root is at position `length - 1`.
+            tokens = with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0))
+            tokens, count = self.mark(tokens, running * (proposal.count + 1))
             nodes = Nodes(
-                tokens=with_root(proposal.tokens, jnp.maximum(state.history.last(1)[:, 0], 0)),
+                tokens=tokens,
                 positions=state.history.length[:, None] - 1 + shape.depths,
                 parents=with_root(proposal.parents + 1, ROOT),
                 start=jnp.zeros_like(proposal.count),
-                count=running * (proposal.count + 1),
+                count=count,
                 is_chain=proposal.is_chain,
                 drawing=drawing,
             )
@@ -170,7 +176,7 @@ class Decoder:
         )
         review = result.review
         # A round yields the accepted draft tokens and one bonus token.
-        count = jnp.minimum(review.accepted + 1, context.room)
+        count, _ = self.mark(jnp.minimum(review.accepted + 1, context.room), result.tokens)
         logprobs = _logprobs(result, count)
         count, reason = cut(result.tokens, logprobs, count, state.eos_ids)
         # The history gains `count` tokens, and the cache gains the `count` nodes that they follow:

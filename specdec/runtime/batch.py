@@ -34,6 +34,7 @@ class Batch:
         self.shards, self._mesh = sizing.shards_of(decoder), mesh_of(decoder)
         self.pools: paging.Pools = {}
         self.state: Any = None
+        self.program: Callable[..., slices.Step] = slices.advance
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
@@ -117,7 +118,7 @@ class Batch:
         guides, _anchors = guidance.for_slice(self.decoder, self.form, rows, self.width, is_open)
         common = self._decoder, rounds, until_one_ends
         given = self.table(rows, self.width), np.isin(np.arange(self.width), [*rows]), guides
-        (self.state, shared), news = self._run(slices.advance, common, (self.state, shared), given)
+        (self.state, shared), news = self._run(self.program, common, (self.state, shared), given)
         return jax.tree.map(np.asarray, news), shared  # It waits, so the anchors last long enough.
 
     def report(self, row: int) -> Report:
