@@ -2,7 +2,8 @@
 
 from specdec.analysis import theory
 from specdec.analysis.bench.benchmarking import Contestant, benchmark
-from specdec.analysis.bench.report import Report
+from specdec.analysis.bench.folder import save_report
+from specdec.analysis.bench.report import Report, Sweep
 from specdec.analysis.bench.workload import Workload
 from specdec.analysis.tuner.estimation import Estimate, estimate
 from specdec.analysis.tuner.search import Space
@@ -15,10 +16,12 @@ __all__ = [
     "Report",
     "Setup",
     "Space",
+    "Sweep",
     "Tuning",
     "Workload",
     "benchmark",
     "estimate",
+    "save_report",
     "theory",
     "tune",
 ]

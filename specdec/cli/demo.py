@@ -5,6 +5,7 @@ each is timed only during its own turns, after the prompt has been read. On the 
 default target has int16 weights unless --quantize or --dtype is given.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from absl import flags
@@ -14,18 +15,30 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
-from specdec import ops
+from specdec import drafters, ops
+from specdec.analysis.bench.benchmarking import draft_names
 from specdec.cli import options
+from specdec.contracts import Drafter
 from specdec.display.side_by_side import Race, Side
+from specdec.drafters.memory.drafter import Repeats
 from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
-from specdec.methods.registry import describe_method, find_method
+from specdec.methods.registry import find_method
 from specdec.methods.setups import Setup
 
 _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain in simple terms how a refrigerator keeps food cold."
 _DRAFTED = "green"
+_SOURCES = {
+    drafters.Lookup: "repeats in the text",
+    drafters.Memory: "a memory of the target's predictions",
+    Repeats: "earlier answers",
+    drafters.Recycling: "the target's earlier predictions",
+    drafters.Corpus: "a corpus",
+    drafters.Jacobi: "the target's own guesses",
+    drafters.Lookahead: "the target's own guesses",
+}
 
 
 def define(values: flags.FlagValues) -> None:
@@ -53,8 +66,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         settings = setup.options(target, drafts)
         settings.pop("chat_options", None)  # The prompt is token ids by now.
         race = Race(target, tokens, **settings)
-    chosen = describe_method(settings)
-    console.print(Text(for_terminal(f"Method {setup.method}: {chosen}"), "dim"))
+    console.print(Text(for_terminal(f"Method {setup.method} {_in_words(settings)}"), "dim"))
     if setup.quantize not in (None, "none"):
         console.print(Text(f"On both sides, the target has {setup.quantize} weights.", "dim"))
     console.print(Text.assemble(("Prompt: ", "bold"), for_terminal(prompt)))
@@ -69,6 +81,29 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     speedup, remarks = race.verdict()
     key = (_DRAFTED.capitalize(), _DRAFTED), " tokens were drafted.\n"
     console.print(Text.assemble(*key, (speedup, "bold"), remarks))
+
+
+def _in_words(settings: dict[str, Any]) -> str:
+    """What the method does, as the rest of a sentence."""
+    drafter = settings["drafter"]
+    lossy = " It is LOSSY: the target leaves out some of its work." * ("target" in settings)
+    if not drafter.slots:
+        return f"drafts nothing.{lossy}"
+    known = dict.fromkeys([*draft_names(drafter), *_sources(drafter)])
+    *others, last = known or [type(drafter).__name__]
+    sources = f"{', '.join(others)} and {last}" if others else last
+    return (
+        f"drafts a {'tree' if drafter.branches else 'chain'} of up to {drafter.slots} tokens from "
+        f"{sources}. The target checks it in one pass.{lossy}"
+    )
+
+
+def _sources(part: Any) -> Iterator[str]:
+    if type(part) in _SOURCES:
+        yield _SOURCES[type(part)]
+    elif isinstance(part, Drafter | list | tuple):
+        for member in vars(part).values() if isinstance(part, Drafter) else part:
+            yield from _sources(member)
 
 
 def _panel(side: Side) -> Panel:

@@ -1,7 +1,7 @@
 """What `bench`, `estimate` and `tune` share."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -17,9 +17,13 @@ from specdec.methods.setups import DRAFT_FIELDS, METHOD_FIELDS
 
 
 def define(
-    values: flags.FlagValues, *, max_new_tokens: int | None, limit: int | None = None
+    values: flags.FlagValues,
+    *,
+    max_new_tokens: int | None,
+    limit: int | None = None,
+    without: Sequence[str] = (),
 ) -> None:
-    without = (*METHOD_FIELDS, "coordinator", "processes", "process_id")
+    without = (*without, *METHOD_FIELDS, "coordinator", "processes", "process_id")
     options.define_setup(values, without, max_new_tokens=max_new_tokens, seed=0)
     values["seed"].help = "The same for every method."
     options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")

@@ -42,9 +42,9 @@ def define_setup(values: flags.FlagValues, without: Collection[str] = (), **defa
             define(values, kind or _KINDS[TYPES[name]], name, field.metadata["help"], default)
 
 
-def setup_fields(values: flags.FlagValues) -> dict[str, Any]:
+def setup_fields(values: flags.FlagValues, without: Collection[str] = ()) -> dict[str, Any]:
     """The command's defaults, overridden by the config file, overridden by the flags given."""
-    names = [name for name in FIELDS if name in values]
+    names = [name for name in FIELDS if name in values and name not in without]
     config = {} if values["config"].value is None else read_config(values["config"].value)
     given: dict[str, Any] = {name: values[name].value for name in names if values[name].present}
     for name in given.keys() & {"length", "exit_layers", "eos_ids"}:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from specdec.contracts import Model
-from specdec.decoding import compiling
+from specdec.decoding import compiling, slices
 from specdec.decoding.loop import Decoder
 from specdec.decoding.shared import SharedState
 from specdec.decoding.state import Inputs
 from specdec.prompting import inputs, sources
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
-from specdec.runtime import guidance, inline, sizing
+from specdec.runtime import guidance, inline, phases, sizing
 from specdec.runtime.form import Form
 from specdec.runtime.request import check_options, one_prompt
 from specdec.runtime.scheduler import Scheduler
@@ -20,7 +20,11 @@ from specdec.runtime.warming import warm_up
 
 
 class Job:
-    """At most one batch of prompts. Call `run`, or `start` and then `advance` until `finished`."""
+    """Prompts for one batch. Call `run`, or `start` and then `advance` until `finished`.
+
+    Attributes:
+        rounds: How many it has run.
+    """
 
     def __init__(
         self, decoder: Decoder, sequences: list[Sequence], form: Form, shared: SharedState | None
@@ -28,6 +32,7 @@ class Job:
         self.decoder, self.sequences, self._form = decoder, sequences, form
         self._sizes = sizing.fit(decoder, form, sequences[0], None, is_open=False)
         self._scheduler = Scheduler(decoder, *self._sizes, shared=shared)
+        self.rounds = 0
         for sequence in sequences:
             self._scheduler.add(sequence)
 
@@ -46,7 +51,7 @@ class Job:
     def nbytes(self) -> int:
         """The memory that its rows use if each runs to its limit."""
         form, memory = self._sizes
-        pages = sum(memory.pages_for(sequence.size) for sequence in self.sequences)
+        pages = sum(sorted(memory.pages_for(x.size) for x in self.sequences)[-form.rows :])
         return form.rows * memory.row_bytes + pages * memory.page_bytes + tree_bytes(memory.shared)
 
     @property
@@ -58,9 +63,24 @@ class Job:
     def finished(self) -> bool:
         return not self._scheduler.is_busy
 
-    def warm_up(self) -> None:
-        """Compiles its programs, on a prompt of no meaning and with a shared state of its own."""
-        warm_up(Scheduler(self.decoder, *self._sizes), self.sequences[0].request)
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a prompt has yet to be prefilled."""
+        return bool(self._scheduler.waiting)
+
+    @property
+    def newcomers(self) -> int:
+        """How many prompts are prefilled, and have no token yet."""
+        return sum(not x.length and self._scheduler.is_running(x) for x in self.sequences)
+
+    def warm_up(self, *, clocked: bool = False) -> None:
+        """Compiles its programs, on a prompt of no meaning and with a shared state of its own.
+
+        With `clocked`, those of `clock_round`.
+        """
+        scheduler = Scheduler(self.decoder, *self._sizes)
+        scheduler.batch.program = phases.advance if clocked else slices.advance
+        warm_up(scheduler, self.sequences[0].request)
 
     def run(self) -> list[Result]:
         self.start()
@@ -75,11 +95,23 @@ class Job:
     def advance(self, rounds: int | None) -> None:
         """Runs one slice of up to `rounds` rounds, and returns when it is done."""
         self._scheduler.prefill()
+        before = [sequence.rounds for sequence in self.sequences]
         for sequence in self._scheduler.decode(rounds):
             if sequence.error is not None:
                 raise sequence.error
+        self.rounds += max(x.rounds - old for x, old in zip(self.sequences, before, strict=True))
         if self.finished:
             self._scheduler.release()
+
+    def clock_round(self) -> phases.Phases | None:
+        """Runs the next round, and reads the clock between its phases. It takes no mesh."""
+        phases.take()
+        self._scheduler.batch.program = phases.advance
+        try:
+            self.advance(1)
+        finally:
+            self._scheduler.batch.program = slices.advance
+        return phases.take()
 
     def length(self, row: int) -> int:
         """How many tokens the answer to that prompt has so far."""
@@ -93,16 +125,25 @@ class Job:
 
 
 def plan(
-    target: Model, prompts: list[Any], *, shared: SharedState | None = None, **options: Any
+    target: Model,
+    prompts: list[Any],
+    *,
+    shared: SharedState | None = None,
+    refill: bool = False,
+    **options: Any,
 ) -> Iterator[Job]:
-    """Jobs of one shape, for the options of `generate`. Without `shared`, each is cold."""
+    """Jobs of one shape, for the options of `generate`. Without `shared`, each is cold.
+
+    With `refill` there is one job, in which a prompt enters whenever a row is free.
+    """
     decoder, requests, form = inline.prepare(target, prompts, **options)
     for request in requests:
         sources.check_one_window(request.prompt)
     sequences = [Sequence(decoder, request, target.max_context) for request in requests]
     compiling.make_room()
-    starts = range(0, len(sequences), form.rows)
-    return (Job(decoder, sequences[first : first + form.rows], form, shared) for first in starts)
+    size = len(sequences) if refill else form.rows
+    starts = range(0, len(sequences), size)
+    return (Job(decoder, sequences[first : first + size], form, shared) for first in starts)
 
 
 def single_job(caller: str, target: Model, prompt: inputs.Prompt, options: dict[str, Any]) -> Job:

@@ -28,6 +28,27 @@ class Named(TableModel):
     info: ModelInfo = specdec.static(default=ModelInfo())
 
 
+@pytest.fixture(autouse=True)
+def no_plots(request, monkeypatch):
+    """Drawing takes seconds, so only a test that asks for `drawn` gets figures."""
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr("specdec.analysis.bench.plots.draw", lambda _: {})
+
+
+@pytest.fixture
+def made_up_passes(monkeypatch):
+    """Spares a compilation for each width, where no test looks at those timings."""
+    monkeypatch.setattr(
+        "specdec.drafters.adaptive.pass_times.pass_seconds",
+        lambda plans, *_: [{width: 1e-4 * (9 + width) for width in widths} for _, widths in plans],
+    )
+
+
+@pytest.fixture
+def drawn():
+    pass
+
+
 @pytest.fixture(scope="session")
 def models():
     """A target, and two drafts that stray ever further from it."""

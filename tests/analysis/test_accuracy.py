@@ -9,6 +9,8 @@ from specdec.analysis import Contestant, Workload, benchmark
 from specdec.analysis.bench.accuracy import is_correct
 from specdec.io.prompts import read_prompts
 
+pytestmark = pytest.mark.usefixtures("made_up_passes")
+
 PROMPTS = ["abc", "lkj", "ffa"]
 
 
@@ -78,7 +80,7 @@ def test_accuracy_stands_beside_speed(models, tmp_path):
 
 def test_the_default_limit_cuts_no_answer_that_is_judged(models, tmp_path):
     path, model = write(tmp_path / "in.jsonl", [1, 2, 3]), models["big"]
-    report = benchmark(model, {}, path, eos_ids=(), batch_size=3)
+    report = benchmark(model, {}, path, eos_ids=(), batch_size=2)
     plain = report.overall["plain"]
     assert report.config["max_new_tokens"] == 1024
     assert (plain.judged, plain.cut, plain.accuracy) == (0, 3, None)

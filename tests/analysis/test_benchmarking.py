@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -8,9 +9,17 @@ import specdec
 from specdec import drafters, verifiers
 from specdec.analysis import Contestant, Report, benchmark, exits
 from specdec.analysis.bench import timing
+from specdec.analysis.bench.answers import by_position, stretch
+from specdec.analysis.bench.intervals import of_totals
 from specdec.analysis.bench.verdicts import verdict
-from specdec.runtime import jobs
+from specdec.decoding.statistics import Stats
+from specdec.io.prompts import PromptRecord
+from specdec.ops import host
+from specdec.runtime import jobs, phases
+from tests.analysis.conftest import Named
 from tests.runtime.schedules import Bigrams
+
+pytestmark = pytest.mark.usefixtures("made_up_passes")
 
 PROMPTS = ["abc", "lkj", "ffa"]
 
@@ -74,17 +83,84 @@ def test_a_killed_run_goes_on_without_measuring_again(models, tmp_path):
     with pytest.warns(UserWarning, match="2 of 3 batches"):
         assert run().overall["draft"].answers == 3
     assert path.read_bytes().startswith(before)
-    written = {"results.jsonl", "report.txt", "report.csv", "speedup.png", "rounds.png"}
+    written = {"results.jsonl", "report.txt", "report.csv", "report.html", "table.tex"}
     assert {file.name for file in tmp_path.iterdir()} == written
-    with pytest.raises(specdec.SpecdecError, match="seed was 0"):
-        run(seed=1)
+    with pytest.raises(specdec.SpecdecError, match=r"cold was.*seed was 0.*overwrite"):
+        run(seed=1, cold=True)
+    assert run(seed=1, overwrite=True).config["seed"] == 1
 
 
 def test_a_second_turn_follows_the_first_answer(models, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"turns": ["abc", "de"]}\n')
-    benchmark(models["big"], {}, tmp_path / "in.jsonl", max_new_tokens=10, out=tmp_path)
+    report = benchmark(models["big"], {}, tmp_path / "in.jsonl", max_new_tokens=10, out=tmp_path)
     entry = json.loads((tmp_path / "results.jsonl").read_text().splitlines()[-1])
-    assert [turn["plain"]["prompt_tokens"] for turn in entry["turns"]] == [3, 3 + 10 + 2]
+    assert [turn["plain"]["rows"][0]["prompt_tokens"] for turn in entry["turns"]] == [3, 3 + 10 + 2]
+    assert [(x.turn, x.prompt) for x in report.answers] == [(1, "abc"), (2, "de")]
+
+
+@pytest.mark.parametrize("rows", [{"batch_size": 2}, {"concurrency": 2}])
+def test_categories_and_answers_are_those_of_single_prompts_in_any_batch(models, rows):
+    drafter, prompts = drafters.DraftModel(models["small"], length=3), [*PROMPTS, "b", "ck", "ee"]
+    records = [PromptRecord((x,), None, x, "xy"[i % 2], i) for i, x in enumerate(prompts)]
+    report = benchmark(models["big"], {"m": drafter}, records, max_new_tokens=24, **rows)
+    alone = specdec.generate(
+        models["big"], prompts, drafter=drafter, max_new_tokens=24, batch_size=1
+    )
+    assert list(report.categories) == ["x", "y"]
+    for group, own in zip(report.categories.values(), (alone[::2], alone[1::2]), strict=True):
+        pooled = Stats.pooled([result.stats for result in own])
+        counts = [(len(result.tokens), result.stats.rounds) for result in own]
+        assert group["m"].acceptance_length == of_totals(counts, np.divide)
+        assert group["m"].offered_by_depth == pooled.offered_by_depth
+        assert sum(part.rounds for part in group["m"].by_position) == pooled.rounds
+    answers = [answer for answer in report.answers if answer.method == "m"]
+    for answer, result in zip(answers, alone, strict=True):
+        assert answer.text == result.text == "".join(span.text for span in answer.spans)
+        assert [x for span in answer.spans for x in span.accepted] == result.stats.from_drafter
+    assert report.overall["plain"].mean_rows == pytest.approx(2)
+    # Refilled rows do not wait for the slower answer of a pair.
+    rounds = [result.stats.rounds for result in alone]
+    waiting = sum(rounds) / sum(map(max, rounds[::2], rounds[1::2]))
+    assert (report.overall["m"].mean_rows == pytest.approx(waiting)) == ("batch_size" in rows)
+
+
+def test_a_round_counts_where_it_starts():
+    found = by_position("0" * 14 + "1110" + "0" * 14 + "11")
+    assert found == {"tokens_by_place": [18, 14, 2], "rounds_by_place": [15, 14, 1]}
+    assert [stretch(place) for place in range(3)] == [(1, 16), (17, 32), (33, 64)]
+
+
+def test_the_clock_is_read_between_drafting_and_verifying(models):
+    """The drafter and the target leave marks among the readings, so no time is compared."""
+
+    def marking(label):
+        def mark(result, values):
+            phases._readings.append(label)
+            result[:] = values
+
+        mark.__name__ = label
+        call = host.function(mark)
+        return lambda x: call(x.size, x.ravel()).reshape(x.shape)
+
+    drafts, verifies = marking("draft"), marking("verify")
+
+    @specdec.pytree
+    class Target(Named):
+        def extend(self, cache, nodes, taps=()):
+            marked = dataclasses.replace(nodes, tokens=verifies(nodes.tokens))
+            return Named.extend(self, cache, marked, taps)
+
+    target = Target(models["big"].table, models["big"].info)
+    drafter = drafters.Function(lambda tokens, count: drafts((tokens[:2] + count) % 12), 2)
+    job = next(jobs.plan(target, ["abc"], drafter=drafter, max_new_tokens=9))
+    job.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(phases, "take", lambda: None)
+        phases._readings.clear()
+        job.clock_round()
+    order = [x if isinstance(x, str) else "|" for x in phases._readings]
+    phases._readings.clear()
+    assert order == ["|", "draft", "|", "verify", "|", "|"]
 
 
 def test_racers_stay_level(models, monkeypatch):
@@ -96,7 +172,7 @@ def test_racers_stay_level(models, monkeypatch):
 
 
 def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1, slots=None):
-    """Batches of 100 tokens, for which plain decoding takes 100 s."""
+    """Batches of 100 tokens as version 1 stored them, for which plain decoding takes 100 s."""
 
     def turn(seconds, rounds, drafted):
         counts = {"answers": 1, "matched": matched, "tokens": 100, "logprob": 0, "cache_bytes": 0}
@@ -105,6 +181,7 @@ def made_up(seconds, *, rounds=40, matched=1, passes=(1, 1, 1, 1), draft=0.1, sl
             **dict.fromkeys(("rounds", "batch_rounds"), rounds),
             "decode_seconds": seconds,
             "drafted": drafted,
+            "prompt_tokens": 1,
             "offered_by_depth": [100] if drafted else [],
             "accepted_by_depth": [100 - rounds] if drafted else [],
         }
@@ -124,6 +201,8 @@ def test_figures_follow_from_the_entries():
     assert figures.speedup_with_prefill == pytest.approx(110 / 70)
     assert figures.predicted_speedup == pytest.approx(2.5 / 1.3)
     assert figures.split.rest == pytest.approx(1.5 - 1.3)
+    quick = made_up([40]).overall["m"].split  # Its passes alone took longer than its round.
+    assert (quick.checking, quick.drafting, quick.rest) == pytest.approx((1 / 1.3, 0.3 / 1.3, 0))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 
 import pytest
 
@@ -12,11 +13,11 @@ from specdec.cli.main import main
 from specdec.methods.config_files import read_config
 from specdec.methods.setups import Setup
 
-CATEGORY = "=1+$\\frac{$\x1b[31m[/bold]"
+CATEGORY = "=1+$\\frac{$\x1b[31m[/bold]<script>語"
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch, loader):
+def folder(tmp_path, monkeypatch, loader, made_up_passes):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bench, "load", loader)
     monkeypatch.setattr(tuning, "tune", functools.partial(tuning.tune, loader=loader))
@@ -27,20 +28,64 @@ def folder(tmp_path, monkeypatch, loader):
 
 
 def command(name, *flags):
-    return main([name, "--target=big", "--prompts=in.json", "--max_new_tokens=16", *flags])
+    quick = ["--noshares"] * (name == "bench")
+    return main([name, "--target=big", "--prompts=in.json", "--max_new_tokens=16", *quick, *flags])
 
 
-def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys):
-    assert command("bench", "--draft=middle,small", "--methods=draft:length=3,lookup") == 0
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys, drawn):
+    flags = "--draft=middle,small", "--methods=draft:length=3,lookup", "--shares"
+    assert command("bench", *flags) == 0
     shown = capsys.readouterr()
     assert "DraftModel(model=small" in shown.err and "length=3" in shown.err
     assert "Verdict:" in shown.out and "\x1b" not in shown.out
     (out,) = (folder / "results").iterdir()
     with open(out / "report.csv", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert {row["category"] for row in rows} == {"", "b", "'=1+$\\frac{$\\x1b[31m[/bold]"}
+    assert {row["category"] for row in rows} == {"", "b", "'=1+$\\frac{$\\x1b[31m[/bold]<script>語"}
     assert [row["matched"] for row in rows[:3]] == ["2"] * 3
     assert (out / "speedup.png").read_bytes().startswith(b"\x89PNG")
+    assert (out / "depth.pdf").read_bytes().startswith(b"%PDF")
+    for row in rows[:3]:
+        draft, verify, whole = (float(row[f"round_{x}"]) for x in ("drafting", "checking", "total"))
+        assert int(row["round_clocked"]) >= 2 and min(draft, verify, whole - draft - verify) > 0
+    page, tables = (out / "report.html").read_text(), (out / "table.tex").read_text("ascii")
+    assert "<script" not in page and "&lt;script&gt;語" in page and "drafted and accepted" in page
+    assert page.count('src="data:image/svg') == page.count("src=") == 6
+    assert r"=1+\$\textbackslash{}frac\{\$\textbackslash{}x1b{[}31m" in tables
+    assert "big (0.00 GB) with small, batch 1, temperature 0." in tables
+
+
+@pytest.mark.filterwarnings("ignore:.*already in")
+def test_a_sweep_is_one_table_and_grows_without_measuring_again(folder, capsys):
+    flags = "--sweep=lookup:length=2,3", "--out=out"
+    assert command("bench", *flags, "--temperature=0,1", "--top_k=5") == 0
+    first = folder / "out/temperature=0,batch_size=1/results.jsonl"
+    measured = first.read_bytes()
+    capsys.readouterr()
+    assert command("bench", *flags, "--temperature=0,1,2", "--top_k=5") == 0
+    assert first.read_bytes() == measured and capsys.readouterr().out.count("tokens/s") == 1
+    with open(folder / "out/report.csv", newline="") as file:
+        rows = [row for row in csv.DictReader(file) if not row["category"]]
+    names = "plain", "lookup:length=2", "lookup:length=3"
+    assert [(float(x["temperature"]), x["method"], x["matched"]) for x in rows] == [
+        (level, name, "2") for level in (0, 1, 2) for name in names
+    ]
+    assert command("bench", *flags) == 2 and "holds a sweep" in capsys.readouterr().err
+    (folder / "out/notes.txt").write_text("Mine")
+    assert command("bench", *flags, "--overwrite") == 0
+    assert not first.parent.exists() and (folder / "out/notes.txt").exists()
+
+
+def test_an_edit_is_named_before_a_model_is_loaded(folder, capsys, monkeypatch):
+    assert command("bench", "--methods=a=lookup:length=2", "--out=out") == 0
+    measured = (folder / "out/results.jsonl").read_bytes()
+    assert command("bench", "--methods=lookup", "--out=out", "--overwrite", "--chat_options=x") == 2
+    (folder / "in.json").write_text('["abc"]')
+    monkeypatch.setattr(bench, "load", None)
+    assert command("bench", "--methods=a=lookup:length=3", "--out=out") == 2
+    assert "length of a was [2] and is now [3]; prompts was '2 with" in capsys.readouterr().err
+    assert (folder / "out/results.jsonl").read_bytes() == measured
 
 
 def test_bench_explains_a_full_disk_and_keeps_what_it_has(folder, capsys, monkeypatch):
@@ -78,6 +123,11 @@ def test_bench_explains_a_full_disk_and_keeps_what_it_has(folder, capsys, monkey
         (["--methods=hot.json"], "--temperature"),
         (["--methods=lookup", "--draft=small"], "uses --draft"),
         (["--methods=lookup", "--out=in.json"], "Cannot write"),
+        (["--temperature=0,hot"], "--temperature takes numbers"),
+        (["--batch_size=1,0"], "batch_size"),
+        (["--batch_size=2", "--concurrency=2"], "not both"),
+        (["--sweep=lookup"], "lists no values"),
+        (["--sweep=lookup:length=2,x"], "length takes int"),
         (["--per_category=0"], "per_category"),
     ],
 )
@@ -111,6 +161,6 @@ def test_weights_that_changed_in_place_are_measured_again(folder, models, monkey
     monkeypatch.setitem(models, "small", retrained)
     assert command("bench", *flags) == 0
     (new,) = set((folder / "results").iterdir()) - {old}
-    assert "100% 100%" in (new / "report.txt").read_text()
+    assert re.search(r"100% of \d+ +100% of", (new / "report.txt").read_text())
     assert command("bench", *flags, f"--out={old}") == 2
     assert "measured with other weights" in capsys.readouterr().err

@@ -117,7 +117,7 @@ def test_a_draft_prints_plain_decodings_text_and_says_what_ran(command, folder, 
     assert status == 0
     assert ("the target has int16 weights" in out) == specdec.ops.native_available()
     for shown in (
-        "Method auto",
+        "Method auto drafts a",
         "Plain",
         "Speculative",
         "tokens/s",

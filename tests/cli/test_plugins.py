@@ -90,11 +90,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*exact")
-def test_a_drafter_and_a_verifier_run_in_bench_and_generate(model, folder, capsys):
+def test_a_drafter_and_a_verifier_run_in_bench_and_generate(model, folder, capsys, monkeypatch):
+    monkeypatch.setattr("specdec.analysis.bench.plots.draw", lambda _: {})
     (folder / "prompts.txt").write_text("abc\n")
     rows = "--methods=mine=echo:slots=3,loose=ideas:Echo:verifier=ideas:Credulous:token=7:slots=3"
     shared = [f"--target={model}", "--max_new_tokens=8", "--prompts=prompts.txt"]
-    assert main(["bench", *shared, "--plugins=ideas", rows, "--out=out"]) == 0
+    assert main(["bench", *shared, "--plugins=ideas", rows, "--out=out", "--noshares"]) == 0
     shown = capsys.readouterr()
     assert "Method mine: Echo(slots=3" in shown.err
     assert "It is LOSSY" in shown.out and "rounding" not in shown.out
@@ -110,7 +111,7 @@ def test_a_drafter_and_a_verifier_run_in_bench_and_generate(model, folder, capsy
 
     (folder / "ideas.py").write_text(SOURCE.replace("last(1)", "last(2)[:, :1]"))
     assert main(["bench", *shared, "--plugins=ideas", rows, "--out=out"]) == 2
-    assert "results of another run" in capsys.readouterr().err
+    assert "another run: plug-in code of mine and loose was" in capsys.readouterr().err
 
 
 def test_an_objective_trains_by_the_name_that_a_python_config_registers(model, folder):

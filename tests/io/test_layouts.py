@@ -276,3 +276,31 @@ def test_parquet_gives_documents_and_names_its_faults(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(SpecdecError, match=r"specdec\[parquet\]"):
         prompts(path)
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_speed_bench_is_read_as_published_or_prepared_but_for_its_placeholders(tmp_path, form):
+    def read(*conversations):
+        path = tmp_path / f"test.{form}"
+        rows = [
+            {"question_id": f"a{i}", "category": "math", "sub_category": None, "source": "here"}
+            | {"src_id": "7", "difficulty": None, "multiturn": len(turns) > 1}
+            | {"turns": turns}
+            for i, turns in enumerate(conversations)
+        ]
+        if form == "parquet":
+            parquet = pytest.importorskip("pyarrow.parquet")
+            parquet.write_table(sys.modules["pyarrow"].Table.from_pylist(rows), path)
+        else:
+            for row in rows:
+                row["messages"] = [said("user", turn) for turn in row.pop("turns")]
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return [(x.id, x.category, x.prompt, x.follow_ups) for x in Workload(path)]
+
+    assert read(["One?"], ["Two?", "And?"]) == [
+        ("a0", "math", "One?", []),
+        ("a1", "math", "Two?", ["And?"]),
+    ]
+    placeholder = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE USING SPECDEC_BENCH"
+    with pytest.raises(SpecdecError, match=r"(row|line) 2: this is SPEED-Bench's placeholder"):
+        read(["One?"], ["Two?", placeholder])

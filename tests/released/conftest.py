@@ -14,6 +14,7 @@ def files(tmp_path, monkeypatch):
     """Each test works in its own copy of what the release wrote."""
     monkeypatch.chdir(shutil.copytree(FILES, tmp_path / "files"))
     monkeypatch.setattr("specdec.training.trainer.plot_curves", lambda *_: None)
+    monkeypatch.setattr("specdec.analysis.bench.plots.draw", lambda _: {})
 
 
 @pytest.fixture(scope="session")

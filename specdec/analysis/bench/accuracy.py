@@ -26,18 +26,13 @@ def _plain(text: str) -> list[str]:
     return text.strip().removesuffix(".").casefold().split()
 
 
-def judged(
-    results: Sequence[Result], references: Sequence[Sequence[str]], judges_cut: bool
-) -> dict[str, int]:
-    """Of the answers with references: how many a limit cut off, were judged, and were right."""
-    pairs = [(result, own) for result, own in zip(results, references, strict=True) if own]
-    whole = [pair for pair in pairs if pair[0].finish_reason in ("eos", "stop")]
-    verdicts = [
-        any(is_correct(result.text, each) for each in own)
-        for result, own in (pairs if judges_cut else whole)
-    ]
-    counts = {"cut": len(pairs) - len(whole), "judged": len(verdicts), "correct": sum(verdicts)}
-    return counts if pairs else {}
+def judged(result: Result, references: Sequence[str], judges_cut: bool) -> dict[str, int]:
+    """For an answer with references: whether a limit cut it off, it was judged, and was right."""
+    is_cut = result.finish_reason not in ("eos", "stop")
+    is_judged = judges_cut or not is_cut
+    is_right = is_judged and any(is_correct(result.text, each) for each in references)
+    counts = {"cut": int(is_cut), "judged": int(is_judged), "correct": int(is_right)}
+    return counts if references else {}
 
 
 def digest(references: Sequence[Sequence[str]]) -> str:

@@ -15,10 +15,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from specdec.analysis.bench import accuracy, timing
+from specdec.analysis.bench import accuracy, answers, folder, timing
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.journal import RESUMING, Journal
-from specdec.analysis.bench.report import Report, write_csv
+from specdec.analysis.bench.journal import Journal
+from specdec.analysis.bench.report import Report
 from specdec.analysis.bench.upgrades import upgraded_header
 from specdec.analysis.bench.workload import Question, Workload, check_prompts
 from specdec.contracts import Drafter, Model, Sampling, Verifier
@@ -26,7 +26,6 @@ from specdec.decoding.compiling import clearings
 from specdec.decoding.decode import checked_sampling, make_decoder, padded_eos_ids
 from specdec.decoding.loop import Decoder
 from specdec.decoding.shared import SharedState
-from specdec.decoding.statistics import Stats
 from specdec.drafters import DraftModel, Plain
 from specdec.drafters.adaptive.costs import Costs
 from specdec.drafters.memory.drafter import memory_in
@@ -34,17 +33,20 @@ from specdec.errors import SpecdecError, check_integer, check_switch, check_type
 from specdec.methods.plugins import code_digest
 from specdec.methods.registry import describe
 from specdec.models.heads import Heads
+from specdec.models.sharding import mesh_of
 from specdec.prompting import inputs
 from specdec.results import Result
 from specdec.runtime import jobs
 from specdec.runtime.scoring import predictions
-from specdec.storage.atomic import atomic_write, writing
 from specdec.storage.environment import environment
 from specdec.storage.identity import Flexible, arrays_digest, call_pattern, field_values
 from specdec.text.conversation import next_turn
 from specdec.text.tokenizer import Tokenizer
 
 _PROBES = 7
+_TIMES = ("prefill_seconds", "first_token_seconds", "decode_seconds", "phases")
+_WAVES = 4
+"""With `concurrency`, so many prompts to a row are timed and stored together."""
 
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, and how many steps of how many are finished."""
@@ -82,8 +84,11 @@ def benchmark(
     eos_ids: Sequence[int] | None = None,
     skip_special_tokens: bool = True,
     batch_size: int = 1,
+    concurrency: int | None = None,
     cold: bool = False,
+    shares: bool = False,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     progress: Progress = lambda *_: None,
 ) -> Report:
     """Measures named methods against plain decoding. `print` the report to read it.
@@ -94,21 +99,32 @@ def benchmark(
         prompts: A `Workload`, or what one takes.
         max_new_tokens: By default 128, or 1,024 if there are reference answers. An answer that
             the default limit cuts off is not judged.
+        concurrency: In place of `batch_size`: so many rows, each refilled as its answer ends.
         cold: Start each batch with a new shared state. By default each method carries its own
             from prompt to prompt, as an `Engine` does.
-        out: A folder for the tables, the plots and `results.jsonl`. The same call continues that
-            file where it ended.
+        shares: Clock drafting and verifying within real rounds, as the command does. That
+            compiles one more program for each method. Otherwise, or on a mesh, they are estimated.
+        out: A folder for the report and `results.jsonl`. The same call continues that file where
+            it ended, unless `overwrite` deletes it first.
         progress: Is called before each step.
 
     The other arguments are those of `generate`.
     """
     check_type("out", out, str | os.PathLike | None, "a path")
     check_type("progress", progress, Callable, "a function")
-    check_switch("skip_special_tokens", skip_special_tokens)
-    check_switch("cold", cold)
+    switches = {"cold": cold, "shares": shares, "overwrite": overwrite}
+    for name, value in (switches | {"skip_special_tokens": skip_special_tokens}).items():
+        check_switch(name, value)
     if max_new_tokens is not None:
         check_integer("max_new_tokens", max_new_tokens, 1)
     check_integer("batch_size", batch_size, 1)
+    if concurrency is not None:
+        check_integer("concurrency", concurrency, 1)
+        if batch_size != 1:
+            raise SpecdecError("Give batch_size or concurrency, not both.")
+        if cold and concurrency > 1:
+            raise SpecdecError("Rows that are refilled cannot start cold. Use batch_size.")
+        batch_size = concurrency
     check_integer("seed", seed, 0, 2**64 - 1)
     if not isinstance(methods, Mapping) or not all(isinstance(name, str) for name in methods):
         raise SpecdecError("methods must map names to drafters, as in {'lookup': Lookup()}.")
@@ -141,31 +157,29 @@ def benchmark(
         "target": target.info.name,
         "target bytes": timing.weight_bytes(target),
         "methods": {name: _identity(contestants[name], decoders[name]) for name in decoders},
-        "prompts": f"{len(workload)} with digest {workload.digest}",
+        "prompts": workload.identity,
         "sampling": field_values(sampling),
         "seed": seed,
         **({"cold": True} if cold else {}),
+        **({"concurrency": concurrency} if concurrency else {}),
         **environment(),
     }
+    if overwrite and out is not None:
+        folder.clear(out)
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
-        path = Path(folder, "results.jsonl")
-        journal = stack.enter_context(Journal(path, config, upgraded_header))
+        place = stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out
+        path, form = Path(place, folder.RESULTS), folder.VERSION
+        journal = Journal(path, config, upgraded_header, version=form, remedy=folder.REMEDY)
+        stack.enter_context(journal)
         weights = "" if out is None else weights_of(target, contestants)
-        options |= {"sampling": sampling}
+        options |= {"sampling": sampling, "refill": (concurrency or 1) > 1}
         run = _Run(decoders, options, journal, progress, weights, max_new_tokens is not None)
         run.shared = {} if cold else {name: SharedState() for name in decoders}
+        run.is_clocked = shares and all(mesh_of(each) is None for each in decoders.values())
         run.finish(workload, seed)
         report = Report.from_entries(journal.config, journal)
     if out is not None:
-        from specdec.analysis.bench.plots import write_plots  # Matplotlib is slow to import.
-
-        with writing(f"the report to {out}", RESUMING):
-            with atomic_write(Path(out, "report.txt")) as partial:
-                partial.write_text(f"{report}\n", encoding="utf-8")
-            with atomic_write(Path(out, "report.csv")) as partial:
-                write_csv(report, partial)
-            write_plots(report, out)
+        folder.save_report(report, out)
     return report
 
 
@@ -209,6 +223,7 @@ class _Run:
     weights: str
     judges_cut: bool
     """Whether the user chose the limit, so that an answer counts as it stands there."""
+    is_clocked: bool = False
     warm: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
     shared: dict[str, SharedState] = dataclasses.field(default_factory=dict)
     """Only the timed runs use these, so they hold no answer before its prompt has been timed."""
@@ -216,7 +231,7 @@ class _Run:
     """The hashes of the prompts that those have seen."""
 
     def finish(self, workload: Workload, seed: int) -> None:
-        size = self.options["batch_size"]
+        size = self.options["batch_size"] * (_WAVES if self.options["refill"] else 1)
         done = np.zeros(math.ceil(len(workload) / size), bool)
         probes, judged_by = 0, {}
         for entry in self.journal:
@@ -224,7 +239,7 @@ class _Run:
             if entry.get("weights", self.weights) != self.weights:
                 raise SpecdecError(
                     f"{self.journal.path} was measured with other weights, tokenizer files or "
-                    "plug-in code under the same names. Choose another place for the output."
+                    f"plug-in code under the same names. {folder.REMEDY}."
                 )
             if "batch" in entry:
                 done[entry["batch"]] = True
@@ -233,7 +248,7 @@ class _Run:
             if judged_by.get(index) not in (None, _references(questions).get("references")):
                 raise SpecdecError(
                     f"{self.journal.path} was judged by other answers than prompt "
-                    f"{questions[0].id} or its batch has now. Choose another place for the output."
+                    f"{questions[0].id} or its batch has now. {folder.REMEDY}."
                 )
         if done.any():
             warnings.warn(
@@ -271,6 +286,7 @@ class _Run:
             name: {
                 "description": describe(each.drafter),
                 "head": _head_kind(each.drafter),
+                "drafts": draft_names(each.drafter),
                 "exact": each.target is baseline and baseline.exact and each.verifier.exact,
                 "same_noise": each.verifier.shares_noise
                 or bool(self.options["sampling"].is_greedy),
@@ -289,16 +305,12 @@ class _Run:
         prompts = {row: question.prompt for row, question in enumerate(questions)}
         turns: list[dict[str, Any]] = []
         while prompts:
-            measured, answers = self._measure(
-                index,
-                list(prompts.values()),
-                [seeds[r] for r in prompts],
-                [questions[r].answers for r in prompts],
-            )
+            rows = [(questions[row], prompt, seeds[row]) for row, prompt in prompts.items()]
+            measured, replies = self._measure(index, *zip(*rows, strict=True))
             asked, prompts = prompts, {}
-            for (row, prompt), answer in zip(asked.items(), answers, strict=True):
+            for (row, prompt), reply in zip(asked.items(), replies, strict=True):
                 for follow_up in questions[row].follow_ups[len(turns) :][:1]:
-                    longer = next_turn(target.info, prompt, answer.text, follow_up, chat)
+                    longer = next_turn(target.info, prompt, reply.text, follow_up, chat)
                     try:
                         label = f"A turn of {questions[row].id}"
                         inputs.encode(target, longer, chat, label, self.options.get("chat_options"))
@@ -306,18 +318,14 @@ class _Run:
                     except SpecdecError as error:
                         warnings.warn(f"Skipped: {error}", stacklevel=1)
             turns.append(measured)
-        categories = {question.category for question in questions}
-        return {
-            "batch": index,
-            "ids": [question.id for question in questions],
-            "category": categories.pop() if len(categories) == 1 else "mixed",
-            "turns": turns,
-            "weights": self.weights,
-            **_references(questions),
-        }
+        return {"batch": index, "turns": turns, "weights": self.weights, **_references(questions)}
 
     def _measure(
-        self, index: int, prompts: list[Any], seeds: list[int], references: list[tuple[str, ...]]
+        self,
+        index: int,
+        questions: Sequence[Question],
+        prompts: Sequence[Any],
+        seeds: Sequence[int],
     ) -> tuple[dict[str, Any], list[Result]]:
         names = list(self.decoders)
         first = index % len(names)  # No method always runs its prefill first.
@@ -325,49 +333,63 @@ class _Run:
         for name in names[first:] + names[:first]:
             each = self.decoders[name]
             parts = {key: getattr(each, key) for key in ("drafter", "verifier")}
-            parts["shared"] = self.shared.get(name)
-            planned[name] = next(
-                jobs.plan(each.target, prompts, seed=seeds, **parts, **self.options)
-            )
+            parts |= {"shared": self.shared.get(name), "seed": list(seeds)}
+            planned[name] = next(jobs.plan(each.target, list(prompts), **parts, **self.options))
         compiling = dict.fromkeys(names, 0.0)
         for name, job in planned.items():
             if (key := (name, job.form, clearings())) not in self.warm:
                 self.warm.add(key)
                 compiling[name] = timing.warm_up(job)
+                if self.is_clocked:
+                    job.warm_up(clocked=True)
         sizes = {name: job.nbytes for name, job in planned.items()}
         timing.check_room(sum(sizes.values()))
-        laps = timing.race(planned, single_rounds=bool(self.options["stop"]))
+        single_rounds = bool(self.options["stop"])
+        laps = timing.race(planned, single_rounds=single_rounds, clocked=self.is_clocked)
         plain = laps[PLAIN].results
         warmth = self._warmth([hash(tuple(result.prompt_tokens)) for result in plain])
+
+        def row(name: str, number: int, result: Result) -> dict[str, Any]:
+            question, job = questions[number], planned[name]
+            return (
+                {"id": question.id, "category": question.category}
+                | ({"prompt": answers.asked(prompts[number])} if name == PLAIN else {})
+                | answers.record(result, plain[number])
+                | {"logprob": self._logprob(name, result)}
+                | (warmth[number] | _preloaded(job) if job.learns else {})
+                | accuracy.judged(result, question.answers, self.judges_cut)
+            )
+
         return {
-            name: _measured(laps[name], plain)
+            name: {key: getattr(laps[name], key) for key in _TIMES}
             | {"compile_seconds": compiling[name], "cache_bytes": sizes[name]}
-            | {"logprob": self._logprob(name, laps[name].results)}
-            | (warmth | _preloaded(planned[name]) if planned[name].learns else {})
-            | accuracy.judged(laps[name].results, references, self.judges_cut)
+            | {"batch_rounds": laps[name].rounds}
+            | {"rows": [row(name, *each) for each in enumerate(laps[name].results)]}
             for name in names
         }, plain
 
-    def _warmth(self, prompts: list[int]) -> dict[str, int]:
-        """What a shared state had seen before these prompts, summed over them."""
-        found = {"learns": 1, "earlier": len(prompts) * self.asked.total()}
-        found["repeated"] = sum(prompt in self.asked for prompt in prompts)
+    def _warmth(self, prompts: list[int]) -> list[dict[str, int]]:
+        """What a shared state had seen before each of these prompts."""
+        found, size = [], self.options["batch_size"]
+        for number, prompt in enumerate(prompts):
+            ended = prompts[: max(number - size + 1, 0)]  # As many as made room for it.
+            earlier, is_known = self.asked.total() + len(ended), prompt in self.asked
+            found.append({"learns": 1, "earlier": earlier, "repeated": is_known or prompt in ended})
         self.asked.update(prompts if self.shared else ())
         return found
 
-    def _logprob(self, name: str, results: list[Result]) -> float:
+    def _logprob(self, name: str, result: Result) -> float:
         """Under the baseline, since a lossy target thinks well of its own answers."""
         baseline = self.decoders[PLAIN].target
         if self.decoders[name].target is baseline:
-            return sum(sum(result.logprobs) for result in results)
-        read = (predictions(baseline, result.prompt_tokens, result.tokens) for result in results)
-        return float(sum(each.logprobs.sum() for each in read))
+            return sum(result.logprobs)
+        return float(predictions(baseline, result.prompt_tokens, result.tokens).logprobs.sum())
 
 
 def _references(questions: list[Question]) -> dict[str, str]:
     """What a batch was judged by. The header lacks it, so results without accuracy still match."""
-    answers = [question.answers for question in questions]
-    return {"references": accuracy.digest(answers)} if any(answers) else {}
+    references = [question.answers for question in questions]
+    return {"references": accuracy.digest(references)} if any(references) else {}
 
 
 def _preloaded(job: jobs.Job) -> dict[str, int]:
@@ -380,19 +402,9 @@ def _head_kind(drafter: Drafter) -> str | None:
     return next((part.kind for part in parts if isinstance(part, Heads)), None)
 
 
-def _measured(lap: timing.Lap, plain: list[Result]) -> dict[str, Any]:
-    stats = Stats.pooled([result.stats for result in lap.results])
-    return {
-        "answers": len(plain),
-        "matched": sum(a.tokens == b.tokens for a, b in zip(lap.results, plain, strict=True)),
-        "prompt_tokens": sum(len(result.prompt_tokens) for result in plain),
-        "tokens": lap.tokens,
-        "rounds": stats.rounds,
-        "batch_rounds": lap.rounds,
-        "drafted": stats.drafted,
-        "offered_by_depth": stats.offered_by_depth,
-        "accepted_by_depth": stats.accepted_by_depth,
-        "prefill_seconds": lap.prefill_seconds,
-        "first_token_seconds": lap.prefill_seconds + lap.first_round_seconds,
-        "decode_seconds": lap.decode_seconds,
-    }
+def draft_names(drafter: Drafter) -> list[str]:
+    """The models and heads that it drafts with."""
+    parts = jax.tree.leaves(drafter, lambda part: isinstance(part, Model))
+    names = [part.info.name for part in parts if isinstance(part, Model)]
+    kind = _head_kind(drafter)
+    return [*dict.fromkeys(names), *[f"a head ({kind})"] * bool(kind)]

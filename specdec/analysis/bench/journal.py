@@ -13,9 +13,8 @@ from specdec.storage.atomic import writing
 from specdec.storage.environment import CODE, environment
 from specdec.storage.identity import as_json, differences
 
-JOURNAL_VERSION = 1
 RESUMING = "and repeat the command, which keeps what is already measured"
-_LONGEST_HEADER = 1 << 20
+_LONGEST_HEADER, _CHANGES_SHOWN = 1 << 20, 8
 
 
 class Journal:
@@ -26,7 +25,8 @@ class Journal:
     The entries of `environment()` in `config` may differ, with a warning. The file can then be
     read anywhere, but it takes new entries only if nothing differs except specdec's own code.
 
-    `upgrade` takes a stored config and `config`, and gives the first in today's form.
+    `upgrade` takes a stored config and `config`, and gives the first in today's form. Files of
+    versions before `version` open too. `remedy` ends the refusal of another run's file.
 
     Attributes:
         config: The file's own, so it names the environment in which the file was begun.
@@ -37,7 +37,11 @@ class Journal:
         path: str | os.PathLike[str],
         config: Mapping[str, Any],
         upgrade: Callable[[Any, Any], Mapping[str, Any]] = lambda stored, _: stored,
+        *,
+        version: int = 1,
+        remedy: str = "Choose another place for the output",
     ) -> None:
+        self._version, self._remedy = version, remedy
         self.path, self.config, self._upgrade = Path(path), as_json(config), upgrade
         self._changes: dict[str, tuple] = {}
         try:
@@ -94,7 +98,7 @@ class Journal:
             raise SpecdecError(f"Another run is writing {self.path}. Wait for it.") from None
 
     def _resume(self, config: Mapping[str, Any]) -> None:
-        header = _line({"version": JOURNAL_VERSION, "config": self.config})
+        header = _line({"version": self._version, "config": self.config})
         self._file.seek(0)
         first = self._file.readline(_LONGEST_HEADER)
         if first != header and header.startswith(first):
@@ -106,10 +110,10 @@ class Journal:
 
     def _check(self, header: dict[str, Any], config: Mapping[str, Any]) -> None:
         stored = header.get("config")
-        if header.get("version") != JOURNAL_VERSION or not isinstance(stored, dict):
+        if header.get("version") not in range(1, self._version + 1) or not isinstance(stored, dict):
             raise SpecdecError(
-                f"{self.path} does not hold results of version {JOURNAL_VERSION}. Choose another "
-                "place for the output."
+                f"{self.path} does not hold results of version {self._version} or earlier. Choose "
+                "another place for the output."
             )
         self.config, self._changes = stored, differences(self._upgrade(stored, config), config)
         self._refuse(self._changes.keys() - environment().keys())
@@ -118,12 +122,37 @@ class Journal:
             warnings.warn(f"{self.path} holds earlier results: {note}.", stacklevel=1)
 
     def _refuse(self, keys: Set[str]) -> None:
-        for key in sorted(keys):
-            old, new = self._changes[key]
-            raise SpecdecError(
-                f"{self.path} holds the results of another run: {key} was {old!r:.200} and is now "
-                f"{new!r:.200}. Choose another place for the output."
-            )
+        refuse(self.path, {key: self._changes[key] for key in sorted(keys)}, self._remedy)
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """The config in a journal's header. It is empty where none can be read."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        config = (_parsed(file.readline(_LONGEST_HEADER)) or {}).get("config")
+        return config if isinstance(config, dict) else {}
+    return {}
+
+
+def refuse(path: Path, changes: Mapping[str, tuple], remedy: str) -> None:
+    """Names each value that has changed, if any has."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for *outer, key, change in _innermost(changes):
+        places.setdefault((key, change), []).extend(outer[-1:])
+    listed = [
+        f"{key}{' of ' * bool(owners)}{' and '.join(owners)} {change}"
+        for (key, change), owners in places.items()
+    ]
+    if listed:
+        shown = "; ".join(listed[:_CHANGES_SHOWN]) + "; and more" * (len(listed) > _CHANGES_SHOWN)
+        raise SpecdecError(f"{path} holds the results of another run: {shown}. {remedy}.")
+
+
+def _innermost(changes: Mapping[str, tuple], *outer: str) -> Iterator[tuple[str, ...]]:
+    for key, (old, new) in changes.items():
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _innermost(differences(old, new), *outer, key)
+        else:
+            yield *outer, key, f"was {old!r:.200} and is now {new!r:.200}"
 
 
 def _line(entry: Mapping[str, Any]) -> bytes:

@@ -3,6 +3,7 @@
 import abc
 import io
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.text import Text
 from specdec.io.escaping import for_terminal
 from specdec.text import markup
 
+READING = "Speeds exclude prefill and compilation. In brackets: 95% intervals."
 _WIDTH = 100
 
 
@@ -26,14 +28,18 @@ class Printable(abc.ABC):
         return render(*self._blocks())
 
     def _repr_html_(self) -> str:
-        shown = (block if isinstance(block, str) else _html(block) for block in self._blocks())
-        return markup.page(*shown)._repr_html_()
+        return self._page()._repr_html_()
+
+    def _page(self) -> markup.Html:
+        return markup.page(
+            *(x if isinstance(x, str) else markup.table(*cells(x)) for x in self._blocks())
+        )
 
 
-def _html(grid: Table) -> markup.Html:
-    header = [str(column.header) for column in grid.columns]
-    rows = zip(*(map(str, column.cells) for column in grid.columns), strict=True)
-    return markup.table(header, rows, [column.justify for column in grid.columns])
+def cells(grid: Table) -> tuple[list[str], list[tuple[str, ...]], list[str]]:
+    """Its header, its rows, and the side that each column keeps to."""
+    rows = list(zip(*(map(str, column.cells) for column in grid.columns), strict=True))
+    return [str(x.header) for x in grid.columns], rows, [x.justify for x in grid.columns]
 
 
 def render(*blocks: Table | str) -> str:
@@ -51,7 +57,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1)
     """The first `labels` columns hold names, and the others figures."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, title in enumerate(header):
-        grid.add_column(title, justify="left" if column < labels else "right", overflow="fold")
+        side: Any = "left" if column < labels else "right"
+        grid.add_column(Text(for_terminal(title)), justify=side, overflow="fold")
     for row in rows:
         grid.add_row(*(Text(for_terminal(cell)) for cell in row))
     return grid

@@ -1,6 +1,7 @@
 """Fair clocks. Whatever is compared takes turns, so that a noisy machine slows all of it alike."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from specdec.errors import SpecdecError
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
 from specdec.runtime.jobs import Job
+from specdec.runtime.phases import Phases
 from specdec.storage import memory
 
 _SLICE_SECONDS = 0.3
@@ -21,20 +23,24 @@ _WIDTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32)
 
 @dataclasses.dataclass
 class Lap:
-    """One job's answers and times."""
+    """One job's answers and times.
 
-    prefill_seconds: float
+    Attributes:
+        first_token_seconds: The mean from a prompt's turn to be prefilled until its first token.
+        phases: Those of the rounds that were clocked.
+    """
+
+    prefill_seconds: float = 0.0
     first_round_seconds: float = 0.0
+    first_token_seconds: float = 0.0
     decode_seconds: float = 0.0
     results: list[Result] = dataclasses.field(default_factory=list)
+    rounds: int = 0
+    phases: list[Phases] = dataclasses.field(default_factory=list)
 
     @property
     def tokens(self) -> int:
         return sum(len(result.tokens) for result in self.results)
-
-    @property
-    def rounds(self) -> int:
-        return max(result.stats.rounds for result in self.results)
 
 
 def warm_up(job: Job) -> float:
@@ -42,26 +48,36 @@ def warm_up(job: Job) -> float:
     return clock.timed(job.warm_up)[1]
 
 
-def race(jobs: Mapping[str, Job], *, single_rounds: bool = False) -> dict[str, Lap]:
+def race(
+    jobs: Mapping[str, Job], *, single_rounds: bool = False, clocked: bool = False
+) -> dict[str, Lap]:
     """Runs warm jobs in short slices. The one that is furthest behind always goes next.
 
-    Stop strings need `single_rounds`, since the host looks for them between slices.
+    Stop strings need `single_rounds`, since the host looks for them between slices. With
+    `clocked`, about one round to a slice has its phases clocked.
     """
     if jax.process_count() > 1:
         raise SpecdecError("Each host's clock would pick other slices. Measure on one host.")
-    laps = {name: Lap(clock.timed(job.start)[1]) for name, job in jobs.items()}
-    played, share = dict.fromkeys(jobs, 0), dict.fromkeys(jobs, 0.0)
+    laps = {name: Lap() for name in jobs}
+    share, due = dict.fromkeys(jobs, 0.0), dict.fromkeys(jobs, 0.0 if clocked else math.inf)
     while share:
         name = min(share, key=share.__getitem__)
-        job, lap, rounds = jobs[name], laps[name], 1
-        if played[name] and not single_rounds:
-            rounds = max(1, round(_SLICE_SECONDS * played[name] / lap.decode_seconds))
-        lap.decode_seconds += clock.timed(job.advance, rounds)[1]
-        lap.first_round_seconds = lap.first_round_seconds or lap.decode_seconds
-        played[name] += rounds
+        job, lap = jobs[name], laps[name]
+        prefill = clock.timed(job.start)[1] if job.is_waiting else 0.0
+        if (entered := job.newcomers) or lap.decode_seconds < due[name]:
+            pace = 0 if entered or single_rounds else job.rounds / lap.decode_seconds
+            seconds = clock.timed(job.advance, max(1, round(_SLICE_SECONDS * pace)))[1]
+        else:
+            phases, seconds = clock.timed(job.clock_round)
+            lap.phases += [phases] if phases else []
+            due[name] = lap.decode_seconds + seconds + _SLICE_SECONDS / 2
+        lap.prefill_seconds += prefill
+        lap.decode_seconds += seconds
+        lap.first_round_seconds = lap.first_round_seconds or seconds
+        lap.first_token_seconds += (prefill + seconds) * entered / len(job.sequences)
         share[name] = sum(x.length for x in job.sequences) / sum(x.budget for x in job.sequences)
         if job.finished:
-            lap.results = job.results()
+            lap.results, lap.rounds = job.results(), job.rounds
             del share[name]
     return laps
 

@@ -1,4 +1,4 @@
-"""Reads the header of a benchmark that specdec 0.1 stored, whose methods had more fields."""
+"""Reads the benchmarks that earlier releases stored."""
 
 import re
 from collections.abc import Mapping
@@ -10,10 +10,26 @@ from specdec.storage.identity import as_json
 _COPIES = re.compile(r"(?<=floor=)([^,()]+), copies=\d+")
 _BYTES = re.compile(r"\d+(?= bytes$)")
 _ROOFLINE_BYTES = 8
+_OF_BATCH = {"prefill_seconds", "first_token_seconds", "decode_seconds", "compile_seconds"}
+_OF_BATCH |= {"batch_rounds", "cache_bytes"}
+
+
+def upgraded_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 kept only the sums of a batch's answers. They become its one row."""
+    if "category" not in entry:
+        return entry
+
+    def upgraded(sums: dict[str, Any]) -> dict[str, Any]:
+        row = {key: value for key, value in sums.items() if key not in _OF_BATCH}
+        row |= {"id": "", "category": entry["category"]}
+        return {key: sums[key] for key in _OF_BATCH} | {"rows": [row], "phases": []}
+
+    turns = [{name: upgraded(sums) for name, sums in turn.items()} for turn in entry["turns"]]
+    return {key: value for key, value in entry.items() if key != "category"} | {"turns": turns}
 
 
 def upgraded_header(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """`stored`, with its methods described as the run with `config` would describe them."""
+    """`stored`, without the fields that methods had in specdec 0.1 and lack in `config`."""
     if not isinstance(methods := stored.get("methods"), dict):
         return dict(stored)
     today = as_json(config["methods"])

@@ -50,7 +50,7 @@ def _direction(figures: Figures) -> int:
 
 def _speed(name: str, figures: Figures) -> str:
     word = {1: "faster than", 0: "not clearly different from", -1: "SLOWER than"}
-    known = "its passes" if figures.split.drafting is not None else "verification"
+    known = "its passes" if figures.draft_step is not None else "verification"
     return (
         f"{name} is {word[_direction(figures)]} plain decoding: speed-up {figures.speedup:.2f}, "
         f"or {figures.speedup_with_prefill:.2f} with prefill. At an acceptance length of "
@@ -79,7 +79,7 @@ def _limit(figures: Figures) -> str:
         return f"The limit is acceptance: {figures.accepted} of {figures.drafted} draft tokens."
     terms = {
         f"verifying {split.guesses:.1f} draft tokens": split.checking - figures.widths[0],
-        "the draft model": split.drafting or 0,
+        "drafting" if figures.draft_step is None else "the draft model": split.drafting or 0,
         "overhead" if split.drafting is not None else "drafting, with overhead": split.rest,
     }
     term = max(terms, key=terms.__getitem__)
@@ -109,7 +109,9 @@ def _head(figures: Figures) -> str:
 def _length(figures: Figures) -> str:
     if figures.draft_step is None or figures.acceptance is None:
         return ""
-    step = figures.draft_step + max(figures.split.rest, 0) / max(figures.split.guesses, 1)
+    split = figures.split
+    overhead = max(split.total - split.checking - figures.draft_step * split.guesses, 0)
+    step = figures.draft_step + overhead / max(split.guesses, 1)
     widths = [width / figures.widths[0] for width in figures.widths]
     best = theory.best_length(figures.acceptance, step / figures.widths[0], widths)
     needed = theory.break_even(max(best, 1), step / figures.widths[0], widths)

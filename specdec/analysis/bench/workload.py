@@ -100,6 +100,10 @@ class Workload:
             raise SpecdecError("There are no prompts to measure with. Pass at least one.")
         self.digest = digest.hexdigest()[:16]
 
+    @property
+    def identity(self) -> str:
+        return f"{len(self)} with digest {self.digest}"
+
     def __len__(self) -> int:
         return self._count
 

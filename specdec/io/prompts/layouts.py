@@ -74,6 +74,11 @@ def read_entries(row: Any, field: str | None = None) -> Iterator[Entry]:
     name, value = plain_name(name), as_plain(value)
     if body.from_table and name in LIST_FIELDS and isinstance(value, str):
         value = _list_in_cell(value)
+    if row.has("multiturn") and _is_chat(value):
+        # SPEED-Bench's prepared files give the turns as messages, with no answers between them.
+        messages = read_messages(value)
+        if all(message["role"] == "user" for message in messages):
+            name, value = "turns", [message["content"] for message in messages]
     if name == "contents" and not isinstance(value, str):
         parts = value if isinstance(value, list) else [value]
         is_chat = any(isinstance(part, dict) and part.keys() & {"role", "parts"} for part in parts)

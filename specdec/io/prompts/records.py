@@ -12,6 +12,8 @@ from specdec.io.prompts.formats import read_rows, wanted_fields
 from specdec.io.prompts.layouts import PROMPT_FIELDS, Entry, read_entries
 from specdec.io.prompts.source import Source
 
+_PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
+
 
 @dataclasses.dataclass(frozen=True)
 class PromptRecord:
@@ -83,6 +85,13 @@ def _record(entry: Entry, ordinal: int, line: int) -> PromptRecord:
         turns = (asked[-1],)
     elif messages or entry.tools:
         messages.append({"role": "user", "content": turns[0]})
+    if any(
+        x.lstrip().startswith(_PLACEHOLDER) for x in (*turns, *(m["content"] for m in messages))
+    ):
+        raise BadRecord(
+            "this is SPEED-Bench's placeholder for a prompt that it may not distribute. Fill such "
+            "rows in with NVIDIA's script for preparing the data set, or remove them"
+        )
     name = entry.id or str(ordinal)
     return PromptRecord(
         turns, tuple(messages) or None, name, entry.category, line, entry.tools, entry.answers
