@@ -17,7 +17,7 @@ from typing import Any
 
 from absl import flags
 
-from specdec.analysis import Contestant, Sweep, benchmark, save_report
+from specdec.analysis import Contestant, Report, Sweep, benchmark, save_report
 from specdec.analysis.bench import folder
 from specdec.analysis.bench.benchmarking import default_limit, weights_of
 from specdec.analysis.bench.figures import PLAIN
@@ -71,8 +71,9 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     workload = measuring.workload(values, values["turns"].value)
     if (limit := fields["max_new_tokens"]) is None:
         fields["max_new_tokens"] = default_limit(workload)
-    points, out = _points(fields, values), values["out"].value
-    cold, overwrite, is_sweep = values["cold"].value, values["overwrite"].value, len(points) > 1
+    points, out = _points(fields, values), str(values["out"].value or "")
+    cold, overwrite = (bool(values[name].value) for name in ("cold", "overwrite"))
+    is_sweep = len(points) > 1
 
     def place(point: _Point) -> Path:
         temperature = point.baseline.temperature
@@ -84,7 +85,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             known = {"methods": point.identities, "prompts": workload.identity}
             folder.check_unchanged(place(point), known | ({"cold": True} if cold else {}))
 
-    loader, reports = Loader(load), list[Any]()
+    loader, reports = Loader(load), list[Report]()
     for point in points:
         baseline = point.baseline
         target, contestants = baseline.load_target(loader), _contestants(point, loader)
@@ -127,7 +128,7 @@ def _points(fields: dict[str, Any], values: flags.FlagValues) -> list[_Point]:
     return points
 
 
-def _numbers(name: str, texts: list[str]) -> list[Any]:
+def _numbers(name: str, texts: Any) -> list[Any]:
     try:
         numbers = [*dict.fromkeys(_SWEPT[name](text) for text in texts or [""])]
     except ValueError:

@@ -30,7 +30,7 @@ _TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROMPT = "Explain in simple terms how a refrigerator keeps food cold."
 _DRAFTED = "green"
-_SOURCES = {
+_SOURCES: dict[type, str] = {
     drafters.Lookup: "repeats in the text",
     drafters.Memory: "a memory of the target's predictions",
     Repeats: "earlier answers",

@@ -198,6 +198,8 @@ def describe(part: Any, *, in_full: bool = False) -> str:
         return f"{type(part).__name__}(taps={describe(part.taps)})"
     if isinstance(part, list | tuple):
         return f"[{', '.join(describe(item, in_full=in_full) for item in part)}]"
+    if isinstance(part, float) and not in_full:
+        return repr(float(f"{part:.4g}"))
     if not dataclasses.is_dataclass(part):
         return repr(part) if isinstance(part, int | float | str) else "..."
     if isinstance(part, drafters.Costs | drafters.CorpusIndex | early_exit.ExitHeads):

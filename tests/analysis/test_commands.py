@@ -53,7 +53,7 @@ def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys, drawn):
     assert "<script" not in page and "&lt;script&gt;語" in page and "drafted and accepted" in page
     assert page.count('src="data:image/svg') == page.count("src=") == 6
     assert r"=1+\$\textbackslash{}frac\{\$\textbackslash{}x1b{[}31m" in tables
-    assert "big (0.00 GB) with small, batch 1, temperature 0." in tables
+    assert "big (0.00 GB) with small, batch 1, temperature 0; 2 answers" in tables
 
 
 @pytest.mark.filterwarnings("ignore:.*already in")

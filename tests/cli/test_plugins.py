@@ -111,7 +111,7 @@ def test_a_drafter_and_a_verifier_run_in_bench_and_generate(model, folder, capsy
 
     (folder / "ideas.py").write_text(SOURCE.replace("last(1)", "last(2)[:, :1]"))
     assert main(["bench", *shared, "--plugins=ideas", rows, "--out=out"]) == 2
-    assert "another run: plug-in code of mine and loose was" in capsys.readouterr().err
+    assert "another run: plug-in code of mine was" in capsys.readouterr().err
 
 
 def test_an_objective_trains_by_the_name_that_a_python_config_registers(model, folder):

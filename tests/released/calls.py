@@ -1,6 +1,7 @@
 """The calls that wrote the stored files. The tests repeat them, in a copy of those files."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 
@@ -54,6 +55,14 @@ def record(model):
 def benchmark(model, out, drafter=None, **options):
     methods = {"lookup": drafter or drafters.Lookup(length=2)}
     return analysis.benchmark(model, methods, PROMPTS[:2], max_new_tokens=8, out=out, **options)
+
+
+def benchmark_in_batches(model, out):
+    """Mixed categories, two turns and references. Commit bb40238 wrote bench-batches/ with this,
+    and d96025a bench-judged/. The report.csv in each is that commit's too."""
+    methods = {"draft": drafters.DraftModel(model, length=2), "lookup": drafters.Lookup(length=2)}
+    prompts = Path("batches.jsonl")
+    return analysis.benchmark(model, methods, prompts, max_new_tokens=8, batch_size=2, out=out)
 
 
 def generate(model, drafter=None):

@@ -3,6 +3,7 @@
 The tests that compile a decoding loop are in test_resuming.py.
 """
 
+import csv
 import gzip
 import hashlib
 import json
@@ -185,3 +186,22 @@ def test_the_command_reports_a_finished_benchmark_again(capsys):
     assert main(calls.BENCH_COMMAND) == 0
     assert "lookup:length=2" in capsys.readouterr().out
     assert Path("bench-command/results.jsonl").read_bytes() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*(already in|earlier results)")
+@pytest.mark.parametrize("out", ["bench-batches", "bench-judged"])
+def test_a_benchmark_of_version_1_gives_every_figure_that_it_gave(model, out):
+    def rows():
+        return list(csv.DictReader(Path(out, "report.csv").read_text().splitlines()))
+
+    stored, before = rows(), Path(out, "results.jsonl").read_bytes()
+    report = calls.benchmark_in_batches(model, out)
+    assert list(report.categories) == ["a", "mixed"] and not report.answers
+    assert Path(out, "results.jsonl").read_bytes() == before
+    for old, new in zip(stored, rows(), strict=True):
+        # Estimates that added up to more than their round left a negative rest. They are scaled.
+        parts = [key for key in ("round_checking", "round_drafting") if old[key]]
+        scale = min(float(old["round_total"]) / sum(float(old[key]) for key in parts), 1)
+        old |= {key: float(old[key]) * scale for key in parts}
+        for key in (key for key in old if new[key] != old[key]):
+            assert float(new[key]) == pytest.approx(float(old[key])), key

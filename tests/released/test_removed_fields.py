@@ -58,7 +58,7 @@ def test_a_benchmark_of_the_command_with_copies(model, expected):
 
     store_method({"target": "base", "method": "tree:copies=4:beam=2"})
     assert reopen("tree:beam=2") == pytest.approx(expected["speedup"])
-    with pytest.raises(SpecdecError, match="methods was"):
+    with pytest.raises(SpecdecError, match="method of lookup was 'tree:beam=2'"):
         reopen("tree:beam=3")
 
 

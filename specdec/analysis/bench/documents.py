@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from specdec.analysis.bench import tables
 from specdec.analysis.bench.answers import Answer
 from specdec.analysis.bench.figures import PLAIN
-from specdec.analysis.bench.report import Report, Sweep, overview
+from specdec.analysis.bench.report import Report, Sweep, named, overview
 from specdec.text import markup
 from specdec.text.markup import Html, element
 
@@ -31,7 +31,7 @@ _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "#$%&_{}"}
     | {sign: f"\\text{name}{{}}" for sign, name in _COMMANDS.items()}
     | {sign: f"{{{sign}}}" for sign in "[]*"}  # After a row's end, they would be its arguments.
-    | {"-": "-{}", '"': '\\texttt{"}'}
+    | {'"': '\\texttt{"}'}
 )
 _NOT_IN_LATEX = re.compile("[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]")
 
@@ -93,7 +93,12 @@ def latex(reports: Sequence[Report]) -> str:
         rows = [[key, *(f"{x[name].acceptance_length:.2f}" for name in names)] for key, x in groups]
         rows += [["mean of categories", *(f"{report.mean_of_categories(x):.2f}" for x in names)]]
         caption = f"Acceptance length, with 95% intervals. {report.caption}"
-        shown.append(_table(tables.table(["category", *names], rows), caption))
+        shown.append(
+            _table(
+                tables.table(["category", *(named(x, report.overall[x]) for x in names)], rows),
+                caption,
+            )
+        )
     return "% Needs \\usepackage{booktabs,graphicx}.\n" + "\n".join(shown)
 
 
@@ -115,4 +120,5 @@ def _table(grid: tables.Table, caption: str) -> str:
 def _for_latex(text: str) -> str:
     """pdfLaTeX stops at a character that its fonts lack, so those are spelled out."""
     spelled = _NOT_IN_LATEX.sub(lambda found: ascii(found[0])[1:-1], text)
-    return re.sub(r"(?<=\d)-\{\}(?=[\d.]+\)$)", "--", spelled.translate(_LATEX))
+    unjoined = re.sub("-(?=-)", "-{}", spelled.translate(_LATEX))
+    return re.sub(r"(?<=\d)-(?=[\d.]+\)$)", "--", unjoined)  # The dash of an interval

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from specdec.analysis.bench.figures import PLAIN, Figures
 from specdec.analysis.bench.intervals import Interval
-from specdec.analysis.bench.report import Report, Sweep
+from specdec.analysis.bench.report import Report, Sweep, named
 
 _LONGEST_LABEL, _WIDTH, _HEIGHT = 44, 6.4, 3.9
 _FONT = "DejaVu Sans"
@@ -80,7 +80,9 @@ def _label(name: str, figures: Figures | None = None) -> str:
     """A leading underscore would hide a legend's entry."""
     text, half = _legible(name), _LONGEST_LABEL // 2
     text = text if len(text) <= _LONGEST_LABEL else f"{text[:half]}…{text[-half:]}"
-    return f" {text}" + (" (lossy)" if figures and not figures.exact else "")
+    if figures is None:
+        return text
+    return f" {named(text, figures)}{'' if figures.exact else ' (lossy)'}"
 
 
 def _bars(intervals: Sequence[Interval]) -> tuple[list[float], np.ndarray]:

@@ -39,7 +39,7 @@ class Report(Printable):
     def from_entries(cls, config: Mapping[str, Any], entries: Iterable[dict]) -> "Report":
         names, stored = list(config["methods"]), [*map(upgraded_entry, entries)]
         figures = summarize(names, stored)
-        named = {name or "(none)": group for name, group in figures.items() if name is not None}
+        groups = {name or "(none)": group for name, group in figures.items() if name is not None}
         answers = [
             Answer.read(name, number, plain["prompt"], turn[name]["rows"][row])
             for entry in stored
@@ -47,7 +47,7 @@ class Report(Printable):
             for row, plain in enumerate(turn[PLAIN]["rows"])
             for name in names * ("text" in plain)
         ]
-        return cls(config, figures[None], named if len(named) > 1 else {}, answers)
+        return cls(config, figures[None], groups if len(groups) > 1 else {}, answers)
 
     def mean_of_categories(self, method: str) -> float:
         """The acceptance length as SPEED-Bench averages it. `overall` pools all rounds."""
@@ -91,7 +91,7 @@ class Report(Printable):
         if not self.categories:
             return []
         rows = [
-            [category, _named(name, figures), *_speeds(figures, self._is_judged)]
+            [category, named(name, figures), *_speeds(figures, self._is_judged)]
             for category, group in self.categories.items()
             for name, figures in group.items()
         ]
@@ -134,7 +134,7 @@ class Sweep(Printable):
         limits = _listed(x.config["max_new_tokens"] for x in self.reports)
         return (
             f"{config['target']} ({config['target bytes'] / 1e9:.2f} GB)"
-            f"{f' with {drafts}' if drafts else ''}, {self._settings}. {overall[PLAIN].answers} "
+            f"{f' with {drafts}' if drafts else ''}, {self._settings}; {overall[PLAIN].answers} "
             f"answers of up to {limits} tokens, on "
             f"{config['device']} ({config['processor']}), JAX {config['jax']}."
         )
@@ -165,7 +165,7 @@ def overview(reports: Sequence[Report], *, brief: bool = False) -> Table:
     labels = ["T", Sweep(reports).rows_name] * is_sweep
     rows = (
         [f"{report.setting['temperature']:g}", str(report.setting["batch_size"])] * is_sweep
-        + [_named(name, each), *_speeds(each, is_judged)]
+        + [named(name, each), *_speeds(each, is_judged, is_narrow=is_sweep)]
         + [f"{each.first_token_seconds:.3f}"] * (not brief)
         for report in reports
         for name, each in report.overall.items()
@@ -178,16 +178,16 @@ def _listed(values: Iterable[float]) -> str:
     return " and ".join(dict.fromkeys(f"{value:g}" for value in values))
 
 
-def _named(name: str, figures: Figures) -> str:
+def named(name: str, figures: Figures) -> str:
     return f"{name} ({figures.warmth})" if figures.warmth else name
 
 
-def _speeds(figures: Figures, is_judged: bool) -> list[str]:
+def _speeds(figures: Figures, is_judged: bool, *, is_narrow: bool = False) -> list[str]:
     accuracy = "" if figures.accuracy is None else f"{figures.accuracy:.1%} of {figures.judged}"
     if figures.cut:
         accuracy = f"{accuracy} ({figures.cut} cut off)".lstrip()
     return [
-        f"{figures.tokens_per_second:.1f}",
+        f"{figures.tokens_per_second.value if is_narrow else figures.tokens_per_second:.1f}",
         f"{figures.speedup:.2f}",
         f"{figures.acceptance_length:.2f}",
         f"{figures.matched}/{figures.answers}{'' if figures.exact else ' LOSSY'}",
