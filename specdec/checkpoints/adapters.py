@@ -1,4 +1,9 @@
-"""Merges a peft LoRA adapter (Hu et al., arXiv 2106.09685) into its base model's tensors."""
+"""Merges a peft LoRA adapter (Hu et al., arXiv 2106.09685) into its base model's tensors.
+
+A bfloat16 matrix is rounded to bfloat16 again after merging, as peft does, unless the model is
+loaded in float32. A quantized matrix that the adapter changes becomes float32, or bfloat16 if it
+was MXFP4.
+"""
 
 import dataclasses
 import functools

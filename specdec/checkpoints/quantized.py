@@ -1,6 +1,10 @@
 """Reads the safetensors checkpoints of AWQ, GPTQ, FP8 and compressed-tensors.
 
 Each stores a matrix as several tensors. Here they become one, under the name of the plain matrix.
+
+The makers' scales for activations and for the KV cache are ignored. A matrix whose inputs were
+reordered (`desc_act`, `actorder="group"`) has no groups of neighbours, so it is widened to floats,
+with a warning. So is one that is stored with its inputs first, or that a mesh would cut in a group.
 """
 
 import dataclasses

@@ -4,6 +4,10 @@ A state is too large to keep for every slot. So a layer keeps the committed one,
 tentative slot only the inputs of its step. A commit replays those steps, and reads no matrix.
 
 Axes: `K` is the size of the causal convolution that precedes the recurrence.
+
+States are float32 at every precision. On XLA, the delta rule solves one triangular system for a
+chunk or a tree, so in training its memory grows with the square of the length. A state space scans
+a prompt in parallel, and takes a draft step by step. A mesh splits the key heads or the channels.
 """
 
 import abc

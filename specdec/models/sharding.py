@@ -1,4 +1,16 @@
-"""The mesh, the table that maps logical axes onto it, and what a pass says about placement."""
+"""The mesh, the table that maps logical axes onto it, and what a pass says about placement.
+
+A parameter without axes is replicated. Where a size does not divide among the devices:
+
+- Key-value heads: the queries form smaller groups with copies of their key and value, and zero
+  heads fill the rest. With heads of fewer than 32 features, that changes which weights share a
+  quantization scale.
+- The width of an MLP or an expert is padded with zeros, an expert's to a multiple of 32 a device.
+- The embedding table is split by its width, or else replicated.
+- A quantized matrix whose shards would cut a group of 32 inputs is replicated.
+
+Every device holds a part of every expert, so all are busy whichever experts are chosen.
+"""
 
 import re
 from typing import Any, TypeVar

@@ -1,6 +1,16 @@
 """Linear, attention and experts, each as plain XLA and as a native CPU kernel.
 
-See docs/kernels.md.
+docs/architecture.md says how the kernels are built and chosen. The native form of `linear` and
+`experts` is chosen by a `Packed` weight, and that of `attention` and `keep_path` by `native=True`.
+`count` is the number of live tokens in each row. The native kernels skip the others, so one
+compiled program serves every draft length.
+
+The native kernels have no gradients. XLA's attention has reverse-mode gradients only where it reads
+the cache as one block: up to a capacity of 512, or of twice the number of tokens.
+
+`jit` gathers the sharded operands of a native kernel, so call it inside `shard_map` or `pmap`. On
+the CPU, XLA copies the cache around its own form of `keep_path` unless the path or the count
+depends on attention's output, as the result of verification does.
 """
 
 from specdec.ops.attention import attention

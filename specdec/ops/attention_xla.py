@@ -1,4 +1,10 @@
-"""Tree attention in plain XLA: for accelerators, for training, and as the CPU's fallback."""
+"""Tree attention in plain XLA: for accelerators, for training, and as the CPU's fallback.
+
+On a GPU it reads a short cache at once, under a mask, and a long one in a counted loop of blocks.
+A weight of zero does not hide a NaN, and masking the values would copy the cache. So on an
+accelerator a value that is not finite is stored as 0, and its key as NaN: only the tokens that see
+it get NaN.
+"""
 
 import dataclasses
 import functools

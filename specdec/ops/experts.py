@@ -1,4 +1,11 @@
-"""A mixture of MLPs that reads only the experts which some token chose."""
+"""A mixture of MLPs that reads only the experts which some token chose.
+
+The native kernel sorts the live tokens by expert, and its threads share the chosen experts' panels.
+The Pallas kernel reads an expert in place, once for each tile of tokens that chose it. Without it,
+a TPU uses `ragged_dot` for float weights, and a GPU a reduction for each of a few choices. Anywhere
+else a tile copies its matrices first, since `ragged_dot` would multiply every token by every expert
+there. Shapes are static, so XLA pays for as many experts as the tokens could choose.
+"""
 
 import dataclasses
 import functools

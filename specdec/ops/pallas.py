@@ -2,6 +2,13 @@
 
 Each program of a grid folds a sequence of blocks into a few arrays. Integer tables say which blocks
 and how many, so a kernel reads pages and experts in place. Without the device, it is interpreted.
+
+JAX's own paged attention takes no tree's mask, and its products do not take specdec's formats.
+
+XLA takes over for what a back end cannot tile, such as four bits in groups of 16, and for attention
+with a position bias. A head's size must be a power of two for Triton, a multiple of 32 up to 256
+for Mosaic GPU, and a multiple of 128 for a TPU. On a mesh that splits layers, dense products go to
+XLA too, while attention and experts keep their kernels. No tile size has been tuned on a device.
 """
 
 import math

@@ -2,7 +2,14 @@
 
 A CPU runs a loop for free, and gains from every step that it skips. A GPU leaves each `while` to
 the host, which waits for the device at every step unless it knows their number. Branches stay on
-the device. All forms give the same result. See docs/compiling.md.
+the device. All forms give the same result.
+
+So on a GPU, verification and log-probabilities take all nodes at once, the filters find their
+threshold in unrolled steps, and drafts of up to 64 steps are counted loops whose spare steps the
+device skips. A TPU runs loops itself, and takes only the first two of these forms.
+
+The form is chosen while tracing, by JAX's default backend. To export for a GPU from a machine
+without one, trace within `tuned(forms="gpu", kernels=False)`. See docs/devices.md.
 """
 
 import contextlib

@@ -1,4 +1,19 @@
-"""The forms that a weight matrix takes, and how to read values back out of them."""
+"""The forms that a weight matrix takes, and how to read values back out of them.
+
+On the CPU kernels:
+
+- int16 has one scale for each output, a power of two, so all but the smallest bfloat16 weights keep
+  their values. Activations are rounded to 16 bits, by token and group of 128 inputs.
+- int8 has a scale for each output and group of 32 inputs. Activations are rounded to int8 in groups
+  of at most 32, so an outlier affects only its own group.
+- int4, int5 and int6 are affine. 256 inputs share a scale, and each 32 have an integer step and
+  shift. Step times level plus shift fits in a byte, so a block is expanded once for a whole pass.
+- mxfp4 and FP8 are widened exactly, and multiplied in float32.
+
+XLA leaves activations as they are. There int8 has float32 scales and takes 9 bits, and int4 has a
+bfloat16 scale and offset for each group and takes 5. A published grid takes 4 or 8 bits a level,
+and a float32 scale and offset for each group: 6 bits a weight for Q4_K, and 10 for Q6_K.
+"""
 
 import dataclasses
 import functools

@@ -1,4 +1,9 @@
-"""Gives sequences their pages, in the pool of one shard or another, and caches their texts."""
+"""Gives sequences their pages, in the pool of one shard or another, and caches their texts.
+
+With recurrent layers or sliding windows, a state cannot be cut back. Reuse then starts only where
+one was saved: at the end of a cached text, at the last whole page before the end of a prompt, and
+at the page where two prompts were seen to part.
+"""
 
 import collections
 from collections.abc import Collection, Iterable

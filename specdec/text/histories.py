@@ -1,4 +1,9 @@
-"""Brings earlier tool calls, as clients send them, into the form that a template can show."""
+"""Brings earlier tool calls, as clients send them, into the form that a template can show.
+
+If the template prints only content, the calls go there. Llama 3 and gpt-oss get a turn for each
+call, and Mistral gets ids of nine characters. Arguments in a JSON string are parsed, unless the
+template can only print a string.
+"""
 
 import hashlib
 import json

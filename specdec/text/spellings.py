@@ -2,6 +2,11 @@
 
 Before the template runs, `BREAK` is put inside every spelling of such a token. The tokenizer then
 finds only the tokens that the template wrote, and the text between them is encoded without `BREAK`.
+
+Special tokens, and added tokens with which the template marks turns, are text in every message.
+Only the assistant's words may spell a pair of special tags that prompts do not use, such as
+[THINK]. An added token that is not special, such as <think>, stays a token, except in a tool's
+result if the template has it.
 """
 
 import re

@@ -1,4 +1,10 @@
-"""Writes a grammar for the assistant's whole turn, which leaves its reasoning free."""
+"""Writes a grammar for the assistant's whole turn, which leaves its reasoning free.
+
+Qwen's XML and Gemma 4 do not write JSON, so they cannot enforce `allOf`, `oneOf`, a string's
+`pattern`, `format` and length, or an object's number and patterns of keys. For Qwen that holds only
+outside lists and nested objects, which are JSON. Gemma 4 also lacks an array's length and
+`prefixItems`.
+"""
 
 import json
 

@@ -1,4 +1,11 @@
-"""Gemma 4: two kinds of attention, shared KV caches, per-layer inputs, and experts."""
+"""Gemma 4: two kinds of attention, shared KV caches, per-layer inputs, and experts.
+
+Full-attention layers have larger heads and `proportional` rotary embeddings, and one projection may
+make both key and value. In E2B and E4B, the last layers have only queries, and read the cache of
+the last earlier layer of their kind. A `View` that skips such an earlier layer still writes its
+cache. Skipping "N.mlp" also skips the layer's per-layer input and its output scalar.
+`use_bidirectional_attention="all"` is refused.
+"""
 
 import dataclasses
 from typing import Any

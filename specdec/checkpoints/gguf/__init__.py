@@ -1,1 +1,1 @@
-"""GGUF, the format of llama.cpp. See docs/quantized.md."""
+"""GGUF, the format of llama.cpp. See docs/models.md."""

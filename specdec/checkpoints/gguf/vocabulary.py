@@ -1,4 +1,9 @@
-"""Builds the tokenizer that a GGUF file describes, so that it gives llama.cpp's ids."""
+"""Builds the tokenizer that a GGUF file describes, so that it gives llama.cpp's ids.
+
+There are three exceptions. A text that begins with a BOS does not get a second one. A user's text
+never becomes a special token. And with the patterns of Tekken and GPT-4o, a combining mark stays
+with its letter, as those patterns say.
+"""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,11 @@
-"""DFlash, DFlash 2 and DSpark, in the layouts of z-lab, DeepSpec, SpecForge and speculators."""
+"""DFlash, DFlash 2 and DSpark, in the layouts of z-lab, DeepSpec, SpecForge and speculators.
+
+The taps are each of `target_layer_ids` plus 1, or speculators' `aux_hidden_state_layer_ids`. A
+block of B gives B draft tokens, but B - 1 in z-lab's layout and in speculators' without
+`sample_from_anchor`. Each layout runs as in its makers' code: z-lab's heads get Gemma's scaled
+embeddings and the last layer's state after the final norm, and speculators' count a window from the
+block's start.
+"""
 
 import dataclasses
 import re

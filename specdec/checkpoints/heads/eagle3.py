@@ -1,4 +1,11 @@
-"""EAGLE-3 and 3.1, as EAGLE, SpecForge, AngelSlim, speculators and DeepSpec write them."""
+"""EAGLE-3 and 3.1, as EAGLE, SpecForge, AngelSlim, speculators and DeepSpec write them.
+
+By default the taps lie after 2, L // 2 and L - 3 of the target's L layers. SpecForge's, AngelSlim's
+and DeepSpec's lists of layers need 1 added, and speculators' does not. EAGLE-3.1 is `fc_norm` with
+`norm_output`, which feeds the head its own features after the final norm. In SpecForge's layout, as
+in its trainer, that key only switches the norm before the output matrix. The rotary settings are
+the head's own, and its `max_position_embeddings` is no limit.
+"""
 
 import dataclasses
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""A corpus as token ids with its suffix array: building, saving and loading."""
+"""A corpus as token ids with its suffix array: building, saving and loading.
+
+An index of version 1 is a safetensors file with two int32 arrays. `tokens` has the documents' ids,
+each ended by -1, and `suffixes` their positions, sorted by the ids from there on. The metadata are
+`format`, `version`, `tokenizer` (the vocabulary's SHA-256, or empty) and `crc32` (of the bytes of
+`tokens` and then `suffixes`, as 8 hex digits).
+"""
 
 import array
 import os

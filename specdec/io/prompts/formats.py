@@ -1,4 +1,10 @@
-"""Decides a file's format and streams its records."""
+"""Decides a file's format and streams its records.
+
+Naming a field says that any file holds JSON or CSV. Without one, a text file is read as records
+only if its first line is a whole JSON record with a prompt, or a tab-separated header. Standard
+input and other names are text unless they start with a JSON object or array, or with a header such
+as `id,prompt`.
+"""
 
 import itertools
 import json

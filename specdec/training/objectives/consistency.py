@@ -1,4 +1,10 @@
-"""Consistency LLMs (Kou et al., arXiv 2403.00835)."""
+"""Consistency LLMs (Kou et al., arXiv 2403.00835).
+
+The prompt, the answer and several states are branches of one row under tree attention, so one pass
+gives the teacher's, the student's and the next-token logits. Keep the next-token loss: without it,
+a small model collapsed into repetition, which is fast and useless. The paper gives that loss a
+weight of 10 and a smoothing of 0.1.
+"""
 
 import itertools
 
