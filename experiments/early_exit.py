@@ -1,8 +1,8 @@
-"""Can a large model stop after its first layers? See docs/early-exit.md.
+"""Can a large model stop after its first layers? See docs/results.md.
 
 python experiments/early_exit.py --config.prompts=FILE --out=DIR [--parts=...] [--quick]
 
-Only `speed` and `small_speed` time anything, so only they need a quiet machine.
+Only `tradeoff` and `small_speed` time anything, so only they need a quiet machine.
 """
 
 import functools
@@ -11,19 +11,16 @@ from typing import Any
 
 import numpy as np
 from common import small_exit_model
-from common.experiment import Experiment, load
+from common.experiment import Experiment, contestant, load
 from common.parts import Part, launch_parts
-from common.tables import Row, speedup_columns
-from matplotlib.figure import Figure
+from common.tables import Row, speed_columns
 
+import specdec
 from specdec import training
 from specdec.analysis import exits
-from specdec.analysis.bench import timing
 from specdec.methods.setups import Setup
-from specdec.runtime import jobs
 
 _RECORDING = ("target", "draft", "prompts", "longest", "splits", "recorded_tokens")
-_TIMING = (*_RECORDING, "lens", "probe", "probe_rates", "race", "max_new_tokens")
 _SIGNALS = ("draft's confidence", "logit lens", "tuned lens", "probe", "probe and confidence")
 
 
@@ -142,80 +139,25 @@ def _methods(experiment: Experiment) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _timings(experiment: Experiment) -> dict[str, list[dict[str, Any]]]:
-    """Each method's answers and times. They take turns every fraction of a second."""
-    methods = functools.cache(lambda: _methods(experiment))
-
-    def measure(prompt: str) -> dict[str, Any]:
-        planned = {k: next(jobs.plan(prompts=[prompt], **v)) for k, v in methods().items()}
-        for job in planned.values():
-            job.warm_up()
-        return {
-            label: {
-                "prompt": lap.results[0].prompt_tokens,
-                "answer": lap.results[0].tokens,
-                "layers": lap.results[0].stats.drafter.get("mean_exit_layer"),
-                "seconds": lap.decode_seconds,
-            }
-            for label, lap in timing.race(planned).items()
-        }
-
-    prompts = enumerate(_prompts(experiment)[2][: experiment.config.count])
-    measured = [
-        experiment.cached(f"race-{i}", _TIMING, functools.partial(measure, p)) for i, p in prompts
-    ]
-    return {label: [each[label] for each in measured] for label in measured[0]}
-
-
-def speed(experiment: Experiment) -> Iterator[Row]:
-    """Against plain decoding on held-out prompts, greedy, at batch 1 and without prefill."""
-    timings = _timings(experiment)
-    totals = {k: [(len(x["answer"]), x["seconds"]) for x in own] for k, own in timings.items()}
-    for label, own in timings.items():
-        depths = [x["layers"] for x in own], [len(x["answer"]) for x in own]
+def tradeoff(experiment: Experiment) -> Iterator[Row]:
+    """Greedy speed on held-out prompts, beside the agreement with the full model, in percent."""
+    prompts, methods = _prompts(experiment)[2][: experiment.config.count], _methods(experiment)
+    plain = specdec.generate(prompts=prompts, **methods.pop("plain"))
+    speeds = experiment.benchmark({k: contestant(v) for k, v in methods.items()}, prompts)
+    for label, options in methods.items():
+        answers = specdec.generate(prompts=prompts, **options)
+        judged = exits.fidelity(experiment.model("target"), answers)
+        depths = [answer.stats.drafter.get("mean_exit_layer") for answer in answers]
+        lengths = [len(answer.tokens) for answer in answers]
+        same = sum(own.tokens == other.tokens for own, other in zip(answers, plain, strict=True))
         yield {
             "method": label,
-            "tokens/s": float(np.divide(*np.sum(totals[label], 0))),
-            "mean exit layer": own[0]["layers"] and float(np.average(depths[0], weights=depths[1])),
-            **speedup_columns(totals[label], totals["plain"]),
+            "mean exit layer": depths[0] and float(np.average(depths, weights=lengths)),
+            **speed_columns(speeds[label]),
+            "top-1 agreement": 100 * judged.agreement,
+            "perplexity": judged.perplexity,
+            "same answers": f"{same} of {len(answers)}",
         }
-
-
-def tradeoff(experiment: Experiment) -> list[Row]:
-    """Those speeds, beside the top-1 agreement with the full model, in percent."""
-    timings, rows = _timings(experiment), list(speed(experiment))
-    judge = functools.cache(functools.partial(exits.fidelity, experiment.model("target")))
-    texts = {
-        label: tuple(training.Example(tuple(x["prompt"]), tuple(x["answer"])) for x in own)
-        for label, own in timings.items()
-    }
-    for row in rows:
-        own = texts[row["method"]]
-        same = sum(a == b for a, b in zip(own, texts["plain"], strict=True))
-        row |= {"top-1 agreement": 100 * judge(own).agreement, "perplexity": judge(own).perplexity}
-        row["same answers"] = f"{same} of {len(own)}"
-    experiment.write_figure("speed_and_quality.png", _scatter(rows))
-    return rows
-
-
-def _scatter(rows: list[Row]) -> Figure:
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    axes, families = figure.subplots(), {}
-    for row in rows:
-        families.setdefault(row["method"].partition(", ")[0], []).append(row)
-    for family, own in families.items():
-        style = "o-" if own[0]["mean exit layer"] is not None else "*"
-        x, y = ([row[key] for row in own] for key in ("speed-up", "top-1 agreement"))
-        axes.plot(x, y, style, label=family, markersize=14 if style == "*" else 5)
-        for row, *place in zip(own, x, y, strict=True):
-            text = row["method"].partition(", ")[2]
-            axes.annotate(text, place, (4, 3), textcoords="offset points", fontsize=7)
-    axes.set(
-        xlabel="Speed-up (labels: thresholds)", ylabel="Top-1 agreement with the full model, %"
-    )
-    axes.grid(alpha=0.3)
-    figure.legend(loc="outside right upper", frameon=False, fontsize=9)
-    return figure
 
 
 if __name__ == "__main__":
@@ -223,7 +165,6 @@ if __name__ == "__main__":
         "early_exit",
         [
             Part(prediction, "layers run", [[*_SIGNALS, "all together"], ["gain"]]),
-            Part(speed, "method", [["speed-up"]]),
             Part(tradeoff, "method", [["speed-up"], ["top-1 agreement"]]),
             Part(
                 small_exit_model.small_quality, "method", [["mean exit layer"], ["changed answers"]]

@@ -1,4 +1,4 @@
-"""What each layer knows, and which layers a model can do without. See docs/early-exit.md.
+"""What each layer knows, and which layers a model can do without. See docs/results.md.
 
 python experiments/layers.py --config.prompts=FILE --out=DIR [--parts=...] [--quick]
 """

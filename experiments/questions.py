@@ -1,4 +1,4 @@
-"""Six questions that practitioners argue about. See docs/reproductions.md for the answers.
+"""Six questions that practitioners argue about. See docs/results.md for the answers.
 
 python experiments/questions.py --config.prompts=question.jsonl
 """
@@ -12,7 +12,7 @@ from common.experiment import Experiment
 from common.parts import Part, launch_parts
 from common.tables import Row, speed_columns
 
-from specdec import Sampling, clock
+from specdec import Sampling, SpecdecError, clock
 from specdec.analysis import theory
 from specdec.decoding import parallel
 from specdec.drafters import DraftModel, DraftTree
@@ -123,7 +123,7 @@ def driving(experiment: Experiment) -> Iterator[Row]:
         for step in (rounds, 1):
             (job,) = jobs.plan(experiment.model(target), experiment.short_prompts[:1], **options)
             job.start()
-            trials[step] = functools.partial(slices.round_seconds, job, rounds, step)
+            trials[step] = functools.partial(_round_seconds, job, rounds, step)
         seconds = clock.take_turns(trials, experiment.config.driven_turns)
         inside, outside = (1e3 * np.array(each) for each in seconds.values())
         yield {
@@ -132,6 +132,22 @@ def driving(experiment: Experiment) -> Iterator[Row]:
             "ms more from Python": np.median(outside - inside),
             "speed-up": np.median(outside / inside),
         }
+
+
+def _round_seconds(job: jobs.Job, rounds: int, step: int) -> float:
+    """The mean over a started job's next `rounds`, which are asked for `step` at a time."""
+
+    def played() -> int:
+        return job.results()[0].stats.rounds
+
+    def play() -> None:
+        for _ in range(rounds // step):
+            job.advance(step)
+
+    before, seconds = played(), clock.timed(play)[1]
+    if job.finished:
+        raise SpecdecError("The decode ended early, so the timing is void.")
+    return seconds / (played() - before)  # A slice also ends once it has enough tokens.
 
 
 if __name__ == "__main__":

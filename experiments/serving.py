@@ -1,4 +1,4 @@
-"""What do continuous batching, prefix reuse and constraints gain, and does the server hold up?
+"""What do predictions and speculation gain in a server, and does it hold up under load?
 
 python experiments/serving.py --config.prompts=question.jsonl
 """
@@ -17,10 +17,9 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-import pydantic
 from common import clients, tables
 from common.experiment import Experiment
 from common.parts import Part, launch_parts
@@ -30,7 +29,6 @@ import specdec
 from specdec import clock
 from specdec.processors import batching
 from specdec.prompting import inputs
-from specdec.runtime import jobs
 
 _MALFORMED = (
     b'{"prompt": "One, two',
@@ -43,108 +41,13 @@ _MALFORMED = (
     {"prompt": "One", "suffix": "three"},
     {"prompt": "One", "logit_bias": {"999999999": 1}},
 )
-_CITIES = ("Lima", "Oslo", "Cairo", "Kyoto", "Perth", "Quebec", "Naples", "Mumbai")
-
-
-class City(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(strict=True, extra="forbid")
-    name: Annotated[str, pydantic.Field(max_length=20)]
-    country: Annotated[str, pydantic.Field(max_length=20)]
-    population: int
-    climate: Literal["tropical", "dry", "temperate", "continental", "polar"]
-    is_capital: bool
-
-
-def uneven(experiment: Experiment) -> Iterator[Row]:
-    """`generate` on all prompts, and on one batch at a time. The lengths are uneven. Medians."""
-    config, target = experiment.config, experiment.model("target")
-    prompts, size = experiment.prompts(config.uneven_prompts, config.longest), config.batch_size
-    options = {"batch_size": size, "max_new_tokens": config.uneven_tokens}
-    calls = {
-        "whole": [prompts[first : first + size] for first in range(0, len(prompts), size)],
-        "continuous": [prompts],
-    }
-    for asked in itertools.chain(*calls.values()):
-        next(jobs.plan(target, asked, **options)).warm_up()
-    answers, timings = {}, collections.defaultdict(list)
-    for repeat in range(config.repeats):
-        for name, own in _in_turn(calls, repeat):
-            watch = clock.Stopwatch()
-            answers[name] = [r.tokens for x in own for r in specdec.generate(target, x, **options)]
-            timings[name].append(watch.seconds)
-    speeds = {name: sum(map(len, answers[name])) / np.median(timings[name]) for name in calls}
-    for name in calls:
-        pairs = zip(answers[name], answers["whole"], strict=True)
-        yield {
-            "batches": name,
-            "answer tokens": _spread(answers[name]),
-            "tokens/s": speeds[name],
-            "speed-up": speeds[name] / speeds["whole"],
-            "same answers": sum(own == other for own, other in pairs),
-        }
-
-
-def second_turn(experiment: Experiment) -> Iterator[Row]:
-    """The wait for the second turn's first token, after a long system prompt. Medians."""
-    config, target = experiment.config, experiment.model("target")
-    tokenizer, records = target.info.tokenizer, experiment.records()
-    notes = tokenizer.encode(" ".join(str(record.first_prompt()) for record in records[:80]))
-    system = tokenizer.decode(list(itertools.islice(itertools.cycle(notes), config.system_tokens)))
-    waits, results = collections.defaultdict(list), collections.defaultdict(list)
-    with _engine(experiment, prefix_bytes=0) as without, _engine(experiment) as reusing:
-        for repeat in range(config.repeats):
-            chat = [{"role": "system", "content": f"{repeat}. {system}"}, _user("What is this?")]
-            answer = reusing.submit(chat, max_new_tokens=config.answer_tokens).result().text
-            chat += [{"role": "assistant", "content": answer}, _user("Say that more briefly.")]
-            for name, engine in _in_turn({"off": without, "on": reusing}, repeat):
-                began, request = time.perf_counter(), engine.submit(chat, max_new_tokens=4)
-                next(iter(request))
-                waits[name].append(time.perf_counter() - began)
-                results[name].append(request.result())
-    for name in ("off", "on"):
-        pairs = zip(results[name], results["off"], strict=True)
-        yield {
-            "prefix reuse": name,
-            "prompt tokens": round(np.median([len(r.prompt_tokens) for r in results[name]])),
-            "reused": round(np.median([r.stats.reused_tokens for r in results[name]])),
-            "first token, ms": 1e3 * np.median(waits[name]),
-            "speed-up": np.median(waits["off"]) / np.median(waits[name]),
-            "same answers": sum(own.tokens == other.tokens for own, other in pairs),
-        }
-
-
-def schema(experiment: Experiment) -> Iterator[Row]:
-    """Sampled JSON under a schema, and as many tokens of free text. Prefill is not timed."""
-    config, timings, answers = experiment.config, collections.defaultdict(list), []
-    constraint = [specdec.processors.JsonSchema(City.model_json_schema())]
-    with _engine(experiment) as engine:
-
-        def timed(name: str, seed: int, **options: Any) -> specdec.Result:
-            prompt = f"Describe {_CITIES[seed % len(_CITIES)]} as JSON."
-            engine.submit(prompt, max_new_tokens=1).result()  # Now the prompt can be reused.
-            began = time.perf_counter()
-            result = engine.submit(prompt, sampling=specdec.Sampling(0.7), seed=seed, **options)
-            result = result.result()
-            timings[name].append((len(result.tokens), time.perf_counter() - began))
-            return result
-
-        timed("warm-up", 0, max_new_tokens=2, processors=constraint)
-        for seed in range(config.schema_prompts):
-            answers.append(timed("JSON", seed, max_new_tokens=192, processors=constraint))
-            timed("free text", seed, max_new_tokens=len(answers[-1].tokens), eos_ids=())
-    ended = [answer.text for answer in answers if answer.finish_reason == "eos"]
-    checks = {"ended": len(ended), "valid": sum(map(_is_city, ended))}
-    for name, own in (("free text", dict.fromkeys(checks)), ("JSON", checks)):
-        tokens, seconds = np.sum(timings[name], 0)
-        row = {"text": name, "answers": len(answers), "tokens": int(tokens)} | own
-        speedup = tables.speedup_columns(timings[name], timings["free text"])
-        yield row | {"tokens/s": tokens / seconds} | speedup
+_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}}
 
 
 def accepted(experiment: Experiment) -> Iterator[Row]:
     """A random sample of JSONSchemaBench's schemas, built for the model's tokens."""
     config, target = experiment.config, experiment.model("target")
-    texts, seconds = [json.dumps(City.model_json_schema())], []
+    texts, seconds = [json.dumps(_SCHEMA)], []
     batching.prepare(target, [specdec.processors.JsonSchema(texts[0])], target.info.eos_ids)
     if config.schemas:
         folders = (Path(config.schemas, name) for name in ("Github_easy", "Github_medium"))
@@ -163,7 +66,9 @@ def edit(experiment: Experiment) -> Iterator[Row]:
     config, timings = experiment.config, collections.defaultdict(list)
     answers: dict[str, list[specdec.Result]] = collections.defaultdict(list)
     files = random.Random(0).sample(_functions(*config.edit_lines), config.edit_prompts)
-    with _engine(experiment, capacity=config.edit_capacity) as engine:
+    sizes = {"batch_size": config.batch_size, "capacity": config.edit_capacity}
+    with specdec.Engine(experiment.model("target"), **sizes) as engine:
+        engine.warm_up()
         for number, (name, old) in enumerate(files):
             task = f"Repeat this file exactly, but rename the function `{name}` to `compute`."
             prompt = f"{task}\n\n{old}"
@@ -215,8 +120,7 @@ def load(experiment: Experiment) -> Iterator[Row]:
     def play(server: clients.Served, count: int, asked: Sequence[Any]) -> tuple[list, float]:
         ask = functools.partial(server.stream, max_tokens=config.answer_tokens, temperature=0)
         with ThreadPoolExecutor(count) as pool:
-            began = time.perf_counter()
-            return list(pool.map(ask, map(inputs.as_messages, asked))), time.perf_counter() - began
+            return clock.timed(lambda: list(pool.map(ask, map(inputs.as_messages, asked))))
 
     with (
         clients.serve(method="plain", **shared) as plain,
@@ -290,14 +194,6 @@ def _visit(server: clients.Served, number: int) -> str:
     return "lost"
 
 
-@contextlib.contextmanager
-def _engine(experiment: Experiment, **options: Any) -> Iterator[specdec.Engine]:
-    sizes = {name: experiment.config[name] for name in ("batch_size", "capacity")}
-    with specdec.Engine(experiment.model("target"), **sizes | options) as engine:
-        engine.warm_up()
-        yield engine
-
-
 def _flags(model: tuple[str, str | None]) -> dict[str, Any]:
     return dict(zip(("target", "quantize"), model, strict=True))
 
@@ -311,21 +207,7 @@ def _user(text: str) -> dict[str, str]:
     return {"role": "user", "content": text}
 
 
-def _spread(texts: Sequence[Sequence[int]]) -> str:
-    lengths = list(map(len, texts))
-    return f"{min(lengths)} to {max(lengths)}, mean {np.mean(lengths):.0f}"
-
-
-def _is_city(text: str) -> bool:
-    with contextlib.suppress(pydantic.ValidationError):
-        return bool(City.model_validate_json(text))
-    return False
-
-
 PARTS = [
-    Part(uneven, "batches", [["tokens/s"]]),
-    Part(second_turn, "prefix reuse", [["first token, ms"]]),
-    Part(schema, "text", [["tokens/s"]]),
     Part(accepted, "schemas", [["median, ms"]]),
     Part(edit, "answer", [["tokens/s"]]),
     Part(load, "clients", [["tokens/s"], ["answer, median s"]], by="method"),

@@ -1,4 +1,4 @@
-"""Races the trained methods on a model that is bound by memory. See docs/trained-methods.md.
+"""Races the trained methods on a model that is bound by memory. See docs/results.md.
 
     python experiments/trained_methods.py --gsm8k_train=train.jsonl --gsm8k_test=test.jsonl
     python experiments/trained_methods.py --parts=python --config.score_on=validation

@@ -26,6 +26,12 @@ QUICK_LABEL = "QUICK RUN at tiny sizes: these are not results."
 load = functools.cache(specdec.load)
 
 
+def contestant(options: Mapping[str, Any]) -> analysis.Contestant:
+    """The method in the options that a `Setup` gives. A lossy one has a target of its own."""
+    drafter = options["drafter"] or specdec.drafters.Plain()
+    return analysis.Contestant(drafter, options["verifier"], options.get("target"))
+
+
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     """One run of a launcher, with the values of `--config`, `--out` and `--quick`."""

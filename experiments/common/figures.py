@@ -1,6 +1,6 @@
 """Rows of measurements as figures."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -57,21 +57,3 @@ def _draw(
         axes.legend(
             frameon=False, fontsize=8, ncols=across, loc="lower left", bbox_to_anchor=(0, 1)
         )
-
-
-def cllm_bars(shown: Mapping[str, Mapping[str, Row]]) -> Figure:
-    """A panel for each table: the acceptance length, with the exact match beside each bar."""
-    columns = min(2, len(shown))
-    lines, longest = -(-len(shown) // columns), max(map(len, shown.values()))
-    figure = Figure(figsize=(5.5 * columns, lines * (1 + 0.2 * longest)), layout="constrained")
-    widest = max(row["tokens_per_pass"] for rows in shown.values() for row in rows.values())
-    for number, (title, rows) in enumerate(shown.items(), 1):
-        axes = figure.add_subplot(lines, columns, number, xlim=(0, 1.5 * widest))
-        bars = axes.barh(list(rows), [row["tokens_per_pass"] for row in rows.values()])
-        notes = [f"{r['tokens_per_pass']:.2f}, {r['exact_match']:.1%} exact" for r in rows.values()]
-        axes.bar_label(bars, notes, padding=3, fontsize=9)
-        axes.set_title(title, fontsize=10, loc="left")
-        axes.set_xlabel("Acceptance length")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-    return figure

@@ -23,7 +23,6 @@ class Launch:
     first_token: float
     """Like `whole`, in seconds since the launch."""
     whole: float
-    peak_bytes: int
 
 
 class Launcher:
@@ -51,13 +50,11 @@ class Launcher:
                     output += chunk
                     if first_token is None and output[skipped:].strip():
                         first_token = watch.seconds
-                _, status, usage = os.wait4(child.pid, 0)
             whole = watch.seconds
-            if status or first_token is None:
+            if child.returncode or first_token is None:
                 errors.seek(0)
                 raise SpecdecError(f"{words[0]} gave no answer:\n{errors.read()[-2000:]}")
-        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Launch(output[skipped:].decode(errors="replace").strip(), first_token, whole, peak)
+        return Launch(output[skipped:].decode(errors="replace").strip(), first_token, whole)
 
     def run_warm(self, command: Sequence[object], echo: str = "") -> Launch:
         """Runs it twice if it adds to the cache, as a prompt of a new length does."""

@@ -1,19 +1,17 @@
-"""The program that runs a slice of rounds: its arguments as shapes, and its time for a round."""
+"""The arguments of the program that runs a slice of rounds, as shapes that it compiles for."""
 
 import dataclasses
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
 
-from specdec import Model, SpecdecError, clock
+from specdec import Model
 from specdec.decoding import parallel, slices, top_logprobs
 from specdec.models.sharding import mesh_of
 from specdec.processors.batching import Layout
 from specdec.runtime import inline, sizing
 from specdec.runtime.batch import Batch
-from specdec.runtime.jobs import Job
 from specdec.runtime.sequence import Sequence
 
 
@@ -26,6 +24,19 @@ class Call(NamedTuple):
     pools: Any
     state: Any
     given: Any
+
+
+class _TracedBatch(Batch):
+    """Runs under `eval_shape`, where `parallel.step` cannot: compiler options forbid nesting."""
+
+    def _run(
+        self, program: Any, common: Any, state: Any, given: Any, pools: Any = None
+    ) -> tuple[Any, Any]:
+        step = jax.jit(parallel.step.__wrapped__, static_argnums=(0, 1))
+        pools = self.pools if pools is None else pools
+        pools, state, news = step(program, self._mesh, common, pools, state, given)
+        self.pools = self.pools | pools
+        return state, news
 
 
 def call_for(
@@ -43,7 +54,7 @@ def call_for(
     form, memory = sizes
 
     def filled(decoder: Any) -> tuple[Any, ...]:
-        batch, rows = Batch(decoder, form, memory), {0: sample}
+        batch, rows = _TracedBatch(decoder, form, memory), {0: sample}
         given, reuse = form.pack(rows, batch.shards), np.zeros((batch.shards, 3), np.int32)
         shared = batch.new_shared() if memory.scopes else None
         prefilled = batch.begin(rows, given, None, reuse)
@@ -55,25 +66,5 @@ def call_for(
         np.ones(form.rows, bool),
         slices.Guidance(),
     )
-    # A program with compiler options cannot be nested.
-    with mock.patch.object(
-        parallel, "step", jax.jit(parallel.step.__wrapped__, static_argnums=(0, 1))
-    ):
-        pools, state = jax.eval_shape(filled, decoder)
+    pools, state = jax.eval_shape(filled, decoder)
     return Call(slices.advance, mesh_of(decoder), (decoder, 1, False), pools, state, given)
-
-
-def round_seconds(job: Job, rounds: int, step: int) -> float:
-    """The mean over a started job's next `rounds`, which are asked for `step` at a time."""
-
-    def played() -> int:
-        return job.results()[0].stats.rounds
-
-    def play() -> None:
-        for _ in range(rounds // step):
-            job.advance(step)
-
-    before, seconds = played(), clock.timed(play)[1]
-    if job.finished:
-        raise SpecdecError("The decode ended early, so the timing is void.")
-    return seconds / (played() - before)  # A slice also ends once it has enough tokens.

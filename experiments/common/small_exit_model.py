@@ -8,9 +8,9 @@ import numpy as np
 
 import specdec
 from common import synthetic_sql
-from common.experiment import Experiment, load
-from common.tables import Row, speedup_columns
-from specdec import clock, training
+from common.experiment import Experiment, contestant, load
+from common.tables import Row, speed_columns
+from specdec import analysis, training
 from specdec.analysis import quality
 from specdec.methods.setups import Setup
 from specdec.models import TransformerConfig
@@ -102,28 +102,12 @@ def small_quality(experiment: Experiment) -> Iterator[Row]:
 
 
 def small_speed(experiment: Experiment) -> Iterator[Row]:
-    """Whole `generate` calls at batch 1, prefill included, taking turns on each test prompt."""
-    methods = _methods(experiment)
+    """Against plain decoding on the test prompts, at batch 1."""
+    options = _methods(experiment)
+    model, methods = options.pop("plain")["target"], {k: contestant(v) for k, v in options.items()}
     pairs = _splits(*experiment.config.small_splits)[2][: experiment.config.small_timed]
-    timings: dict[str, list[np.ndarray]] = {label: [] for label in methods}
-    for seed, pair in enumerate([pairs[0], *pairs]):
-        for label, options in methods.items():
-            changes = ({"seed": seed}, {"seed": seed, "max_new_tokens": 1})
-            timings[label].append(
-                np.array([_timed(pair.prompt, options | each) for each in changes])
-            )
-    # The first turn compiles.
-    whole, first = ({k: np.array(own)[1:, i] for k, own in timings.items()} for i in (0, 1))
+    prompts = [pair.prompt for pair in pairs]
+    report = analysis.benchmark(model, methods, prompts, max_new_tokens=_LONGEST_ANSWER)
     for label in methods:
-        later = speedup_columns(whole[label] - first[label], whole["plain"] - first["plain"])
-        yield {
-            "method": label,
-            "tokens/s": float(np.divide(*whole[label].sum(0))),
-            **speedup_columns(whole[label], whole["plain"]),
-            "after the first token": later["speed-up"],
-        }
-
-
-def _timed(prompt: str, options: dict[str, Any]) -> tuple[int, float]:
-    result, seconds = clock.timed(specdec.generate, prompts=prompt, **options)
-    return len(result.tokens), seconds
+        found = report.overall[label]
+        yield {"method": label, **speed_columns(found), "with prefill": found.speedup_with_prefill}

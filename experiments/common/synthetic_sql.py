@@ -72,12 +72,6 @@ def disjoint(sizes: Sequence[int], seeds: Sequence[int]) -> list[list[Pair]]:
     return found
 
 
-def splits(train: int, validation: int, test: int) -> dict[str, list[Pair]]:
-    """Three such sets. Settings are chosen on the validation set."""
-    found = disjoint((validation, train, test), seeds=(1, 0, 2))
-    return dict(zip(("validation", "train", "test"), found, strict=True))
-
-
 def _endless(rng: random.Random) -> Iterator[Pair]:
     while True:
         yield _Question(rng).pair()

@@ -31,14 +31,18 @@ def _cell(row: Row, column: str) -> str:
 
 def speed_columns(figures: Figures) -> Row:
     """The acceptance length and the speed-up of a method in a benchmark."""
-    return {"acceptance length": figures.tokens_per_round} | _speedup(figures.speedup)
+    return {"acceptance length": figures.tokens_per_round} | interval_columns(
+        "speed-up", figures.speedup
+    )
 
 
 def speedup_columns(timings: Any, plain: Any) -> Row:
     """The speed-up over `plain`. Both hold the tokens and the seconds of each prompt."""
     samples = np.hstack([timings, plain])
-    return _speedup(intervals.of_totals(samples, lambda n, t, m, u: n / t / (m / u)))
+    return interval_columns(
+        "speed-up", intervals.of_totals(samples, lambda n, t, m, u: n / t / (m / u))
+    )
 
 
-def _speedup(ratio: intervals.Interval) -> Row:
-    return {"speed-up": ratio.value, "speed-up low": ratio.low, "speed-up high": ratio.high}
+def interval_columns(name: str, interval: intervals.Interval) -> Row:
+    return {name: interval.value, f"{name} low": interval.low, f"{name} high": interval.high}

@@ -80,13 +80,6 @@ def numbers(pattern, text):
     return [float(number) for number in re.findall(pattern, text, re.MULTILINE)]
 
 
-def assert_quotient(quotient, top, bottom):
-    """All three were printed with two decimals."""
-    error = 0.005
-    assert (quotient - error) * (bottom - error) <= top + error
-    assert top - error <= (quotient + error) * (bottom + error)
-
-
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_a_launcher_is_in_the_index_and_has_a_test(name):
     assert f"| [{name}.py]({name}.py) |" in (EXPERIMENTS / "README.md").read_text("utf-8")
@@ -177,12 +170,13 @@ def test_questions():
 
 def test_early_exit():
     quick("early_exit")
-    (prediction,), speed, tradeoff, quality, _ = parts(
-        "early_exit", "prediction", "speed", "tradeoff", "small_quality", "small_speed"
+    (prediction,), tradeoff, quality, speed = parts(
+        "early_exit", "prediction", "tradeoff", "small_quality", "small_speed"
     )
     assert 0 <= prediction["probe"] <= 100
-    assert column(speed, "method") == ["plain", "probe, 0.9", "probe, 0.5"]
-    assert (tradeoff[0]["speed-up"], tradeoff[0]["top-1 agreement"]) == (1, 100)
+    assert column(tradeoff, "method") == ["probe, 0.9", "probe, 0.5"]
+    assert all(row["speed-up"] > 0 for row in tradeoff + speed)
+    assert all(row["top-1 agreement"] == 100 for row in tradeoff if row["same answers"] == "1 of 1")
     assert column(quality, "method") == ["plain", "CALM"] and quality[0]["changed answers"] == 0
 
 
@@ -198,32 +192,10 @@ def test_layers():
     assert column(similarity, "draft's layers") == column(similarity, "layers run")
 
 
-def cllm_scores(name):
-    """The acceptance length of each row of the table."""
-    folder = Path("results/quick", name)
-    assert (folder / "figure.png").exists()
-    table = (folder / "tables.md").read_text()
-    assert "| Acceptance length |" in table
-    return {k: float(v) for k, v in re.findall(r"^\| (.*?) +\| ([\d.]+) ", table, re.MULTILINE)}
-
-
-def test_cllm():
-    quick("cllm")
-    scores = cllm_scores("cllm")
-    assert list(scores) == ["base, plain", "base, Jacobi", "CLLM"]
-    assert min(scores.values()) == scores["base, plain"] == 1
-
-
-def test_cllm_spider():
-    assert "Stand-in data" in quick("cllm_spider")
-    scores = cllm_scores("cllm_spider")
-    assert list(scores) == ["fine-tuned", "CLLM"] and min(scores.values()) >= 1
-
-
 def test_trained_methods_are_raced_and_a_second_run_only_reads():
     first = quick("trained_methods", "--parts=python")
-    rows = re.findall(r"^\| ([A-Z].*?) +\|.*?\| ([\d.]+) ", first, re.MULTILINE)
-    assert [name for name, _ in rows] == ["Plain", "Lookup", "DSpark", "Jacobi Forcing"]
+    rows = re.findall(r"^\| (plain|[A-Z].*?) +\|.*?\| ([\d.]+) ", first, re.MULTILINE)
+    assert [name for name, _ in rows] == ["plain", "Lookup", "DSpark", "Jacobi Forcing"]
     assert min(float(length) for _, length in rows) == float(rows[0][1]) == 1
     again = quick("trained_methods")
     assert first[first.index("## python") :] in again and "base: step" not in again
@@ -251,15 +223,6 @@ def test_peers_give_the_same_tokens():
         assert ratio == goal or (float(ratio) > float(goal)) == (verdict == "met")
 
 
-def test_drafter_speeds():
-    assert "auto (quick)" in quick("drafter_speeds")
-    for part in ("groups", "edit", "useless", "batch", "tour"):
-        batches = entries(f"drafter_speeds/{part}/results.jsonl")
-        turns = [turn for batch in batches for turn in batch.get("turns", ())]
-        assert turns and all(len(turn) > 1 for turn in turns)
-        assert all(each["matched"] == each["answers"] for turn in turns for each in turn.values())
-
-
 def test_memory():
     said = quick("memory", "--parts=repeat,fit")
     auto = entries("memory/kept/repeat.jsonl")[0]["value"][0]
@@ -270,12 +233,7 @@ def test_memory():
 
 def test_serving():
     quick("serving")
-    uneven, second_turn, (_, constrained), accepted, edit, load, soak = parts(
-        "serving", "uneven", "second_turn", "schema", "accepted", "edit", "load", "soak"
-    )
-    assert column(uneven, "same answers") == [4, 4]
-    assert second_turn[0]["reused"] == 0 and second_turn[1]["reused"] > 64
-    assert constrained["valid"] == constrained["ended"] > 0
+    accepted, edit, load, soak = parts("serving", "accepted", "edit", "load", "soak")
     assert column(accepted, "accepted") == [1]
     assert column(edit, "same starts") == [2, 2]
     assert column(load, "same answers") == [1, 1, 2, 2]
@@ -310,10 +268,6 @@ def test_resources():
     assert numbers(r"^specdec, (?:plain|first run) +(\d+) ", printed) == pytest.approx(
         [64, 64], 0.2
     )
-    (peak,) = numbers(r"^draft +[\d.]+ +[\d.]+ +([\d.]+)", printed)
-    assert 0.05 < peak < 8
-    assert numbers(r"^(\d+) +[\d.]+ +[\d.]+$", printed) == [1, 2, 4, 6, 8, 12, 16]
-    assert numbers(r"^plain +(\d+) +\d+", printed) == [24]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It evicts pages with Linux's system calls.")
@@ -347,14 +301,6 @@ def test_gguf_speed():
     printed = quick("gguf_speed")
     assert numbers(r"^specdec +([\d.]+) tokens/s", printed)[0] > 0
     assert ("llama.cpp " in printed) == bool(importlib.util.find_spec("llama_cpp"))
-
-
-def test_hybrid_speed():
-    printed = quick("hybrid_speed")
-    (plain,) = numbers(r"^Plain decoding +([\d.]+) ms .* of the limit", printed)
-    (peer,) = numbers(r"^transformers, float32 +([\d.]+) ms", printed)
-    assert_quotient(*numbers(r"([\d.]+) x plain decoding", printed), peer, plain)
-    assert numbers(r"^A pass of (\d+) .* x the first", printed) == [1, 4]
 
 
 @pytest.fixture
@@ -425,10 +371,3 @@ def test_rollouts():
     # tests/integrations has the parts that need Tunix.
     printed = quick("rollouts", "--parts=swap")
     assert numbers(r"median ([\d.]+) s", printed) <= numbers(r"most ([\d.]+) s", printed) != []
-
-
-def test_heads():
-    shown = quick("heads")
-    # A random head is seldom accepted, and the comparison must say so.
-    assert numbers(r"Acceptance length: ([\d.]+)", shown)[0] < 2 and "MUCH LOWER" in shown
-    assert "ESTIMATED speed-up" in shown
