@@ -12,48 +12,31 @@ hooks: [docs/site_hooks.py]
 
 nav:
   - Overview: index.md
-  - Concepts:
-      - glossary.md
-      - round.md
-      - methods.md
-  - Using specdec:
-      - api.md
-      - engine.md
-      - flags.md
-      - models.md
-      - quantized.md
-      - encoders.md
-      - heads.md
+  - Tasks:
+      - generating.md
       - serving.md
-      - chat.md
-      - processors.md
-      - prompt-files.md
-      - memory.md
-      - corpus.md
-      - benchmarking.md
-      - devices.md
-      - compiling.md
-      - rollouts.md
       - training.md
-      - cllm.md
-      - trained-methods.md
-      - early-exit.md
-  - Extending specdec:
-      - drafters.md
-      - learned-drafter.md
-      - verifiers.md
-      - own-model.md
+      - rollouts.md
       - plugins.md
-  - Results:
-      - performance.md
-      - startup.md
-      - reproductions.md
+      - learned-drafter.md
+  - Methods:
+      - methods.md
+      - memory.md
+      - heads.md
+      - early-exit.md
+  - Measuring:
+      - benchmarking.md
+      - results.md
       - experiments.md
+  - Reference:
+      - models.md
+      - devices.md
+      - prompt-files.md
+      - startup.md
+      - flags.md
   - Development:
-      - contributing.md
-      - compatibility.md
       - architecture.md
-      - kernels.md
+      - compatibility.md
 
 validation:
   nav:

@@ -13,10 +13,10 @@ _OF_METHODS = {field.name for field in dataclasses.fields(Setup) if field.metada
 _HEAD = """\
 # Flags
 
-This page is written from the commands' own help by `make format`. [API and command](api.md)
+This page is written from the commands' own help by `make format`. [Generating](generating.md)
 explains output and config files. A switch is turned off with `no` before its name, as in
 `--nochat`. Lists are separated by commas. Every command also takes `--plugins=MODULE,...`, which
-imports modules that [register names](plugins.md).
+imports modules that [register names](plugins.md#in-the-commands).
 
 ## The set-up
 

@@ -18,6 +18,7 @@ from tests.checkpoints import write_checkpoint, write_tokenizer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PLUGINS = ROOT / "docs" / "plugins.md"
 
 
 def blocks(page):
@@ -61,17 +62,25 @@ def given(checkpoint, tmp_path, monkeypatch):
     return {"__name__": __name__, "specdec": specdec, "jax": jax, "np": np} | models | texts
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
-def test_the_code_runs(page, given):
+def run(page, names):
     for number, block in enumerate(blocks(page), 1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), given)
+        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
-def test_the_drafter_page_shows_accepted_guesses_in_under_30_lines(capsys):
-    code = blocks(ROOT / "docs" / "drafters.md")
-    exec("\n".join(code), {"__name__": __name__})
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != PLUGINS], ids=lambda p: p.name
+)
+def test_the_code_runs(page, given):
+    run(page, given)
+
+
+def test_the_plugins_page_stands_alone_and_its_guesses_are_accepted(capsys):
+    run(PLUGINS, names := {"__name__": __name__})
     assert "* [" in capsys.readouterr().out
-    assert max(block.count("\n") for block in code) < 30
+    assert max(block.count("\n") for block in blocks(PLUGINS) if "specdec.Drafter" in block) < 30
+    assert len(set(names["plain"].tokens)) > 5
+    assert names["fast"].stats.tokens_per_round > 2
+    assert 0 < names["drafted"].stats.accepted < names["drafted"].stats.drafted
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -83,7 +92,7 @@ def test_links_and_pictures_exist(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
 
 
 def test_the_flags_page_is_current(capsys):

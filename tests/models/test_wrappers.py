@@ -1,7 +1,4 @@
-"""The user's own function or Flax module, and the manual's example of them."""
-
-import re
-from pathlib import Path
+"""The user's own function or Flax module."""
 
 import flax.linen as nn
 import jax
@@ -57,16 +54,6 @@ def variables():
 
 def running(variables, tokens):
     return Running().apply(variables, tokens, mutable=["cache"])[0]
-
-
-@pytest.mark.slow
-def test_the_manuals_example_runs_and_its_guesses_are_accepted():
-    manual = (Path(__file__).parents[2] / "docs" / "own-model.md").read_text("utf-8")
-    names = {"__name__": __name__}
-    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
-    assert len(set(names["plain"].tokens)) > 5
-    assert names["fast"].stats.tokens_per_round > 2
-    assert 0 < names["drafted"].stats.accepted < names["drafted"].stats.drafted
 
 
 def test_an_nnx_module_with_flaxs_attention_keeps_the_contract():
