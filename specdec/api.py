@@ -97,7 +97,7 @@ def stream(target: Model, prompt: Prompt, **options: Any) -> Iterator[Piece]:
 
 
 def _pieces(scheduler: Scheduler) -> Iterator[Piece]:
-    with contextlib.closing(inline.run(scheduler, rounds=1)) as updates:
+    with contextlib.closing(inline.run(scheduler, is_streamed=True)) as updates:
         for sequence in updates:
             if sequence.error is not None:
                 raise sequence.error

@@ -296,7 +296,7 @@ class Engine:
             scheduler.remove(sequence)
             self._forget(sequence)
         try:
-            updated = scheduler.step(rounds=1)
+            updated = scheduler.step(scheduler.streamed_rounds)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)  # They hold the caches.
             updated = scheduler.abandon(error)

@@ -79,11 +79,11 @@ def schedule(
     return sequences, scheduler
 
 
-def run(scheduler: Scheduler, rounds: int | None = None) -> Generator[Sequence, None, None]:
+def run(scheduler: Scheduler, is_streamed: bool = False) -> Generator[Sequence, None, None]:
     """Yields sequences as they grow or fail."""
     try:
         while scheduler.is_busy:
-            yield from scheduler.step(rounds)
+            yield from scheduler.step(scheduler.streamed_rounds if is_streamed else None)
     finally:
         scheduler.release()
 

@@ -27,6 +27,7 @@ _LOOKAHEAD = 32
 _TURN_SECONDS = 0.2
 """Of an engine's prefill. The running rows then get a quarter as long, or one round."""
 _SLICE_SECONDS, _ROUNDS_ON_HOSTS = 0.5, 16
+_STREAMED_ROUNDS = 4
 
 
 class Scheduler:
@@ -82,6 +83,14 @@ class Scheduler:
     def running(self) -> int:
         return len(self._active)
 
+    @property
+    def streamed_rounds(self) -> int:
+        """A call to the device costs milliseconds, so quick rounds share one, but not a first."""
+        may_enter = self.waiting and self.running < self.batch.form.rows
+        if may_enter or any(x.request.stops or not x.tokens for x in self._active):
+            return 1
+        return min(max(int(_TURN_SECONDS * self._rounds.rate), 1), _STREAMED_ROUNDS)
+
     def is_running(self, sequence: Sequence) -> bool:
         return sequence in self._active
 
@@ -125,6 +134,8 @@ class Scheduler:
 
     def prefill(self, until: float | None = None) -> None:
         """Fills the free rows, or else works on one prompt for about so long."""
+        if self._is_open:  # Wider passes are faster, but would stall the running rows.
+            self._tokens.aim(_TURN_SECONDS if self._rows else _SLICE_SECONDS)
         with compiling.announced():
             while self._admit():
                 # The shortest goes first, but the oldest must not starve.

@@ -27,6 +27,8 @@ class Pace:
     def __init__(self, unit: int, seconds: float | None) -> None:
         """Several hosts cannot share a clock. Without `seconds`, the size stays at `unit`."""
         self.unit, self.size, self._seconds = unit, unit, seconds
+        self.rate = 0.0
+        """The latest work a second, if it is timed."""
 
     @classmethod
     def of_prefill(cls, decoder: Decoder, capacity: int, seconds: float | None) -> "Pace":
@@ -34,12 +36,21 @@ class Pace:
         is_flexible = decoder.target.skips_dead_tokens and weights < _LARGE_BYTES
         return cls(_FEWEST_TOKENS if is_flexible and seconds else chunk_size(capacity), seconds)
 
+    def aim(self, seconds: float) -> None:
+        """Changes the time to fill, if there is one."""
+        if self._seconds and seconds != self._seconds:
+            self._resize(self.size * seconds / self._seconds)
+            self._seconds = seconds
+
     def note(self, work: int, began: float) -> None:
         elapsed = max(time.perf_counter() - began, 1e-9)
+        self.rate = work / elapsed if self._seconds else 0.0
         # A short remainder says little about the speed.
         if self._seconds and (2 * work >= self.size or elapsed > self._seconds):
-            size = min(work * self._seconds / elapsed, _GROWTH * self.size, 1 << 16)
-            self.size = max(int(size) // self.unit, 1) * self.unit
+            self._resize(self.rate * self._seconds)
+
+    def _resize(self, size: float) -> None:
+        self.size = max(int(min(size, _GROWTH * self.size, 1 << 16)) // self.unit, 1) * self.unit
 
 
 class Prefill:

@@ -38,6 +38,7 @@ class _Launch:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.ready: dict[Any, Executable | None] = {}
+        self.latest: tuple[Any, Executable | None] | None = None
         self.preloaded: dict[str, Future[Compiled | None]] = {}
         self.key: str | None = None
         self.used: list[str] = []
@@ -93,6 +94,7 @@ def count() -> int:
 def clear() -> None:
     """Drops the programs that are in memory, like `jax.clear_caches`."""
     _launch.ready.clear()
+    _launch.latest = None
     _launch.preloaded.clear()
 
 
@@ -113,8 +115,10 @@ class _Program:
             bound = self._signature.bind(*args, **kwargs)
             static = tuple((i, x) for i, x in enumerate(bound.args) if i in self._static)
             traced = [None if i in self._static else x for i, x in enumerate(bound.args)]
-            if not bound.kwargs and (found := self._find(static, traced)):
-                return found[1].unflatten(found[0](*jax.tree.leaves(traced)))
+            parts, outline = jax.tree.flatten(traced, is_leaf=is_flat)
+            if not bound.kwargs and (found := self._find(static, parts, outline)):
+                leaves = (x.leaves if is_flat(x) else (x,) for x in parts)
+                return found[1].unflatten(found[0](*itertools.chain.from_iterable(leaves)))
         return self._jitted(*args, **kwargs)
 
     def _positions(self, options: dict[str, Any], prefix: str) -> set[int]:
@@ -126,17 +130,22 @@ class _Program:
         named = (i for i, name in enumerate(self._signature.parameters) if name in names)
         return {*listed(f"{prefix}_argnums"), *named}
 
-    def _find(self, static: tuple, traced: list[Any]) -> Executable | None:
-        parts, outline = jax.tree.flatten(traced, is_leaf=is_flat)
+    def _find(self, static: tuple, parts: list[Any], outline: Any) -> Executable | None:
         if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, parts))):
             return None
-        types = tuple(x.structure if is_flat(x) else jax.typeof(x) for x in parts)
-        call = self, static, outline, types
-        with contextlib.suppress(KeyError):
-            return _launch.ready[call]
-        leaves, tree = jax.tree.flatten(traced)
-        with _launch.lock:
-            found = _launch.ready[call] = self._obtain(static, tree, leaves)
+        types = (
+            x.structure if is_flat(x) else getattr(x, "aval", None) or jax.typeof(x) for x in parts
+        )
+        call = self, static, outline, tuple(types)
+        # In a run of rounds most types are the very same objects, and hashing them takes longer.
+        if (latest := _launch.latest) and latest[0] == call:
+            return latest[1]
+        if call not in _launch.ready:
+            leaves, tree = jax.tree.flatten(outline.unflatten(parts))
+            with _launch.lock:
+                _launch.ready[call] = self._obtain(static, tree, leaves)
+        found = _launch.ready.get(call)
+        _launch.latest = call, found
         return found
 
     def _obtain(self, static: tuple, tree: Any, leaves: list[Any]) -> Executable | None:
