@@ -47,7 +47,7 @@ def get_config(variant: str = "") -> ConfigDict:
             "draft": "",
             "method": "plain",
             "max_new_tokens": 8,
-            "trial_turns": 0,
+            "trial_turns": 1,
         },
     }
     if variant == "gguf":

@@ -189,5 +189,5 @@ def row(name: str, own: list[dict[str, Any]], ours: list[dict[str, Any]]) -> tab
 
 
 if __name__ == "__main__":
-    quick = {"prompts": QUICK_PROMPTS, "limit": 2}
+    quick = {"prompts": QUICK_PROMPTS, "limit": 1}
     launch(main, config="peers.py", out="peers.jsonl", quick=quick, required=["prompts"])

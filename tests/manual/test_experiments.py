@@ -202,25 +202,41 @@ def test_trained_methods_are_raced_and_a_second_run_only_reads():
     assert "| DSpark" in again.partition("## gsm8k")[2]
 
 
-def test_peers_give_the_same_tokens():
-    printed = quick("peers")
-    has_llama = all(map(importlib.util.find_spec, ("llama_cpp", "gguf")))
-    assert ("llama.cpp cannot run" in printed) != has_llama
-    answers = {}
-    for entry in entries("peers.jsonl"):
-        if "prefill" not in entry["name"]:
-            answers.setdefault(entry["name"], []).append(entry["tokens"])
-    engines = {name.split("/")[0] for name in answers}
-    assert engines == {"specdec", "transformers"} | ({"llama.cpp"} if has_llama else set())
-    reference = answers["specdec/32/plain"]
-    assert list(map(len, reference)) == [12] * 4
-    for name, own in answers.items():
-        assert re.search(rf"^{name} +\d", printed, re.MULTILINE)
-        assert own == reference, name
-    verdicts = re.findall(r" ([\d.]+)(?: [(\[].*[)\]])? +([\d.]+) +(met|MISSED)", printed)
-    assert verdicts
-    for ratio, goal, verdict in verdicts:
-        assert ratio == goal or (float(ratio) > float(goal)) == (verdict == "met")
+PEER = """
+import http.server, json, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.do_GET()
+        usage = {"completion_tokens": asked["max_tokens"]}
+        for chunk in ({"choices": [{"text": " ".join(sys.argv)}]}, {"choices": [], "usage": usage}):
+            self.wfile.write(f"data: {json.dumps(chunk)}\\n\\n".encode())
+
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
+"""
+
+
+def test_peers_race_with_the_settings_that_won_their_trials(tmp_path_factory):
+    server = tmp_path_factory.mktemp("peer") / "llama-server"
+    arguments = "peers", f"--ik_llama={server.parent}", "--widths=int16"
+    assert "has no llama-server" in launch(arguments[0], "--quick", *arguments[1:]).stderr
+    server.write_text(f"#!{sys.executable}{PEER}")
+    server.chmod(0o755)
+    printed = quick(*arguments)
+    *trials, ours, theirs = entries("peers.jsonl")
+    best = max(trials, key=lambda x: x["tokens"] / (x["seconds"] - x["first"]))
+    assert len(trials) == 4
+    assert f"fastest with: {best['name']}\n" in printed
+    assert best["name"].replace("{draft}", "") + " --host" in theirs["texts"][0]
+    assert (ours["name"], ours["tokens"], theirs["tokens"]) == ("specdec", 8, 8)
+    assert f"| {theirs['seconds'] / ours['seconds']:.2f}" in printed.partition("| ik_llama")[2]
+    server.write_text("")  # A finished run starts nothing.
+    assert quick(*arguments) == printed
 
 
 def test_memory():
@@ -295,12 +311,6 @@ def test_quality_falls_with_the_bits_and_a_second_run_only_reads():
     assert fine < 1e-5 and 0.01 < min(coarse) <= max(coarse) < 0.5
     again = quick("quality", only)
     assert "Measured" not in again and again.endswith(printed.partition("| format")[2])
-
-
-def test_gguf_speed():
-    printed = quick("gguf_speed")
-    assert numbers(r"^specdec +([\d.]+) tokens/s", printed)[0] > 0
-    assert ("llama.cpp " in printed) == bool(importlib.util.find_spec("llama_cpp"))
 
 
 @pytest.fixture
