@@ -23,6 +23,7 @@ def get_config() -> ConfigDict:
         "edit_capacity": 512,
         "clients": ((1, 1), (2, 2)),
         "answer_tokens": 8,
+        "soak_method": "plain",  # It then shares the programs that `load` has compiled.
         "soak_requests": 40,
         "soak_phases": 2,
         "soak_prefix_gb": 0.001,
@@ -43,6 +44,7 @@ def get_config() -> ConfigDict:
         "edit_capacity": 2048,
         "clients": ((1, 2), (4, 6), (16, 16)),  # How many clients, and their requests in all.
         "answer_tokens": 32,
+        "soak_method": "lookup",
         "soak_requests": 2000,
         "soak_phases": 5,
         "soak_prefix_gb": 0.25,

@@ -157,7 +157,7 @@ def soak(experiment: Experiment) -> Iterator[Row]:
     """Short requests from 16 clients, some malformed or abandoned. Counts are running totals."""
     config, totals = experiment.config, collections.Counter()
     flags = {"batch_size": config.batch_size, "capacity": 256, "prefix_gb": config.soak_prefix_gb}
-    flags |= _flags(config.soak_target) | {"method": "lookup"}
+    flags |= _flags(config.soak_target) | {"method": config.soak_method}
     with clients.serve(**flags) as server, ThreadPoolExecutor(16) as pool:
         for numbers in np.array_split(range(config.soak_requests), config.soak_phases):
             totals.update(pool.map(functools.partial(_visit, server), numbers.tolist()))

@@ -3,6 +3,7 @@
 Importing this loads no JAX, because the processes of other libraries import `peers.py` too.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -66,6 +67,7 @@ def launch(
         try:
             if given.quick:
                 print(QUICK_LABEL, end="\n\n", flush=True)
+                gc.set_threshold(20_000, 20, 20)  # Tracing makes many objects.
                 apart = {"out": f"results/quick/{out}"} if out else {}
                 for name, value in (apart | dict(quick or {})).items():
                     given.set_default(name, _with_tiny_model(value))

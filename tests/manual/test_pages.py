@@ -1,6 +1,7 @@
 """Runs each page's Python blocks in order. A tiny checkpoint stands in for every named one."""
 
 import dataclasses
+import functools
 import json
 import re
 import runpy
@@ -19,6 +20,8 @@ from tests.checkpoints import write_checkpoint, write_tokenizer
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PLUGINS = ROOT / "docs" / "plugins.md"
+# Compiling takes longer with each layer, so only the pages that name layers get several.
+LAYERS = {"early-exit.md": 7, "learned-drafter.md": 3, "training.md": 4}
 
 
 def blocks(page):
@@ -26,14 +29,19 @@ def blocks(page):
 
 
 @pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    sizes = dict(max_position_embeddings=512, num_attention_heads=4, num_hidden_layers=8)
-    return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("tiny"), **sizes))
+def checkpoints(tmp_path_factory):
+    @functools.cache
+    def write(layers):
+        sizes = dict(max_position_embeddings=512, num_attention_heads=4, num_hidden_layers=layers)
+        return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("tiny"), **sizes))
+
+    return write
 
 
 @pytest.fixture
-def given(checkpoint, tmp_path, monkeypatch):
+def given(page, checkpoints, tmp_path, monkeypatch):
     """The files and names that the pages take for granted."""
+    checkpoint = checkpoints(LAYERS.get(page.name, 1))
     monkeypatch.chdir(tmp_path)
     rows = [{"prompt": f"add {n} and 1", "answer": f"it is {n + 1}"} for n in range(8)]
     for name in ("pairs", "question"):
