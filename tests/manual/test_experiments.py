@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from experiments.device_checks.report import Report
+from tests.manual.forking import run_script
 
 ROOT = Path(__file__).parents[2]
 EXPERIMENTS = ROOT / "experiments"
@@ -19,17 +20,8 @@ LAUNCHERS = sorted(path.stem for path in EXPERIMENTS.glob("*.py"))
 NEEDS_LIBTPU = "compile_for_tpu"  # It runs only through its make target, which has no network.
 LABEL = "QUICK RUN"
 
-# Prints the help of several scripts, at the cost of importing JAX once.
-HELP = """
-import os, runpy, sys
-import matplotlib.figure, specdec.analysis.probe_plots, specdec.cli.train
-for path in sys.argv[1:]:
-    if not os.fork():
-        sys.argv, sys.stdout = [path, "--help"], open(os.path.basename(path) + ".txt", "w")
-        sys.path.insert(0, os.path.dirname(path))
-        runpy.run_path(path, run_name="__main__")
-    os.wait()
-"""
+# These start interpreters of their own, or are tested without some packages.
+NOT_FORKED = ("check_device", "peers")
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +36,8 @@ def python(*arguments):
 
 
 def launch(name, *flags):
-    return python(EXPERIMENTS / f"{name}.py", *flags)
+    run = python if name in NOT_FORKED else run_script
+    return run(EXPERIMENTS / f"{name}.py", *flags)
 
 
 def quick(name, *flags):
@@ -98,15 +91,16 @@ def test_the_links_of_the_index_exist():
 
 def test_help_lists_a_launchers_own_flags_and_those_of_the_harness():
     scripts = [EXPERIMENTS / f"{name}.py" for name in LAUNCHERS if name != NEEDS_LIBTPU]
-    errors = python("-c", HELP, *scripts).stderr
     for script in scripts:
         source = script.read_text("utf-8")
         expected = {"quick", *re.findall(r'DEFINE_\w+\(\s*"(\w+)"', source)}
         expected |= set(re.findall(r'\b(config|out)="', source))
         expected |= {"parts"} if "define_parts(" in source else set()
         expected |= {"parts", "config", "out"} if "launch_parts(" in source else set()
-        shown = Path(f"{script.name}.txt").read_text()
-        assert set(re.findall(r"^  --(?:\[no\])?(\w+):", shown, re.MULTILINE)) == expected, errors
+        done = run_script(script, "--help")
+        assert set(re.findall(r"^  --(?:\[no\])?(\w+):", done.stdout, re.MULTILINE)) == expected, (
+            done.stderr
+        )
 
 
 def test_a_full_run_asks_for_its_prompts():
