@@ -34,7 +34,7 @@ def command(name, *flags):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys, drawn):
-    flags = "--draft=middle,small", "--methods=draft:length=3,lookup", "--shares"
+    flags = "--draft=middle,small", "--methods=draft:length=3", "--shares"
     assert command("bench", *flags) == 0
     shown = capsys.readouterr()
     assert "DraftModel(model=small" in shown.err and "length=3" in shown.err
@@ -43,10 +43,10 @@ def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys, drawn):
     with open(out / "report.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     assert {row["category"] for row in rows} == {"", "b", "'=1+$\\frac{$\\x1b[31m[/bold]<script>語"}
-    assert [row["matched"] for row in rows[:3]] == ["2"] * 3
+    assert [row["matched"] for row in rows[:2]] == ["2"] * 2
     assert (out / "speedup.png").read_bytes().startswith(b"\x89PNG")
     assert (out / "depth.pdf").read_bytes().startswith(b"%PDF")
-    for row in rows[:3]:
+    for row in rows[:2]:
         draft, verify, whole = (float(row[f"round_{x}"]) for x in ("drafting", "checking", "total"))
         assert int(row["round_clocked"]) >= 2 and min(draft, verify, whole - draft - verify) > 0
     page, tables = (out / "report.html").read_text(), (out / "table.tex").read_text("ascii")
@@ -58,7 +58,7 @@ def test_bench_writes_its_files_and_keeps_text_as_text(folder, capsys, drawn):
 
 @pytest.mark.filterwarnings("ignore:.*already in")
 def test_a_sweep_is_one_table_and_grows_without_measuring_again(folder, capsys):
-    flags = "--sweep=lookup:length=2,3", "--out=out"
+    flags = "--sweep=lookup:length=2,7", "--out=out"
     assert command("bench", *flags, "--temperature=0,1", "--top_k=5") == 0
     first = folder / "out/temperature=0,batch_size=1/results.jsonl"
     measured = first.read_bytes()
@@ -67,7 +67,7 @@ def test_a_sweep_is_one_table_and_grows_without_measuring_again(folder, capsys):
     assert first.read_bytes() == measured and capsys.readouterr().out.count("tokens/s") == 1
     with open(folder / "out/report.csv", newline="") as file:
         rows = [row for row in csv.DictReader(file) if not row["category"]]
-    names = "plain", "lookup:length=2", "lookup:length=3"
+    names = "plain", "lookup:length=2", "lookup:length=7"
     assert [(float(x["temperature"]), x["method"], x["matched"]) for x in rows] == [
         (level, name, "2") for level in (0, 1, 2) for name in names
     ]

@@ -104,13 +104,19 @@ def latex(reports: Sequence[Report]) -> str:
 
 def _table(grid: tables.Table, caption: str) -> str:
     header, rows, sides = tables.cells(grid)
-    first, *others = (" & ".join(map(_for_latex, row)) + r" \\" for row in (header, *rows))
+
+    def cell(text: str, side: str) -> str:
+        """Among figures, a dash is that of an interval."""
+        return _for_latex(text).replace("-", "--" if side == "right" else "-")
+
+    titles = " & ".join(map(_for_latex, header)) + r" \\"
+    body = (" & ".join(map(cell, row, sides)) + r" \\" for row in rows)
     lines = (
         r"\begin{table}\centering",
         rf"\caption{{{_for_latex(caption)}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{''.join(side[0] for side in sides)}}}",
-        *(r"\toprule", first, r"\midrule", *others, r"\bottomrule"),
+        *(r"\toprule", titles, r"\midrule", *body, r"\bottomrule"),
         r"\end{tabular}}",
         r"\end{table}",
     )
@@ -120,5 +126,4 @@ def _table(grid: tables.Table, caption: str) -> str:
 def _for_latex(text: str) -> str:
     """pdfLaTeX stops at a character that its fonts lack, so those are spelled out."""
     spelled = _NOT_IN_LATEX.sub(lambda found: ascii(found[0])[1:-1], text)
-    unjoined = re.sub("-(?=-)", "-{}", spelled.translate(_LATEX))
-    return re.sub(r"(?<=\d)-(?=[\d.]+\)$)", "--", unjoined)  # The dash of an interval
+    return re.sub("-(?=-)", "-{}", spelled.translate(_LATEX))

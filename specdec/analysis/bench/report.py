@@ -80,7 +80,7 @@ class Report(Printable):
             if self.answers:
                 blocks += ["Acceptance length by position in the answer, with its rounds:"]
                 blocks += [self._series("position", _by_position)]
-        costs = ["draft", "verify", "rest", "rounds clocked", "first token s", "compile s"]
+        costs = ["draft", "verify", "rest", "clocked", "first token s", "compile s"]
         rows = ([name, *_costs(each)] for name, each in self.overall.items())
         blocks.append(table(["method", *costs, "weights GB", "caches GB"], rows))
         if not all(each.split.clocked for each in self.overall.values()):
@@ -95,7 +95,7 @@ class Report(Printable):
             for category, group in self.categories.items()
             for name, figures in group.items()
         ]
-        means = (f"{x} {self.mean_of_categories(x):.2f}" for x in self.overall if x != PLAIN)
+        means = (f"{self.mean_of_categories(x):.2f} for {x}" for x in self.overall if x != PLAIN)
         note = f"The mean of the categories' acceptance lengths: {', '.join(means) or '1'}."
         if self.config["batch_size"] > 1:
             note += " For their speeds, a batch's time is divided among its answers by rounds."
@@ -130,7 +130,8 @@ class Sweep(Printable):
         """The models, the settings and the machine."""
         config, overall = self.reports[0].config, self.reports[0].overall
         figures = (each for report in self.reports for each in report.overall.values())
-        drafts = ", ".join(dict.fromkeys(name for each in figures for name in each.drafts))
+        names = dict.fromkeys(name for each in figures for name in each.drafts)
+        drafts = ", ".join("itself" if name == config["target"] else name for name in names)
         limits = _listed(x.config["max_new_tokens"] for x in self.reports)
         return (
             f"{config['target']} ({config['target bytes'] / 1e9:.2f} GB)"
@@ -156,7 +157,7 @@ class Sweep(Printable):
             f"At {Sweep([x])._settings}: {verdict(x.overall)[-1].removeprefix('Verdict: ')}"
             for x in self.reports
         )
-        return f"{self.caption} {READING}", overview(self.reports), "\n".join(verdicts)
+        return f"{self.caption} {READING}", overview(self.reports), *verdicts
 
 
 def overview(reports: Sequence[Report], *, brief: bool = False) -> Table:
