@@ -152,3 +152,15 @@ def test_the_cost_rule_follows_the_costs_and_gives_up_on_a_useless_draft():
     assert sum(drafted_by_round(GOOD, lengths.CostAware(dear), 60)) == 0
     drafted = np.array(drafted_by_round(USELESS, lengths.CostAware(COSTS), 250))
     assert 0 < drafted[50:].mean() < 0.35
+
+
+@pytest.mark.parametrize("deferred", [20, 1000])
+def test_a_long_prompts_end_is_read_after_the_first_token(deferred):
+    model = random_transformer(TransformerConfig(vocab_size=32, max_context=256))
+    prompts = [np.random.default_rng(0).integers(0, 32, size).tolist() for size in (150, 9)]
+    tree = drafters.DraftTree(model, 3, 3, branching=1, beam=1, deferred=deferred)
+    results = specdec.generate(model, prompts, drafter=tree, max_new_tokens=9)
+    assert_same(results, specdec.generate(model, prompts, max_new_tokens=9))
+    usual = [True, True, True, False] * 2
+    late = [False, *usual] if deferred > 20 else [*usual, False]
+    assert [x.stats.from_drafter for x in results] == [late, [*usual, False]]

@@ -151,6 +151,24 @@ def test_auto_follows_the_costs(target, draft):
     assert drafters.auto(target, draft, costs=linear) == drafters.Plain()
 
 
+def test_members_are_not_asked_where_a_right_token_would_save_nothing():
+    @pytree
+    class Counting(drafters.Lookup):
+        def init(self, context):
+            return jnp.zeros_like(context.room)
+
+        def propose(self, state, context):
+            return super().propose(None, context)[0], state + (context.room > 0)
+
+        def report(self, state):
+            return {"asked": state}
+
+    merged = drafters.Merge([Counting()], costs=drafters.Costs([1, 1, 1.5, 2], batch_size=1))
+    for rows, is_asked in ((1, True), (2, False)):
+        first = specdec.generate(TOY, [[1, 2, 1]] * rows, drafter=merged, max_new_tokens=4)[0]
+        assert (first.stats.drafter["asked"] > 0) == is_asked
+
+
 def test_costs_are_rescaled_for_another_batch():
     costs = drafters.Costs([1, 1, 1, 1, 1.25, 1.5], batch_size=1)
     assert costs.of_pass(jnp.arange(3), 1).tolist() == [1, 1, 1]

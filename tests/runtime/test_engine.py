@@ -15,6 +15,7 @@ from specdec.runtime import inline
 from specdec.runtime.batch import Batch
 from specdec.runtime.scheduler import Scheduler
 from specdec.runtime.sequence import Sequence
+from specdec.runtime.turns import Pace
 from specdec.testing import TableModel
 from tests.runtime.schedules import Bigrams
 
@@ -72,6 +73,13 @@ def test_a_free_row_is_refilled_at_once():
     )
     ends = [sequences[0].length for sequence in inline.run(scheduler) if sequence.has_ended]
     assert ends == [10, 20, 30, 30]
+
+
+@pytest.mark.parametrize(("rate", "ends"), [(1000, [1, 5, 9, 10]), (4, [*range(1, 11)])])
+def test_quick_rounds_of_a_stream_share_a_call_but_for_the_first(monkeypatch, rate, ends):
+    monkeypatch.setattr(Pace, "note", lambda pace, *_: setattr(pace, "rate", rate))
+    _, scheduler = inline.schedule(MODEL, [[1]], max_new_tokens=10)
+    assert [sequence.length for sequence in inline.run(scheduler, is_streamed=True)] == ends
 
 
 def test_a_nan_fails_one_request_and_not_the_next_in_its_row():

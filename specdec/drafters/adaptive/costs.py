@@ -61,7 +61,7 @@ class Costs:
 
     @classmethod
     def measure(
-        cls, target: Model, draft: Model | None = None, *, batch_size: int = 1, repeats: int = 2
+        cls, target: Model, draft: Model | None = None, *, batch_size: int = 1, repeats: int = 3
     ) -> "Costs":
         """Times real passes, up to the width at which one costs three plain steps."""
         check_integer("batch_size", batch_size, 1)
