@@ -126,9 +126,10 @@ def their_commands(
     draft = converted(config["draft"], "Q8_0", folder) if config["draft"] else ""
     sizes = f"-t {threads} -tb {threads} -np {CLIENTS.value} -c {CLIENTS.value * context}"
     common = [str(folder / "llama-server"), "-m", str(target), *sizes.split()]
+    plain = [""] * (CLIENTS.value > 1)  # A busy batch has no arithmetic to spare for drafts.
     return {
         own: [*common, *(x.format(draft=draft) for x in f"{peer['always']} {own}".split())]
-        for own in peer["trials"]
+        for own in [*peer["trials"], *plain]
     }
 
 

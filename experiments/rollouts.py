@@ -78,6 +78,7 @@ def speed() -> None:
         "Tunix": VanillaRollout(actor, tokenizer, CacheConfig(width + TOKENS.value, *sizes)),
         "plain": Rollout(actor, tokenizer),
         "auto": Rollout(actor, tokenizer, drafter="auto"),
+        "int16": Rollout(actor, tokenizer, quantize="int16"),
     }
     # The rows, the limit, and whether the weights are new.
     cases = {

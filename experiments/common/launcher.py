@@ -1,7 +1,4 @@
-"""The command line of a launcher: `--quick`, `--config`, `--out` and `--parts`.
-
-Importing this loads no JAX, because the processes of other libraries import `peers.py` too.
-"""
+"""The command line of a launcher: `--quick`, `--config`, `--out` and `--parts`."""
 
 import gc
 import sys

@@ -67,4 +67,4 @@ def call_for(
         slices.Guidance(),
     )
     pools, state = jax.eval_shape(filled, decoder)
-    return Call(slices.advance, mesh_of(decoder), (decoder, 1, False), pools, state, given)
+    return Call(slices.advance, mesh_of(decoder), (decoder, 1, False, 0), pools, state, given)

@@ -48,8 +48,8 @@ class Context:
     horizon: int = static(default=0)
     """The most tokens by which the history can run ahead of `settled`. 0 unless drafters nest."""
     live_rows: Int[Array, ""] | None = None
-    """How many rows are being decoded, where that sets the cost of a forward pass and where a
-    proposal cannot change the tokens. See `rows`."""
+    """How many rows are being decoded or about to be, where that sets the cost of a forward pass
+    and where a proposal cannot change the tokens. See `rows`."""
     processors: Processors = Processors()
     """In `propose` and `observe`, the request's logits processors, with their states after the
     history. A drafter that has logits is accepted more often if it applies them too."""

@@ -49,6 +49,8 @@ class Decoder:
     target: Model
     drafter: Drafter
     verifier: Verifier
+    joins: Array | None = dataclasses.field(default=None, kw_only=True)
+    """Within one program: how many rows are about to be decoded beside the running ones."""
 
     @property
     def gives_plain_tokens(self) -> bool:
@@ -130,11 +132,9 @@ class Decoder:
         reused = self.drafter.reuse_prefix(state.drafter, earlier, self._context(state), length)
         return dataclasses.replace(state, drafter=reused)
 
-    def read_prompt(self, state: LoopState, stop: int | Array, joins: int | Array = 0) -> LoopState:
-        """Lets the drafter read the prompts up to `stop`. They will join `joins` other rows."""
+    def read_prompt(self, state: LoopState, stop: int | Array) -> LoopState:
+        """Lets the drafter read the prompts up to `stop`."""
         context = self._context(state)
-        if context.live_rows is not None:
-            context = dataclasses.replace(context, live_rows=context.live_rows + joins)
         read = self.drafter.read_prompt(state.drafter, context, jnp.asarray(stop))
         return dataclasses.replace(state, drafter=read)
 
@@ -270,6 +270,7 @@ class Decoder:
         # With other verifiers the tokens depend on the proposals, so these must ignore other rows.
         counts_rows = self.gives_plain_tokens and self.target.skips_dead_tokens
         live_rows = jnp.maximum((state.finish == Finish.RUNNING).sum(), 1)
+        live_rows += 0 if self.joins is None else self.joins
         return Context(
             history=state.history,
             room=jnp.minimum(*self._room(state)) * (state.finish == Finish.RUNNING),

@@ -44,6 +44,7 @@ def prefill(
     start: Int[Array, " B"],
     stop: Int[Array, " B"],
     taps: Taps | None = None,
+    chunk: int | None = None,
 ) -> tuple[Cache, Taps | None]:
     """Commits `history[start:stop]` to a cache that holds the tokens before `start`.
 
@@ -52,7 +53,7 @@ def prefill(
 
     def read(carry: tuple[Array, Cache, Taps | None]) -> tuple[Array, Cache, Taps | None]:
         done, cache, taps = carry
-        nodes = _chunk(model, history, done, stop)
+        nodes = _chunk(model, history, done, stop, chunk)
         scores, cache = model.extend(cache, nodes, taps.layers if taps else ())
         taps = taps and taps.written(done, nodes.count, scores.taps)
         return done + nodes.count, model.commit(cache, nodes.count), taps
@@ -102,8 +103,10 @@ class Prefiller:
         return Prefilled(cache, taps, done)
 
 
-def _chunk(model: Model, history: History, start: Array, stop: Array) -> Nodes:
-    size = chunk_size(history.tokens.shape[1])
+def _chunk(
+    model: Model, history: History, start: Array, stop: Array, size: int | None = None
+) -> Nodes:
+    size = size or chunk_size(history.tokens.shape[1])
     tokens = jnp.clip(history.window(start, size), 0, model.vocab_size - 1)
     nodes = Nodes.chain(tokens, start, jnp.clip(stop - start, 0, size))
     return dataclasses.replace(nodes, is_prompt=True)

@@ -81,7 +81,7 @@ def start(decoder: Decoder, pools: paging.Pools, prefilled: Prefilled, given: An
 def read_prompt(common: Any, pools: paging.Pools, state: LoopState, given: Any) -> Step:
     (decoder, stop, joins), (table, shared) = common, given
     state = dataclasses.replace(paging.join(pools, table, state), shared=_own(shared))
-    state = decoder.read_prompt(state, stop, joins)
+    state = dataclasses.replace(decoder, joins=joins).read_prompt(state, stop)
     return *paging.split(dataclasses.replace(state, shared=None)), None
 
 
@@ -107,7 +107,8 @@ def most_tokens(decoder: Decoder, capacity: int) -> int:
 
 
 def advance(common: Any, pools: paging.Pools, carry: Any, given: Any) -> Step:
-    (decoder, rounds, until_one_ends), (before, shared) = common, carry
+    (decoder, rounds, until_one_ends, joins), (before, shared) = common, carry
+    decoder = dataclasses.replace(decoder, joins=joins)
     table, running, guides = given
     finish = jnp.where(running, int(Finish.RUNNING), int(Finish.STOP)).astype(jnp.int32)
     state = dataclasses.replace(

@@ -25,6 +25,8 @@ from specdec.pytrees import pytree, static
 _Carry = tuple[DraftCache, Int[Array, "B W"], Int[Array, "B W D"]]
 _SHORT_BACKLOG = 64
 """It takes less time to read than a round without a draft loses."""
+_INSTALMENT = 32
+"""Of a long backlog. Reading so many tokens takes about as long as a round's drafting."""
 
 
 @pytree
@@ -40,7 +42,8 @@ class DraftTree(ModelBased, TreeDrafter):
         branching: Children a node.
         beam: Nodes that each pass expands.
         floor: Nodes with no more than this acceptance probability are not expanded.
-        deferred: The most tokens at the prompt's end that it reads only after the first round.
+        deferred: A lone row reads so many of its prompt's last tokens only after its first token.
+            A longer backlog, as after a pause, is read a little in each round.
         sampling: The draft's own settings. By default, the target's.
         rule: One of `drafters.lengths`, for the depth.
     """
@@ -50,7 +53,7 @@ class DraftTree(ModelBased, TreeDrafter):
     branching: int = static(default=3)
     beam: int = static(default=3)
     floor: float = 0.0
-    deferred: int = static(default=0)
+    deferred: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         ModelBased.__post_init__(self)
@@ -58,7 +61,8 @@ class DraftTree(ModelBased, TreeDrafter):
         set_integer(self, "branching", 1, min(SHORTLIST, self.model.vocab_size))
         set_integer(self, "beam", 1, 64)
         set_number(self, "floor", 0, 1)
-        set_integer(self, "deferred", 0)
+        if self.deferred is not None:
+            set_integer(self, "deferred", 1)
 
     def init(self, context: Context) -> DraftState:
         model = fitted(self.model, context.target)
@@ -68,18 +72,27 @@ class DraftTree(ModelBased, TreeDrafter):
         return DraftState(draft_cache, rule, jnp.zeros(context.room.shape, bool))
 
     def read_prompt(self, state: DraftState, context: Context, stop: Array) -> DraftState:
+        if self.deferred is None:
+            return ModelBased.read_prompt(self, state, context, stop)
         length = context.history.length
-        state = ModelBased.read_prompt(
-            self, state, context, jnp.minimum(stop, length - self.deferred)
-        )
-        waits = (self.deferred > 0) & (length - state.draft_cache.committed > _SHORT_BACKLOG)
+        stop = jnp.minimum(stop, length - self.deferred * (context.rows == 1))
+        state = ModelBased.read_prompt(self, state, context, stop)
+        waits = length - state.draft_cache.committed > _SHORT_BACKLOG
         return dataclasses.replace(state, inner=waits)
 
     def propose(self, state: DraftState, context: Context) -> tuple[Proposal, DraftState]:
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
         active &= ~state.inner
-        draft_cache = state.draft_cache.catch_up(model, context, active)
+        most = None
+        if self.deferred is not None:
+            backlog = context.history.length - state.draft_cache.committed
+            # Every row waits while one reads, and in a batch its drafts are worth less.
+            at_once = jnp.maximum((self.deferred + _SHORT_BACKLOG) // context.rows**2, _INSTALMENT)
+            most = jnp.where(backlog > at_once, _INSTALMENT // context.rows, backlog)
+        draft_cache = state.draft_cache.catch_up(model, context, active, most)
+        if most is not None:
+            active &= most == backlog
         # The first pass has no draft tokens yet: it reads the root, and any text before it.
         empty = Proposal.chain(context.history.tokens[:, :0])
         root, draft_cache = draft_cache.score(

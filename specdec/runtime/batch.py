@@ -112,11 +112,17 @@ class Batch:
         self.state = self._run(slices.inserted, None, self.state, given, {})[0]
 
     def advance(
-        self, rows: Rows, shared: State, rounds: int, until_one_ends: bool, is_open: bool
+        self,
+        rows: Rows,
+        shared: State,
+        rounds: int,
+        until_one_ends: bool,
+        joins: int,
+        is_open: bool,
     ) -> tuple[Decoded, State]:
         """Runs a slice of rounds in these rows. Returns what it added, and the shared state."""
         guides, _anchors = guidance.for_slice(self.decoder, self.form, rows, self.width, is_open)
-        common = self._decoder, rounds, until_one_ends
+        common = self._decoder, rounds, until_one_ends, joins
         given = self.table(rows, self.width), np.isin(np.arange(self.width), [*rows]), guides
         (self.state, shared), news = self._run(self.program, common, (self.state, shared), given)
         return jax.tree.map(np.asarray, news), shared  # It waits, so the anchors last long enough.

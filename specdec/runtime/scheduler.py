@@ -72,7 +72,7 @@ class Scheduler:
         seconds = (_TURN_SECONDS if is_open else _SLICE_SECONDS) if is_timed else None
         self._tokens = Pace.of_prefill(decoder, form.capacity, seconds)
         self._rounds = Pace(1 if is_timed else _ROUNDS_ON_HOSTS, seconds)
-        self._turns, self._next_turn = 0, 0.0
+        self._turns, self._next_turn, self._is_filling = 0, 0.0, False
         self.preemptions = 0
 
     @property
@@ -137,6 +137,7 @@ class Scheduler:
         if self._is_open:  # Wider passes are faster, but would stall the running rows.
             self._tokens.aim(_TURN_SECONDS if self._rows else _SLICE_SECONDS)
         with compiling.announced():
+            self._is_filling = True
             while self._admit():
                 # The shortest goes first, but the oldest must not starve.
                 self._turns += 1
@@ -148,6 +149,7 @@ class Scheduler:
                 self._seat(entry)
                 if until:
                     return
+            self._is_filling = False
 
     def decode(self, rounds: int | None = None) -> list[Sequence]:
         """Runs up to so many rounds. Returns the sequences that took part."""
@@ -168,9 +170,12 @@ class Scheduler:
                 )
             rows, turn = self._rows_in_turn()
             began, hurries = time.perf_counter(), bool(self.waiting)
+            # While a burst fills the batch, a draft model must not start on rows that it will drop.
+            joins = (self._others() + 1 - len(self._rows)) * self._is_filling
             with self._shared.lock:
                 shared = self._take_shared(turn)
-                news, shared = self.batch.advance(rows, shared, rounds, hurries, self._is_open)
+                bounds = rounds, hurries, joins
+                news, shared = self.batch.advance(rows, shared, *bounds, self._is_open)
                 self._put_shared(turn, shared)
             self._rounds.note(int(news.rounds.max()), began)
             for row, sequence in rows.items():

@@ -154,13 +154,29 @@ def test_the_cost_rule_follows_the_costs_and_gives_up_on_a_useless_draft():
     assert 0 < drafted[50:].mean() < 0.35
 
 
-@pytest.mark.parametrize("deferred", [20, 1000])
-def test_a_long_prompts_end_is_read_after_the_first_token(deferred):
-    model = random_transformer(TransformerConfig(vocab_size=32, max_context=256))
-    prompts = [np.random.default_rng(0).integers(0, 32, size).tolist() for size in (150, 9)]
-    tree = drafters.DraftTree(model, 3, 3, branching=1, beam=1, deferred=deferred)
-    results = specdec.generate(model, prompts, drafter=tree, max_new_tokens=9)
-    assert_same(results, specdec.generate(model, prompts, max_new_tokens=9))
-    usual = [True, True, True, False] * 2
-    late = [False, *usual] if deferred > 20 else [*usual, False]
-    assert [x.stats.from_drafter for x in results] == [late, [*usual, False]]
+LONG = np.random.default_rng(0).integers(0, 32, 200).tolist()
+WHOLE_ROUNDS = [True, True, True, False] * 3
+
+
+@pytest.fixture(scope="module")
+def roomy():
+    return random_transformer(TransformerConfig(vocab_size=32, max_context=256))
+
+
+def drafted(model, prompts, **settings):
+    tree = drafters.DraftTree(model, 3, 3, branching=1, beam=1, **settings)
+    results = specdec.generate(model, prompts, drafter=tree, max_new_tokens=13)
+    assert_same(results, specdec.generate(model, prompts, max_new_tokens=13))
+    return results[0].stats.from_drafter[:11]
+
+
+def test_a_lone_long_prompts_end_is_read_after_the_first_token(roomy):
+    assert drafted(roomy, [LONG], deferred=100) == [False, *WHOLE_ROUNDS[:10]]
+    assert drafted(roomy, [LONG[:20]], deferred=100) == WHOLE_ROUNDS[:11]
+    assert drafted(roomy, [LONG, LONG[::-1]], deferred=100) == WHOLE_ROUNDS[:11]
+
+
+def test_a_long_backlog_is_read_in_instalments(roomy):
+    # It sits out two rounds, and three instalments bring the backlog within 50 + 64 tokens.
+    rule = Schedule(np.array([0, 0] + [3] * 14))
+    assert drafted(roomy, [LONG], deferred=50, rule=rule) == [False] * 5 + WHOLE_ROUNDS[:6]

@@ -37,7 +37,9 @@ def test_a_benchmark_of_auto_with_copies_and_a_roofline(model, expected):
     draft = pytree(Skipping)(np.zeros((1, 3, 3), np.float32))
     costs = drafters.Costs([1 + 0.1 * drafted for drafted in range(32)], draft_step=0.05)
     auto = drafters.auto(draft, draft, costs=costs)
-    auto = dataclasses.replace(auto, drafters=auto.drafters[1:])  # That of 0.1 had no memory.
+    _, lookup, tree = auto.drafters  # That of 0.1 had no memory, and neither of these settings.
+    members = lookup, dataclasses.replace(tree, deferred=None)
+    auto = dataclasses.replace(auto, drafters=members, pass_tokens=None)
 
     def reopen(beam=2, more_bytes=0):
         size = weight_bytes(model, auto) + more_bytes

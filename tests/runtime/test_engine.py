@@ -298,3 +298,18 @@ def test_a_result_holds_kilobytes_whatever_the_drafter_reports():
     report = pickle.dumps(Report({"table": table, "count": np.int32(3)}))
     assert len(report) < 20_000 and pickle.loads(report)["count"] == 3
     np.testing.assert_array_equal(pickle.loads(report)["table"], table)
+
+
+def test_a_round_is_told_of_the_rows_that_are_about_to_join(monkeypatch):
+    seen, advance = [], Batch.advance
+
+    def watched(self, rows, shared, rounds, hurries, joins, is_open):
+        seen.append((len(rows), joins))
+        return advance(self, rows, shared, rounds, hurries, joins, is_open)
+
+    monkeypatch.setattr(Batch, "advance", watched)
+    _, scheduler = inline.schedule(MODEL, [[1], [2], [3], [4]], batch_size=3, max_new_tokens=30)
+    for _ in range(3):
+        scheduler.prefill(until=np.inf)
+        scheduler.decode(1)
+    assert seen == [(1, 2), (2, 1), (3, 0)]

@@ -125,7 +125,7 @@ def auto(
         return Merge([memory], nodes, costs, pass_tokens=tokens)
     # Below this acceptance probability, a node's children are not worth their verification time.
     floor = min(0.2, 3 * float(widths[nodes] - widths[nodes - 1]))
-    rule, deferred = CostAware(costs), _DEFERRED * target.skips_dead_tokens
+    rule, deferred = CostAware(costs), _DEFERRED if target.skips_dead_tokens else None
     tree = DraftTree(model, nodes, length=10, beam=2, floor=floor, rule=rule, deferred=deferred)
     copies = Repeats.like(memory), Lookup(length=longest, matches=2)
     return Fallback([*copies, tree], nodes, costs, enough=6.0, pass_tokens=tokens)

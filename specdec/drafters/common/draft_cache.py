@@ -30,6 +30,7 @@ from specdec.pytrees import pytree, static
 _LAG = 3
 """The most settled tokens that are read in the root's pass. A longer backlog is prefilled. Some lag
 is normal: after a fully accepted round, the draft model has not read its own last token."""
+_NARROWEST_CHUNK = 16
 
 
 def within_context(model: Model, context: Context) -> Bool[Array, " B"]:
@@ -102,8 +103,13 @@ class DraftCache:
         cache, _ = prefill(model, self.cache, history, self.committed, stop)
         return dataclasses.replace(self, cache=cache, committed=stop)
 
-    def catch_up(self, model: Model, context: Context, active: Bool[Array, " B"]) -> "DraftCache":
-        """Commits what has been settled since the last proposal, and makes room for the next."""
+    def catch_up(
+        self, model: Model, context: Context, active: Bool[Array, " B"], most: Array | None = None
+    ) -> "DraftCache":
+        """Commits what has been settled since the last proposal, and makes room for the next.
+
+        A row whose backlog exceeds its entry of `most` stays behind, and so must not be scored.
+        """
         # The last settled token may be the root. It stays out, since drafting needs its logits.
         goal = context.settled - 1
         moved = active & (context.settled != self.settled)
@@ -116,7 +122,12 @@ class DraftCache:
         committed = self.committed + count
         # Text that was never drafted here is prefilled now if there is much, or else by `score`.
         stop = jnp.where(moved & (goal - committed > _LAG), goal, committed)
-        cache, _ = prefill(model, cache, context.history, committed, stop)
+        stop = stop if most is None else jnp.minimum(stop, committed + most)
+        # Few rows lag at a time, and the CPU kernels would clear a whole chunk for each other row.
+        chunk = chunk_size(context.history.tokens.shape[1])
+        if model.skips_dead_tokens:
+            chunk = min(max(chunk // len(stop), _NARROWEST_CHUNK), chunk)
+        cache, _ = prefill(model, cache, context.history, committed, stop, chunk=chunk)
         # Committing frees all slots. So does running out of them, and `score` then reads the
         # uncommitted history again.
         full = self.used + self.lead + self.nodes > self.tokens.shape[1]
