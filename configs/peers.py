@@ -33,10 +33,12 @@ def get_config(variant: str = "") -> ConfigDict:
             "ik_llama": {
                 "always": "-fa on -rtr",
                 "trials": [_IK_COPIES, _ik_draft(3, 0), _ik_draft(4, 0.4), _ik_draft(7, 0.6)],
+                "batch_trials": [""],  # It speculates only for a single client.
             },
             "llama": {
                 "always": "-fa on",
                 "trials": [f"--spec-type ngram-mod {_COPIES}", _draft(3, 0), _draft(7, 0.6)],
+                "batch_trials": ["", f"--spec-type ngram-mod {_COPIES}"],
             },
         },
         "trial_turns": 4,
@@ -51,9 +53,10 @@ def get_config(variant: str = "") -> ConfigDict:
         },
     }
     if variant == "gguf":
-        config |= {"draft": "", "method": "plain", "widths": {"Q4_K_M": {"gguf": "Q4_K_M"}}}
+        files = {kind: {"gguf": kind} for kind in ("Q4_0", "Q4_K_M")}
+        config |= {"draft": "", "method": "plain", "widths": files}
         for peer in config["peers"].values():
-            peer["trials"] = [""]
+            peer["trials"] = peer["batch_trials"] = [""]
     elif variant:
         raise ValueError(f"The only variant is gguf, not {variant!r}.")
     return ConfigDict(config)

@@ -69,8 +69,7 @@ def main(experiment: Experiment) -> None:
             commands = {OURS: our_command(config, width, folders)}
             for name, folder in folders.items():
                 rivals = their_commands(config, width, name, folder, context)
-                tried = race.run(f"{width}, {name}", rivals, trials, config["trial_tokens"])
-                best = max(tried, key=lambda each: decoding_speed(tried[each]))
+                best = race.fastest(f"{width}, {name}", rivals, trials, config["trial_tokens"])
                 print(f"At {width}, {name} is fastest with: {best or 'no speculation'}")
                 commands[name] = rivals[best]
             timings = race.run(width, commands, timed, config["max_new_tokens"])
@@ -126,16 +125,23 @@ def their_commands(
     draft = converted(config["draft"], "Q8_0", folder) if config["draft"] else ""
     sizes = f"-t {threads} -tb {threads} -np {CLIENTS.value} -c {CLIENTS.value * context}"
     common = [str(folder / "llama-server"), "-m", str(target), *sizes.split()]
-    plain = [""] * (CLIENTS.value > 1)  # A busy batch has no arithmetic to spare for drafts.
     return {
         own: [*common, *(x.format(draft=draft) for x in f"{peer['always']} {own}".split())]
-        for own in [*peer["trials"], *plain]
+        for own in peer["trials" if CLIENTS.value == 1 else "batch_trials"]
     }
 
 
 class Race:
     def __init__(self, journal: Journal, warming: Turn, sampling: Mapping[str, Any]) -> None:
         self._journal, self._warming, self._sampling = journal, warming, sampling
+
+    def fastest(
+        self, heat: str, commands: Mapping[str, list[str]], turns: list[Turn], limit: int
+    ) -> str:
+        if len(commands) == 1:
+            return next(iter(commands))
+        tried = self.run(heat, commands, turns, limit)
+        return max(tried, key=lambda name: decoding_speed(tried[name]))
 
     def run(
         self, heat: str, commands: Mapping[str, list[str]], turns: list[Turn], limit: int
