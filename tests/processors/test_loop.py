@@ -75,7 +75,8 @@ def test_forced_text_takes_no_pass_of_its_own():
 
     model = Skipping(TABLE.table, TABLE.info)
     results, slow = processed(model), processed(TABLE)
-    assert_same(results, slow)
+    assert_same(results, slow, native=False)  # Only one of them has the kernels' normalizer.
+    assert_same(results, processed(model, speculate=False))
     assert slow[0].stats.rounds == len(slow[0].tokens)
     assert results[0].stats.rounds < 0.7 * len(slow[0].tokens)
     assert [result.stats.drafted for result in results[1:3]] == [0, 0]
