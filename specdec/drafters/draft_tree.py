@@ -84,15 +84,16 @@ class DraftTree(ModelBased, TreeDrafter):
         model = fitted(self.model, context.target)
         limit, active = self._plan(state, context)
         active &= ~state.inner
-        most = None
-        if self.deferred is not None:
+        if self.deferred is None:
+            draft_cache = state.draft_cache.catch_up(model, context, active)
+        else:
             backlog = context.history.length - state.draft_cache.committed
             # Every row waits while one reads, and in a batch its drafts are worth less.
             at_once = jnp.maximum((self.deferred + _SHORT_BACKLOG) // context.rows**2, _INSTALMENT)
-            most = jnp.where(backlog > at_once, _INSTALMENT // context.rows, backlog)
-        draft_cache = state.draft_cache.catch_up(model, context, active, most)
-        if most is not None:
-            active &= most == backlog
+            is_behind = backlog > at_once
+            most = jnp.where(is_behind, _INSTALMENT // context.rows, backlog)
+            draft_cache = state.draft_cache.catch_up(model, context, active, most)
+            active &= ~is_behind
         # The first pass has no draft tokens yet: it reads the root, and any text before it.
         empty = Proposal.chain(context.history.tokens[:, :0])
         root, draft_cache = draft_cache.score(
