@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any, cast
 
 import jax
@@ -89,14 +89,14 @@ def run(scheduler: Scheduler, is_streamed: bool = False) -> Generator[Sequence, 
 
 
 def in_order(
-    sequences: list[Sequence], scheduler: Scheduler, tally: Tally
-) -> Iterator[Result | BaseException]:
+    sequences: list[Sequence], scheduler: Scheduler, tally: Tally | None = None
+) -> Generator[Result | BaseException, None, None]:
     """Yields each one's result or error, as soon as it and those before it have ended."""
     pending = sequences[::-1]
     sequences.clear()  # So that each is freed once its result has been taken.
     with contextlib.closing(run(scheduler)) as updates:
         for sequence in updates:
-            if sequence.has_ended:
+            if tally and sequence.has_ended:
                 tally.add(1)
             while pending and pending[-1].has_ended:
                 ended = pending.pop()

@@ -1,35 +1,29 @@
-"""A model's greedy answers, with the hidden states that it had as it wrote them."""
+"""A model's own answers as examples, written for a given time and kept on disk."""
 
+import contextlib
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from specdec import clock
-from specdec.api import generate
 from specdec.checkpoints.export import write_tensors
 from specdec.checkpoints.tensors import read_header
-from specdec.contracts import Context, Review, State
-from specdec.decoding.rounds import Plain
 from specdec.io.files import damaged, read_json
 from specdec.models import Transformer
 from specdec.models.heads import Signature
-from specdec.ops.rows import write_rows
-from specdec.pytrees import pytree, static
 from specdec.storage.atomic import atomic_write, write_json
 from specdec.training.examples import Example, Recorded, TappedExample
 from specdec.training.progress import Progress, Reporter
-
-_BATCHES_A_FILE = 3
+from specdec.training.recorder import answers_with_states
 
 
 @dataclasses.dataclass(frozen=True)
 class Answering:
-    """Answers prompts in order, a file at a time, into `folder`."""
+    """Answers prompts in order, and writes a file into `folder` for each `batch_size` of them."""
 
     model: Transformer
     taps: tuple[int, ...]
@@ -45,38 +39,37 @@ class Answering:
         If `is_closed`, it only reads what earlier calls wrote. Returns all the examples, and the
         seconds that they took.
         """
-        layers = tuple(sorted({*self.taps, self.model.config.layers}))
-        recorder = _Recorder(layers, max(map(len, prompts)) + self.max_new_tokens)
-        count, examples, spent, nbytes = self.batch_size * _BATCHES_A_FILE, list[Example](), 0.0, 0
-        for first in range(0, len(prompts), count):
-            path, asked = self.folder / f"{first}.safetensors", prompts[first : first + count]
-            if not (answers := path.with_suffix(".json")).exists():
-                is_late = first and spent * (1 + count / first / 2) > seconds
-                if is_closed or is_late or nbytes > shutil.disk_usage(self.folder).free:
-                    break
-                self._write(path, asked, recorder)
-            stored = read_json(answers)
-            examples += self._read(path, asked, stored.get("answers"), layers)
-            spent, nbytes = spent + stored["seconds"], nbytes + path.stat().st_size
-            total = min(len(prompts), max(round(len(examples) * seconds / spent), len(examples)))
-            progress(Progress(len(examples), total, spent * (total / len(examples) - 1), {}))
+        layers, size = tuple(sorted({*self.taps, self.model.config.layers})), self.batch_size
+        examples, spent, nbytes, fresh = list[Example](), 0.0, 0, None
+        with contextlib.ExitStack() as stack:
+            for first in range(0, len(prompts), size):
+                path = self.folder / f"{first}.safetensors"
+                if fresh or not path.with_suffix(".json").exists():
+                    if is_closed or spent > seconds or nbytes > shutil.disk_usage(self.folder).free:
+                        break
+                    if fresh is None:
+                        settings = layers, self.max_new_tokens, size
+                        fresh = answers_with_states(self.model, prompts[first:], *settings)
+                        stack.callback(fresh.close)
+                    watch = clock.Stopwatch()
+                    self._write(path, [*itertools.islice(fresh, size)], watch)
+                stored = read_json(path.with_suffix(".json"))
+                asked = prompts[first : first + size]
+                examples += self._read(path, asked, stored.get("answers"), layers)
+                spent, nbytes = spent + stored["seconds"], nbytes + path.stat().st_size
+                done = len(examples)
+                total = min(len(prompts), max(round(done * seconds / spent), done))
+                progress(Progress(done, total, spent * (total / done - 1), {}))
         if not examples:
             raise damaged(self.folder, "its answers are missing")
         return examples, spent
 
-    def _write(self, path: Path, prompts: Sequence[list[int]], recorder: "_Recorder") -> None:
-        watch, limit = clock.Stopwatch(), self.max_new_tokens
-        results = generate(
-            self.model, prompts, drafter=recorder, max_new_tokens=limit, batch_size=self.batch_size
-        )
-        # The model has not read an answer's last token.
-        states = {
-            str(i): np.array(x.stats.drafter["states"][: len(x.prompt_tokens) + len(x.tokens) - 1])
-            for i, x in enumerate(results)
-        }
+    def _write(
+        self, path: Path, answers: list[tuple[list[int], np.ndarray]], watch: clock.Stopwatch
+    ) -> None:
         with atomic_write(path) as partial:
-            write_tensors(partial, states)
-        content = {"answers": [result.tokens for result in results], "seconds": watch.seconds}
+            write_tensors(partial, {str(i): states for i, (_, states) in enumerate(answers)})
+        content = {"answers": [tokens for tokens, _ in answers], "seconds": watch.seconds}
         write_json(path.with_suffix(".json"), content, indent=None)
 
     def _read(
@@ -93,31 +86,3 @@ class Answering:
                 TappedExample(prompt, answer, "", Recorded(layers, source, found[str(i)]))
             )
         return examples
-
-
-@pytree
-class _Recorder(Plain):
-    """Drafts nothing. Its state is the hidden states of the text so far."""
-
-    layers: tuple[int, ...] = static()
-    size: int = static()
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.layers
-
-    def init(self, context: Context) -> State:
-        assert context.hidden is not None
-        length = context.history.length
-        return _stacked(context.hidden.window(self.layers, 0 * length, length - 1, self.size))
-
-    def observe(self, state: State, context: Context, review: Review) -> State:
-        root = review.distributions.history.length - 1
-        return write_rows(state, root, _stacked(review.taps), jnp.minimum(context.room, 1))
-
-    def report(self, state: State) -> dict[str, Array]:
-        return {"states": state}
-
-
-def _stacked(taps: Sequence[Array]) -> Array:
-    return jnp.stack(taps, 2).astype(jnp.bfloat16)  # Some states overflow float16.

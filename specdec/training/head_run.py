@@ -27,7 +27,7 @@ from specdec.training.progress import Reporter
 from specdec.training.settings import Settings
 from specdec.training.trainer import step_seconds, train
 
-_ANSWERING_SHARE = 0.3
+_ANSWERING_SHARE = 0.4
 _HELD_OUT = 8
 _LONGEST_TEXT = 2048
 """Training attends with a mask, whose cost grows with the square of this."""
@@ -160,19 +160,26 @@ def _has_targets_matrix(head: Any, model: Transformer) -> bool:
 def _vocabulary_size(examples: Sequence[Example]) -> int:
     counts = np.sort(np.bincount(np.concatenate([example.answer for example in examples])))[::-1]
     needed = int(np.searchsorted(np.cumsum(counts), _COVERAGE * counts.sum())) + 1
-    return min(max(needed + -needed % 512, 2048), 32_000)
+    return min(max(_rounded_up(needed, 512), 2048), 32_000)
+
+
+def _rounded_up(number: int, step: int) -> int:
+    return number + -number % step
 
 
 def _settings(
     objective: Eagle3, examples: Sequence[Example], seconds: float, begun: Any
 ) -> Settings:
     """The fast settings, with as many steps as fit into `seconds`."""
+    answers = [len(example.answer) for example in examples]
     sizes = [len(example.prompt) + len(example.answer) for example in examples]
-    length, is_cpu = max(max(sizes) + -max(sizes) % 64, 512), jax.default_backend() == "cpu"
+    length = _rounded_up(max(*sizes, 768), 64)
+    scored = _rounded_up(max(*answers, length * sum(answers) // sum(sizes)), 64)
     rate = _RATE * min(_RATE_WIDTH / objective.model.config.width, 1) ** 0.5
     settings = Settings(
-        rows=max((1024 if is_cpu else 8192) // length, 1),
+        rows=max(round((1024 if jax.default_backend() == "cpu" else 8192) / scored), 1),
         length=length,
+        scored=scored,
         optimizer="muon",
         learning_rate=rate / (1 if objective.start is None else 3),
         warmup=0.05,

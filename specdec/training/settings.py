@@ -4,7 +4,10 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import lax
+from jaxtyping import Array
 
 from specdec.errors import check_integer, set_integer, set_number
 from specdec.storage.identity import field_values
@@ -17,6 +20,8 @@ _CHOICES = {
     "remat": (False, True),
 }
 _FREE_TO_CHANGE = ("checkpoint_every", "remat", "sharding")
+_QUINTIC = 3.4445, -4.775, 2.0315
+"""Muon's coefficients (Jordan et al., 2024)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Settings:
         clip: The largest norm of a gradient.
         sharding: "data" splits each batch over all devices. "full" splits the weights and the
             optimiser's state too.
-        dtype: Of activations. Weights and the optimiser's state stay float32.
+        dtype: Of activations and Muon's products. Weights and the optimiser's state stay float32.
         remat: Compute each layer again in the backward pass, instead of keeping its values.
     """
 
@@ -82,7 +87,7 @@ class Settings:
     def make_optimizer(self) -> optax.GradientTransformation:
         rule = optax.scale_by_adam(b2=0.98)
         if self.optimizer == "muon":
-            rule = optax.partition({"adam": rule, "muon": _muon()}, _muon_labels)
+            rule = optax.partition({"adam": rule, "muon": _muon(self.dtype)}, _muon_labels)
         return optax.chain(
             optax.clip_by_global_norm(self.clip),
             rule,
@@ -93,16 +98,33 @@ class Settings:
         )
 
 
-def _muon() -> optax.GradientTransformation:
+def _muon(dtype: str) -> optax.GradientTransformation:
     """Scaled to the size of Adam's updates, so that one learning rate serves both."""
-    rescale = optax.stateless_with_tree_map(
-        lambda update, _: update * 0.2 * max(update.shape) ** 0.5
-    )
     axes = optax.contrib.MuonDimensionNumbers(0, 1)
-    orthogonalise = optax.contrib.scale_by_muon(
-        weight_dimension_numbers=lambda params: jax.tree.map(lambda _: axes, params)
+    # Without its own iterations, which are in float32, this gives the momentum at a norm of 1.
+    momentum = optax.contrib.scale_by_muon(
+        ns_steps=0, weight_dimension_numbers=lambda params: jax.tree.map(lambda _: axes, params)
     )
-    return optax.chain(orthogonalise, rescale)
+    orthogonalise = optax.stateless_with_tree_map(
+        lambda update, _: _orthogonalised(update, dtype) * 0.2 * max(update.shape) ** 0.5
+    )
+    return optax.chain(momentum, orthogonalise)
+
+
+def _orthogonalised(matrix: Array, dtype: str) -> Array:
+    """Five Newton-Schulz iterations, which bring the singular values near 1."""
+
+    def product(left: Array, right: Array) -> Array:
+        left, right = left.astype(dtype), right.astype(dtype)
+        return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+    def iterate(_: Array, x: Array) -> Array:
+        gram, (a, b, c) = product(x, x.T), _QUINTIC
+        return a * x + product(b * gram + c * product(gram, gram), x)
+
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    result = lax.fori_loop(0, 5, iterate, matrix.T if is_tall else matrix)
+    return result.T if is_tall else result
 
 
 def _muon_labels(params: Any) -> Any:

@@ -322,20 +322,22 @@ def test_a_model_may_have_fields_named_like_the_optional_methods():
 
 @slow
 def test_training_time_test_gives_the_references_logits_in_a_packed_row():
-    model, row = tiny.target(native=False), training.Row(24, 1)
+    model, row = tiny.target(native=False), training.Row(24, 24)
     row.add([*TEXT[:6], 1, 2, 3])  # A branch, and another text, which it must not see.
     row.add([31, 4, 5])
-    nodes = np.array(row.add(TEXT))
+    row.mark("answer", row.add(TEXT)[1:])
     head = drafters.load(FILES / "trained", model).heads
 
     @jax.jit
     def unrolled(objective, head, batch):
-        features = objective.unrolled(head, batch, batch.taps(objective.model, head.taps))
-        return head.logits(model, features[:, 0])
+        features, holds = objective.unrolled(head, batch, batch.taps(objective.model, head.taps))
+        return head.logits(model, features[:, 0]), holds[:, 0]
 
-    logits = unrolled(training.Eagle3(model, depth=STEPS), head, training.Batch.of([row], {}))
+    batch = training.Batch.of([row], {"answer": 0})
+    logits, holds = unrolled(training.Eagle3(model, depth=STEPS), head, batch)
     for step, wanted in enumerate(LOGITS["trained"]):
-        found = logits[step, nodes[step + 1 :]]
+        assert np.flatnonzero(holds[step]).tolist() == [*range(step, len(TEXT) - 1)]
+        found = logits[step, step : len(TEXT) - 1]
         np.testing.assert_allclose(found, wanted[: len(found)], atol=1e-4)
 
 

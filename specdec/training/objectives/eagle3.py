@@ -25,7 +25,7 @@ from specdec.models import Rope, Transformer, TransformerConfig
 from specdec.models.heads import Eagle3Head
 from specdec.models.heads.draft_head import TargetSpec
 from specdec.models.heads.eagle3 import with_paired_input
-from specdec.models.layers import Hidden, Weights
+from specdec.models.layers import Hidden
 from specdec.ops.platforms import precision_for
 from specdec.ops.reductions import first_argmax
 from specdec.ops.rows import pick
@@ -131,7 +131,7 @@ class Eagle3(HeadTraining):
     def loss(self, params: Params, batch: Batch, key: Array) -> Metrics:
         model, marks = lax.stop_gradient(self.model), batch.marks["answer"]
         *taps, last = batch.taps(model, (*self.taps, model.config.layers))
-        head, positions = self.heads(params), marks.read(batch.sight.positions)
+        head = self.heads(params)
         tokens = jnp.arange(model.vocab_size) if head.token_ids is None else head.token_ids
         if self.is_own_text:
             teacher = with_output_of(model, head.token_ids).logits(marks.read(last))
@@ -150,11 +150,8 @@ class Eagle3(HeadTraining):
             agrees = tokens[first_argmax(student)] == best
             return marks.mean(jnp.where(counts, losses, 0)), marks.mean(counts & agrees)
 
-        steps = self.unrolled(head, batch, tuple(taps))
-        losses, agreements = lax.map(
-            lambda j: judge(marks.read(steps[j]), is_draftable & (positions > j)),
-            jnp.arange(self.depth),
-        )
+        steps, holds = self.unrolled(head, batch, tuple(taps))
+        losses, agreements = lax.map(lambda step: judge(*step), (steps, holds & is_draftable))
         weights = self.decay ** jnp.arange(self.depth)
         return {
             "loss": (weights * losses).sum() / weights.sum(),
@@ -164,8 +161,11 @@ class Eagle3(HeadTraining):
 
     def unrolled(
         self, head: Eagle3Head, batch: Batch, taps: tuple[Hidden, ...]
-    ) -> Float[Array, "depth B T H"]:
-        """The head's features at each step. Step `j` holds only at positions after `j`."""
+    ) -> tuple[Float[Array, "depth B R H"], Bool[Array, "depth B R"]]:
+        """The head's features at each step and marked node, and which of them hold.
+
+        Step `j` holds where the `j` nodes before are marked too. A prompt gives only its entries.
+        """
         head, sight = dataclasses.replace(head, dtype=batch.dtype), batch.sight
         layer: Any = head.config.layer(0)
         weights = dataclasses.replace(
@@ -173,23 +173,28 @@ class Eagle3(HeadTraining):
         )
         embedded = head.embed(lax.stop_gradient(self.model), batch.nodes(sight))
         angles = layer.mixer.rope.angles(sight.positions - head.skipped, layer.mixer.head_dim)
-        parents = jnp.asarray(batch.parents)
 
-        def project(weights: Weights, features: Hidden) -> tuple[Array, Hidden]:
-            paired = jnp.concatenate([embedded, pick(features, parents)], -1)
-            qkv, residual = layer.mixer.project(weights, paired)
+        def project(embedded: Hidden, before: Hidden, angles: Any) -> tuple[Array, Hidden]:
+            qkv, residual = layer.mixer.project(weights, jnp.concatenate([embedded, before], -1))
             return _rotated(qkv, angles), residual
 
-        features = head.target_features(taps, None)
-        committed = project(weights, features)[0][..., -2:, :]
+        before = pick(head.target_features(taps, None), jnp.asarray(batch.parents))
+        committed = project(embedded, before, angles)[0][..., -2:, :]
 
-        def step(carry: tuple[Hidden, Array], j: Array) -> tuple[tuple[Hidden, Array], Hidden]:
-            features, drafted = carry
-            qkv, residual = project(weights, features)
+        marks = batch.marks["answer"]
+        embedded, before, angles, seen, positions, parents = jax.tree.map(
+            marks.read, (embedded, before, angles, sight.mask, sight.positions, batch.parents)
+        )
+        is_above = (parents[..., None] == marks.nodes[:, None]) & (marks.weights > 0)[:, None]
+        above = is_above.argmax(-1)
+
+        def step(carry: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Any]:
+            before, drafted, holds = carry
+            qkv, residual = project(embedded, before, angles)
             # `drafted[k]` is the entry that step `k` made on the way to each node.
-            drafted = jax.vmap(pick, (0, None))(drafted, parents).at[j].set(qkv[..., -2:, :])
+            drafted = jax.vmap(pick, (0, None))(drafted, above).at[j].set(qkv[..., -2:, :])
             # The committed entries are those up to the root, `j` tokens back.
-            sees = sight.mask & (sight.positions[:, None] <= sight.positions[..., None] - j)
+            sees = seen & (sight.positions[:, None] <= positions[..., None] - j)
             sees &= sight.positions[:, None] >= head.skipped
             is_drafted = (jnp.arange(self.depth) > 0) & (jnp.arange(self.depth) <= j)
             queries = qkv[..., :-2, :] * layer.mixer.scale
@@ -197,11 +202,12 @@ class Eagle3(HeadTraining):
                 "out", _attend(queries, committed, sees, drafted, is_drafted), residual
             )
             features = head.own_features(layer.feed_forward(weights, hidden, hidden))
-            return (features, drafted), features
+            below = pick(features, above), drafted, pick(holds, above) & is_above.any(-1)
+            return below, (features, holds)
 
-        drafted = jnp.zeros((self.depth, *committed.shape), committed.dtype)
+        drafted = jnp.zeros((self.depth, *marks.read(committed).shape), committed.dtype)
         run = jax.checkpoint(step) if batch.remat else step
-        return lax.scan(run, (features, drafted), jnp.arange(self.depth))[1]
+        return lax.scan(run, (before, drafted, positions > 0), jnp.arange(self.depth))[1]
 
 
 def _check_start(head: Any, model: Transformer) -> None:
@@ -251,12 +257,12 @@ def _rotated(qkv: Float[Array, "B T Hkv G+2 D"], angles: tuple[Array, Array]) ->
 
 
 def _attend(
-    queries: Float[Array, "B T Hkv G D"],
+    queries: Float[Array, "B R Hkv G D"],
     committed: _KeysAndValues,
-    sees: Bool[Array, "B T T"],
-    drafted: Float[Array, "depth B T Hkv 2 D"],
+    sees: Bool[Array, "B R T"],
+    drafted: Float[Array, "depth B R Hkv 2 D"],
     is_drafted: Bool[Array, " depth"],
-) -> Float[Array, "B T Hq*D"]:
+) -> Float[Array, "B R Hq*D"]:
     """One softmax over the committed entries and each node's own few drafted ones.
 
     `ops.attention` would need a mask over all steps' tokens, which costs `depth` times as much.
