@@ -21,7 +21,6 @@ from specdec.cli import constraints, grouping, options
 from specdec.contracts import Drafter, Model
 from specdec.decoding.notices import Tally
 from specdec.decoding.shared import SharedState
-from specdec.drafters.memory import files as memory_files
 from specdec.drafters.memory.drafter import Memory, memory_in
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.audio import Audio
@@ -31,6 +30,7 @@ from specdec.methods.setups import Setup
 from specdec.prompting import inputs
 from specdec.results import Result
 from specdec.runtime import inline
+from specdec.storage import sealed
 from specdec.text.conversation import next_turn
 
 _LOW_LENGTH, _ENOUGH_ROUNDS = 1.5, 32
@@ -130,7 +130,7 @@ def _check_saving(destination: str, setup: Setup, target: Model, drafter: Drafte
             "--save_memory needs one host, and a method with a memory: memory, or auto unless it "
             "finds that plain decoding is fastest."
         )
-    if memory_files.check_destination(destination).exists():
+    if sealed.destination(destination).exists():
         Memory.load(destination, target)
 
 

@@ -40,12 +40,9 @@ class Assistant(HeadBased):
             before, paths = pick(carry[0], frontier.origins), frontier.paths(carry[1])
             return children(before, frontier.tokens, frontier.count, frontier.depth, paths)
 
-        def go_on(frontier: Frontier) -> Array:
-            return frontier.depth < context.room - 1
-
         before = self.heads.target_features(target, self._before_root(context))
         count = jnp.int32(context.room > 1)
         paths = self._root_paths(context)
         first, (features, _) = children(before, context.history.last(1), count, 0, paths[:, :1])
         carry = jnp.repeat(features, self.beam, 1), paths
-        return grow(self, first, expand, go_on, carry, self.beam)[0], state
+        return grow(self, first, expand, self._has_room(context), carry, self.beam)[0], state

@@ -90,22 +90,16 @@ class Eagle(HeadBased):
             hidden, cache = self._extend(context, cache, pick(hidden, frontier.origins), nodes)
             slots = start[:, None] + jnp.arange(self.beam)
             paths = frontier.paths(paths)
-            return children(hidden, frontier.depth, count, paths), (
-                cache,
-                tree,
-                slots,
-                hidden,
-                paths,
-            )
-
-        def go_on(frontier: Frontier) -> Array:
-            return frontier.depth < context.room - 1
+            carry = cache, tree, slots, hidden, paths
+            return children(hidden, frontier.depth, count, paths), carry
 
         roots = jnp.full((len(length), self.beam), ROOT, jnp.int32)
         first = children(root, 0, None)
         tree, hidden = jnp.tile(roots, self.depth), jnp.repeat(root, self.beam, 1)
         carry = state.cache, tree, roots, hidden, self._root_paths(context)
-        proposal, _, (cache, *_) = grow(self, first, expand, go_on, carry, self.beam)
+        proposal, _, (cache, *_) = grow(
+            self, first, expand, self._has_room(context), carry, self.beam
+        )
         return proposal, dataclasses.replace(state, cache=cache)
 
     def _read(

@@ -47,8 +47,7 @@ class Medusa(HeadBased):
             paths = frontier.paths(paths)
             return level(frontier.depth, paths), paths
 
-        def go_on(frontier: Frontier) -> Array:
-            return frontier.depth < context.room - 1
-
         paths = self._root_paths(context)
-        return grow(self, level(0, paths[:, :1]), expand, go_on, paths, self.beam)[0], state
+        return grow(
+            self, level(0, paths[:, :1]), expand, self._has_room(context), paths, self.beam
+        )[0], state

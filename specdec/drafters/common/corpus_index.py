@@ -9,34 +9,32 @@ each ended by -1, and `suffixes` their positions, sorted by the ids from there o
 import array
 import os
 import re
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 from jaxtyping import Array, Int
 
 from specdec.contracts import Model
 from specdec.errors import SpecdecError
 from specdec.pytrees import pytree, static
-from specdec.storage.atomic import atomic_write
+from specdec.storage.atomic import writing
+from specdec.storage.sealed import Place, SealedFormat, destination
 
 SEPARATOR = -1
 """Ends every document, and sorts before every token."""
 
 _MOST_TOKENS = 2**28
-_FORMAT = "specdec-corpus-index"
-_VERSION = 1
-_HEADER_BYTES = 4096
-_REBUILD = "Build it again with `specdec index`."
+_FILE = SealedFormat(
+    "specdec-corpus-index",
+    version="1",
+    arrays=("tokens", "suffixes"),
+    noun="corpus index",
+    remedy="Make one with `specdec index`.",
+)
 # A tokenizer's memory grows with its input, so long texts are cut where a word starts anyway.
 _STRETCH = 2**16
 _WORD_START = re.compile(r"(?<=\w)(?= \w)|(?<=\S\n)(?=\S)")
-
-_Path = str | os.PathLike[str]
 
 
 @pytree
@@ -76,7 +74,7 @@ class CorpusIndex:
     @classmethod
     def from_files(
         cls,
-        paths: _Path | Iterable[_Path],
+        paths: Place | Iterable[Place],
         model: Model,
         field: str | None = None,
         encoding: str | None = None,
@@ -89,60 +87,26 @@ class CorpusIndex:
         return cls.build((document for file in files for document in file), model)
 
     @staticmethod
-    def check_destination(path: _Path) -> None:
+    def check_destination(path: Place) -> None:
         """Refuses a path that `save` would refuse, so that a long build is not wasted."""
-        path = Path(path).expanduser()
-        try:
-            if not path.parent.is_dir():
-                raise SpecdecError(f"There is no folder {path.parent}. Create it first.")
-            is_ours = path.is_file() and (path.stat().st_size == 0 or _is_index(path))
+        with writing(path := destination(path)):
+            is_ours = path.is_file() and (path.stat().st_size == 0 or _FILE.recognises(path))
             if path.exists() and not is_ours:
                 raise SpecdecError(f"{path} exists and is not a corpus index. Choose another name.")
-        except OSError as error:
-            raise _unwritable(path, error) from error
 
-    def save(self, path: _Path) -> None:
+    def save(self, path: Place) -> None:
         """Writes the whole index or nothing. Replaces an index, but no other file."""
         self.check_destination(path)
-        path = Path(path).expanduser().resolve()
-        tokens, suffixes = np.asarray(self.tokens), np.asarray(self.suffixes)
-        metadata = {
-            "format": _FORMAT,
-            "version": str(_VERSION),
-            "tokenizer": self.fingerprint,
-            "crc32": _checksum(tokens, suffixes),
-        }
-        try:
-            with atomic_write(path) as partial:
-                arrays = {"tokens": tokens, "suffixes": suffixes}
-                partial.write_bytes(safetensors.numpy.save(arrays, metadata))
-        except OSError as error:
-            raise _unwritable(path, error) from error
+        arrays = np.asarray(self.tokens), np.asarray(self.suffixes)
+        _FILE.write(destination(path), arrays, self.fingerprint)
 
     @classmethod
-    def load(cls, path: _Path) -> "CorpusIndex":
+    def load(cls, path: Place) -> "CorpusIndex":
         """Reads what `save` wrote."""
-        path = Path(path).expanduser()
-        try:
-            if not _is_index(path):
-                raise SpecdecError(f"{path} is not a corpus index. Make one with `specdec index`.")
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-                if (version := metadata.get("version")) != str(_VERSION):
-                    raise SpecdecError(
-                        f"{path} has format version {version!r:.20}, and this specdec reads "
-                        f"{_VERSION}. Upgrade specdec, or build the index again."
-                    )
-                tokens, suffixes = file.get_tensor("tokens"), file.get_tensor("suffixes")
-        except OSError as error:
-            reason = error.strerror or error
-            raise SpecdecError(f"Cannot read {path}: {reason}. Check the path.") from error
-        except (safetensors.SafetensorError, TypeError) as error:
-            raise SpecdecError(f"{path} is damaged ({error!s:.200}). {_REBUILD}") from error
-        is_intact = metadata.get("crc32") == _checksum(tokens, suffixes) and "tokenizer" in metadata
-        if not (is_intact and _is_well_formed(tokens, suffixes)):
-            raise SpecdecError(f"{path} is damaged: its contents have changed. {_REBUILD}")
-        return cls._on_device(tokens, suffixes, metadata["tokenizer"])
+        (tokens, suffixes), fingerprint = _FILE.read(path)
+        if not _is_well_formed(tokens, suffixes):
+            raise _FILE.damaged(path)
+        return cls._on_device(tokens, suffixes, fingerprint)
 
     @classmethod
     def _on_device(
@@ -191,22 +155,7 @@ def _checked_ids(document: Sequence[int], number: int, vocab_size: int) -> np.nd
     return ids.astype(np.int32)
 
 
-def _is_index(path: Path) -> bool:
-    """Judged by the header alone, so that a damaged index is still recognised."""
-    with path.open("rb") as file:
-        head = file.read(_HEADER_BYTES)
-    return head[4:9] == b"\0\0\0\0{" and f'"{_FORMAT}"'.encode() in head
-
-
 def _is_well_formed(tokens: np.ndarray, suffixes: np.ndarray) -> bool:
     if not (tokens.dtype == suffixes.dtype == np.int32 and tokens.shape == (suffixes.size,)):
         return False
     return suffixes.ndim == 1 and tokens.size > 0 and tokens[-1] == tokens.min() == SEPARATOR
-
-
-def _checksum(tokens: np.ndarray, suffixes: np.ndarray) -> str:
-    return f"{zlib.crc32(suffixes.data, zlib.crc32(tokens.data)):08x}"
-
-
-def _unwritable(path: Path, error: OSError) -> SpecdecError:
-    return SpecdecError(f"Cannot write {path}: {error.strerror or error}. Choose another place.")

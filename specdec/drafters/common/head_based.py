@@ -1,5 +1,6 @@
 """What the drafters with trained heads share."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from specdec.contracts import Context, Model
 from specdec.drafters.common.children import SHORTLIST, children_of
-from specdec.drafters.common.tree_growth import Children, TreeDrafter
+from specdec.drafters.common.tree_growth import Children, Frontier, TreeDrafter
 from specdec.errors import SpecdecError, set_integer
 from specdec.models.heads import DraftHead
 from specdec.pytrees import pytree, static
@@ -62,6 +63,10 @@ class HeadBased(TreeDrafter):
     def _before_root(self, context: Context) -> Float[Array, "B 1 H"]:
         """The state that predicted the history's last token."""
         return self._states(context, context.history.length - 2, context.room, 1)[0]
+
+    def _has_room(self, context: Context) -> Callable[[Frontier], Array]:
+        """For `grow`: the last token that a row has room for will be the bonus token."""
+        return lambda frontier: frontier.depth < context.room - 1
 
     def _root_paths(self, context: Context) -> Int[Array, "B W D"]:
         """Empty paths for a whole beam."""

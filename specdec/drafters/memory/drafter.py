@@ -25,6 +25,7 @@ from specdec.ops.platforms import bounded_while, by_platform, columns
 from specdec.ops.reductions import log_normalizer, top_k
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, replace_unchecked, static
+from specdec.storage.sealed import Place
 
 _TAIL = max(ORDERS)
 _BEAM, _BRANCHING = 3, 5
@@ -82,7 +83,7 @@ class Memory(TreeDrafter):
         return cls(start=jax.device_put(entries), tokenizer=tokenizer)
 
     @classmethod
-    def load(cls, path: files.Place, target: Model) -> "Memory":
+    def load(cls, path: Place, target: Model) -> "Memory":
         """A memory that starts with what `save` wrote. A damaged file is refused."""
         check_type("target", target, Model, "a model from specdec.load")
         entries, tokenizer = files.read(path)
@@ -90,7 +91,7 @@ class Memory(TreeDrafter):
         memory._check_tokenizer(target, str(path))
         return memory
 
-    def save(self, path: files.Place) -> None:
+    def save(self, path: Place) -> None:
         """Writes `start`, from which the answers can be read. It replaces no other kind of file."""
         if self.start is None or self.tokenizer is None:
             raise SpecdecError("A drafter holds nothing that it learns. Save Memory.of(shared).")
