@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from specdec import drafters, ops
-from specdec.analysis.bench.benchmarking import draft_names
+from specdec.analysis.bench.runs import draft_names
 from specdec.cli import options
 from specdec.contracts import Drafter
 from specdec.display.side_by_side import Race, Side

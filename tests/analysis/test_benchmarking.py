@@ -227,6 +227,6 @@ def test_nothing_compiles_after_the_warm_up(models):
     costs = drafters.Costs([1.0] * 32, 0.05)
     drafter = drafters.auto(models["big"], models["small"], costs=costs)
     job = next(jobs.plan(models["big"], ["abc"], drafter=drafter, max_new_tokens=40))
-    timing.warm_up(job)
+    job.warm_up()
     with jax.no_tracing(True):
         assert timing.race({"auto": job}, single_rounds=True)["auto"].tokens == 40

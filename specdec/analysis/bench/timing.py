@@ -43,11 +43,6 @@ class Lap:
         return sum(len(result.tokens) for result in self.results)
 
 
-def warm_up(job: Job) -> float:
-    """Compiles the job's programs. Returns the seconds."""
-    return clock.timed(job.warm_up)[1]
-
-
 def race(
     jobs: Mapping[str, Job], *, single_rounds: bool = False, clocked: bool = False
 ) -> dict[str, Lap]:

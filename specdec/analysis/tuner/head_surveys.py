@@ -39,7 +39,7 @@ class HeadSurvey:
     @property
     def acceptance(self) -> float:
         stats = Stats.pooled([row for batch in self.batches for row in batch])
-        return sum(stats.accepted_by_depth) / max(sum(stats.offered_by_depth), 1)
+        return stats.acceptance_rate or 0.0
 
     def predict(self, length: int) -> Prediction:
         def rounds(row: Stats) -> float:

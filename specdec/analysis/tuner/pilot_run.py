@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from specdec.analysis.bench.benchmarking import Progress
+from specdec.analysis.bench.runs import Progress
 from specdec.analysis.bench.workload import Workload, check_prompts
 from specdec.contracts import Model, Sampling
 from specdec.errors import SpecdecError, check_integer

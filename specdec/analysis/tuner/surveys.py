@@ -55,7 +55,7 @@ def survey(
     for options in run.batches():
         planned = {name: next(jobs.plan(**options | own)) for name, own in runs.items()}
         for job in planned.values():
-            timing.warm_up(job)
+            job.warm_up()
         cache_bytes = max(cache_bytes, planned["pilot"].nbytes)
         laps.append(timing.race(planned, single_rounds=bool(run.stop)))
         batches.append(

@@ -6,9 +6,10 @@ from typing import Any
 
 from specdec import ops
 from specdec.analysis.bench import tables
-from specdec.analysis.bench.benchmarking import Progress, benchmark
+from specdec.analysis.bench.benchmarking import benchmark
 from specdec.analysis.bench.figures import PLAIN
 from specdec.analysis.bench.report import Report
+from specdec.analysis.bench.runs import Progress
 from specdec.analysis.bench.workload import Workload
 from specdec.analysis.tuner.head_surveys import survey_head
 from specdec.analysis.tuner.search import Space, evolve
