@@ -1,7 +1,5 @@
 """The settings of experiments/serving.py. Each model is a checkpoint and its quantization."""
 
-from pathlib import Path
-
 from ml_collections import ConfigDict
 
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-{}-Instruct".format
@@ -11,39 +9,28 @@ _TINY = "<tiny bytes>"  # The launcher puts a tiny random checkpoint in its plac
 def get_config() -> ConfigDict:
     quick = {
         "target": (_TINY, None),
-        "draft": (_TINY, "int8"),
         "soak_target": (_TINY, None),
-        "prompts": str(Path(__file__).with_name("quick_prompts.jsonl")),
         "batch_size": 2,
-        "repeats": 1,
         "edit_prompts": 2,
         "edit_lines": (2, 2),
         "edit_tokens": 8,
         "edit_plain_tokens": 4,
         "edit_capacity": 512,
-        "clients": ((1, 1), (2, 2)),
-        "answer_tokens": 8,
-        "soak_method": "plain",  # It then shares the programs that `load` has compiled.
+        "soak_method": "plain",
         "soak_requests": 40,
         "soak_phases": 2,
         "soak_prefix_gb": 0.001,
     }
     full = {
         "target": (_SMOLLM2("360M"), None),
-        "draft": (_SMOLLM2("135M"), "int8"),
         "soak_target": (_SMOLLM2("360M"), "int8"),
-        "prompts": "",
-        "longest": 300,  # Characters of a prompt.
         "batch_size": 8,
-        "repeats": 3,
         "schemas": "",  # JSONSchemaBench's folder `data`. Without it, one schema is built.
         "edit_prompts": 20,
         "edit_lines": (55, 65),
         "edit_tokens": 1024,
         "edit_plain_tokens": 64,
         "edit_capacity": 2048,
-        "clients": ((1, 2), (4, 6), (16, 16)),  # How many clients, and their requests in all.
-        "answer_tokens": 32,
         "soak_method": "lookup",
         "soak_requests": 2000,
         "soak_phases": 5,

@@ -15,22 +15,19 @@ import math
 import os
 import random
 import re
-import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from common import clients, tool_loops
+from common import servers, tool_loops
+from common.commands import download, with_empty_cache
 from common.experiment import Experiment
-from common.launches import with_empty_cache
 from common.parts import Part, launch_parts
 from common.tables import Row
 
 from specdec import clock
-from specdec.checkpoints.hub import find_checkpoint
 from specdec.text.tokenizer import Tokenizer
 
 Chat = list[dict[str, str]]
@@ -60,16 +57,14 @@ _SETTINGS = (
 def conversation(experiment: Experiment) -> Iterator[Row]:
     """Growing turns beside a client that asks for a token each second, and then other requests."""
     config = experiment.config
-    find_checkpoint(config.flags.draft, None, vet=str)  # Downloads are not timed.
-    tokenizer = Tokenizer.from_folder(find_checkpoint(config.flags.target, None, vet=str))
-    with with_empty_cache() as launcher:
+    tokenizer = download(config.flags.target, config.flags.draft)
+    with with_empty_cache() as variables:
         for start in ("first", "second"):
-            variables = launcher.variables | {"JAX_LOG_COMPILES": "1"}
-            with clients.serve(variables, **config.flags) as server:
+            with servers.serve(variables | {"JAX_LOG_COMPILES": "1"}, **config.flags) as server:
                 yield {"start": start} | _visit(server, tokenizer, config)
 
 
-def _visit(server: clients.Served, tokenizer: Tokenizer, config: Any) -> Row:
+def _visit(server: servers.Server, tokenizer: Tokenizer, config: Any) -> Row:
     """A program that a second start loads from the disk is no compilation. The first has none."""
     before = server.compilations
     with _second_client(server) as waits:
@@ -101,7 +96,7 @@ def _visit(server: clients.Served, tokenizer: Tokenizer, config: Any) -> Row:
     }
 
 
-def _turns(server: clients.Served, tokenizer: Tokenizer, config: Any) -> Iterator[Any]:
+def _turns(server: servers.Server, tokenizer: Tokenizer, config: Any) -> Iterator[Any]:
     chat: Chat = []
     for turn in range(1, config.turns + 1):
         length = config.last_prompt * turn // config.turns
@@ -112,7 +107,7 @@ def _turns(server: clients.Served, tokenizer: Tokenizer, config: Any) -> Iterato
 
 
 @contextlib.contextmanager
-def _second_client(server: clients.Served) -> Iterator[list[float]]:
+def _second_client(server: servers.Server) -> Iterator[list[float]]:
     """Gives the seconds that each of its requests took."""
     waits, done = [], threading.Event()
 
@@ -165,7 +160,7 @@ def soak(experiment: Experiment) -> Iterator[Row]:
         return answer["usage"]["completion_tokens"]
 
     with (
-        clients.serve(**config.soak_flags) as server,
+        servers.serve(**config.soak_flags) as server,
         ThreadPoolExecutor(config.soak_clients) as pool,
     ):
         now = server.megabytes
@@ -184,7 +179,7 @@ def tools(experiment: Experiment) -> Iterator[Row]:
     """A call, its result and the answer through each client, and then an answer with reasoning."""
     config = experiment.config
     variables = os.environ | {"JAX_LOG_COMPILES": "1"}
-    with clients.serve(variables, model_name="agent", **config.tools_flags) as server:
+    with servers.serve(variables, model_name="agent", **config.tools_flags) as server:
 
         def row(client: str, work: Callable[[], tuple[str, bool]]) -> Row:
             before, compiled = server.totals(), server.compilations
@@ -228,5 +223,4 @@ PARTS = [
 ]
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the server is ended too.
     launch_parts("agent", PARTS)

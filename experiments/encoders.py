@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 from common import encoder_timing, tiny_encoders
-from common.experiment import Experiment
+from common.experiment import Experiment, load
 from common.parts import Part, launch_parts
-from common.tables import Row, speed_columns
+from common.tables import Row, prediction_columns
 
 import specdec
 from specdec import Sampling, SpecdecError, drafters, verifiers
-from specdec.analysis import Contestant, theory
+from specdec.analysis import Contestant
 
 _TASKS = {"translation": "translate English to German: ", "summarization": "summarize: "}
 _SPEAKER = ("espeak-ng", "-v", "en-us", "-s", "150")  # Words a minute, as in read speech.
@@ -37,36 +37,27 @@ def _table_2_rows(experiment: Experiment, task: str, temperature: float) -> list
     config, length = experiment.config, experiment.config.length
     methods = {
         Path(name).name: Contestant(
-            drafters.DraftModel(_load(name, "int8"), length), verifiers.Rejection()
+            drafters.DraftModel(load(name, quantize="int8"), length), verifiers.Rejection()
         )
         for name in config.t5_drafts
     }
     measured = specdec.analysis.benchmark(
-        _load(config.t5),
+        load(config.t5),
         methods,
         _sources(experiment, task, config.count),
         sampling=Sampling(temperature),
         max_new_tokens=config.max_new_tokens,
     ).overall
-    rows = []
-    for name in methods:
-        found = measured[name]
-        given = found.acceptance, length, found.draft_step
-        rows.append(
-            {
-                "case": f"{task}, {name}, temperature {temperature}",
-                "prompts": found.answers,
-                "tokens": found.tokens,
-                **dict(
-                    zip(("acceptance rate", "draft length", "cost coefficient"), given, strict=True)
-                ),
-                **speed_columns(found),
-                "predicted by the paper": theory.speedup(*given),
-                "predicted with verification cost": theory.speedup(*given, found.widths),
-                "speed-up of the whole call": found.speedup_with_prefill,
-            }
-        )
-    return rows
+    return [
+        {
+            "case": f"{task}, {name}, temperature {temperature}",
+            "prompts": measured[name].answers,
+            "tokens": measured[name].tokens,
+            **prediction_columns(measured[name], length),
+            "speed-up of the whole call": measured[name].speedup_with_prefill,
+        }
+        for name in methods
+    ]
 
 
 def t5_speed(experiment: Experiment) -> Iterator[Row]:
@@ -89,19 +80,10 @@ def whisper_speed(experiment: Experiment) -> Iterator[Row]:
 
 
 def _speeds(experiment: Experiment, target: str, draft: str, prompts: list[Any]) -> list[Row]:
-    _load.cache_clear()
+    load.cache_clear()
     config = experiment.config
-    pair = encoder_timing.Pair(_folder(target), _folder(draft), config.speed_tokens)
+    pair = encoder_timing.Pair(target, draft, config.speed_tokens)
     return encoder_timing.compare(pair, config.setups, prompts)
-
-
-def _folder(name: str) -> str:
-    return str(tiny_encoders.checkpoint(name)) if name in tiny_encoders.NAMES else name
-
-
-@functools.cache
-def _load(name: str, quantize: str | None = None) -> Any:
-    return specdec.load(_folder(name), quantize=quantize)
 
 
 def _sources(experiment: Experiment, task: str, count: int) -> list[str]:

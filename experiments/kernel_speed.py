@@ -7,7 +7,6 @@
 A forward pass runs inside a loop, as in decoding. SPECDEC_KERNELS picks the instruction set.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -23,30 +22,14 @@ from jax import lax
 from specdec import clock, ops
 from specdec.drafters.adaptive.pass_times import pass_seconds
 from specdec.models import TransformerConfig, random_transformer
-from specdec.models.feed_forward import Experts, Mlp
+from specdec.models.shapes import SHAPES, mixture
 from specdec.models.traffic import bytes_read
 from specdec.ops.memory import allocate
 
-HEAD_SIZE = 64
-VOCABULARY = 49152
-
-
-@dataclasses.dataclass(frozen=True)
-class Shapes:
-    layers: int
-    width: int
-    hidden: int
-    kv_heads: int
-
-    @property
-    def group(self) -> int:
-        return self.width // HEAD_SIZE // self.kv_heads
-
-
 MODELS = {
-    "135M": Shapes(30, 576, 1536, 3),
-    "1.7B": Shapes(24, 2048, 8192, 32),
-    "tiny": Shapes(1, 128, 256, 1),
+    "135M": SHAPES["smollm2-135m"],
+    "1.7B": SHAPES["smollm2-1.7b"],
+    "tiny": TransformerConfig(4096, 128, 1, 2, 1, 64, 256),
 }
 _QUICK = {"model": "tiny", "rows": "1,4", "entries": "64", "repeats": 1}
 
@@ -84,14 +67,14 @@ def tokens_for(rows: int) -> int:
     return 16 if rows <= 16 else rows
 
 
-def time_linear(shapes: Shapes, format: str, native: bool) -> None:
+def time_linear(shapes: TransformerConfig, format: str, native: bool) -> None:
     """Times all the products of a forward pass, the head included."""
-    width = shapes.width
-    qkv_width = shapes.kv_heads * (shapes.group + 2) * HEAD_SIZE
-    sizes = [(qkv_width, width), (width, width), (2 * shapes.hidden, width), (width, shapes.hidden)]
-    sizes = [*sizes * shapes.layers, (VOCABULARY, width)]
+    width, hidden = shapes.width, shapes.mlp_width
+    qkv_width = (shapes.heads + 2 * shapes.kv_heads) * shapes.head_dim
+    sizes = [(qkv_width, width), (width, width), (2 * hidden, width), (width, hidden)]
+    sizes = [*sizes * shapes.layers, (shapes.vocab_size, width)]
     noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) / 50
-    source = np.resize(noise.astype(jnp.bfloat16), VOCABULARY * width)
+    source = np.resize(noise.astype(jnp.bfloat16), shapes.vocab_size * width)
     watch = clock.Stopwatch()
     matrices = [source[: n * k].reshape(n, k) for n, k in sizes]
     weights = jax.device_put([ops.make_weight(m, format, native=native) for m in matrices])
@@ -105,8 +88,8 @@ def time_linear(shapes: Shapes, format: str, native: bool) -> None:
                 qkv, out, up, down = weights[first : first + 4]
                 mixed = ops.linear(x, qkv, count=count, norm=norm)[..., :width]
                 x = ops.linear(mixed, out, count=count, residual=x)
-                hidden = ops.linear(x, up, count=count, norm=norm, activation="silu", gated=True)
-                x = ops.linear(hidden, down, count=count, residual=x)
+                inner = ops.linear(x, up, count=count, norm=norm, activation="silu", gated=True)
+                x = ops.linear(inner, down, count=count, residual=x)
             return ops.linear(x, weights[-1], count=count, norm=norm)[..., :width]
 
         return lax.fori_loop(0, passes, forward, start)
@@ -119,10 +102,10 @@ def time_linear(shapes: Shapes, format: str, native: bool) -> None:
     report(f"linear, {format}", passes, size, sum(n * k for n, k in sizes))
 
 
-def time_attention(shapes: Shapes, entries: int, native: bool) -> None:
+def time_attention(shapes: TransformerConfig, entries: int, native: bool) -> None:
     """Times all the layers' attention, for a chain of tokens after `entries` committed ones."""
-    slots = tokens_for(max(map(int, ROWS.value)))
-    shape = (1, shapes.kv_heads, entries + slots, HEAD_SIZE)
+    slots, group = tokens_for(max(map(int, ROWS.value))), shapes.heads // shapes.kv_heads
+    shape = (1, shapes.kv_heads, entries + slots, shapes.head_dim)
     noise = np.random.default_rng(0).standard_normal(shape, np.float32)
 
     def cache() -> jax.Array:
@@ -148,24 +131,21 @@ def time_attention(shapes: Shapes, entries: int, native: bool) -> None:
     run = jax.jit(forward, donate_argnums=0)
 
     def passes(number: int, rows: int) -> Any:
-        qkv = np.resize(noise, (1, tokens_for(rows), shapes.kv_heads, shapes.group + 2, HEAD_SIZE))
+        qkv = np.resize(noise, (1, tokens_for(rows), shapes.kv_heads, group + 2, shapes.head_dim))
         kvs[:] = run(kvs, qkv, number, np.array([rows], np.int32))
         return kvs
 
-    floats = 2 * shapes.layers * shapes.kv_heads * entries * HEAD_SIZE
-    report(f"attention, {entries} long", passes, 4 * floats, floats * shapes.group)
+    floats = 2 * shapes.layers * shapes.kv_heads * entries * shapes.head_dim
+    report(f"attention, {entries} long", passes, 4 * floats, floats * group)
 
 
-def time_mixtures(shapes: Shapes, mixtures: list[str]) -> None:
+def time_mixtures(shapes: TransformerConfig, mixtures: list[str]) -> None:
     """Times whole passes of two-layer bfloat16 models in turn. Eight experts equal the MLP."""
-    heads = shapes.width // HEAD_SIZE
-    dense = TransformerConfig(4096, shapes.width, 2, heads, shapes.kv_heads, HEAD_SIZE)
+    dense = TransformerConfig(4096, shapes.width, 2, shapes.heads, shapes.kv_heads, shapes.head_dim)
     models = []
     for name in mixtures:
         per_token, count = map(int, name.split("/"))
-        mixture = Experts(Mlp(shapes.hidden // 8), count, per_token, renormalize=True)
-        layer = dataclasses.replace(dense.layer(0), feed_forward=mixture)
-        config = dataclasses.replace(dense, stack=(layer,))
+        config = mixture(dense, shapes.mlp_width // 8, count, per_token)
         models.append(random_transformer(config, dtype="bfloat16"))
     counts = sorted(map(int, ROWS.value))
     timings = pass_seconds([(model, counts) for model in models], 1, REPEATS.value)

@@ -46,9 +46,7 @@ def tuned_lens(experiment: Experiment) -> Iterator[Row]:
     """The logit lens and a tuned lens on held-out text. Agreement is in percent."""
     config = experiment.config
     model = load(config.lens_model, native=False, dtype="float32")
-    texts = sorted(
-        {str(r.first_prompt()) for r in experiment.records()}, key=lambda t: (-len(t), t)
-    )
+    texts = sorted(experiment.texts(), key=lambda text: (-len(text), text))
     encoded = [model.info.tokenizer.encode(text) for text in texts[: sum(config.lens_texts)]]
     starts = dict.fromkeys(tuple(ids[: config.lens_tokens + 1]) for ids in encoded)
     examples = [training.Example(ids[:1], ids[1:]) for ids in starts]

@@ -9,7 +9,7 @@ import numpy as np
 from common import acceptance
 from common.experiment import Experiment
 from common.parts import Part, launch_parts
-from common.tables import Row, speed_columns
+from common.tables import Row, prediction_columns
 
 import specdec
 from specdec import Sampling, drafters, verifiers
@@ -48,9 +48,7 @@ def table_1(experiment: Experiment) -> Iterator[Row]:
 def drafts(experiment: Experiment) -> Iterator[Row]:
     """Acceptance rates on the target's own text. The n-grams count the file's other prompts."""
     target, prompts = experiment.model("target"), experiment.short_prompts
-    others = {str(record.first_prompt()) for record in experiment.records()} - set(
-        map(str, prompts)
-    )
+    others = experiment.texts() - set(map(str, prompts))
     texts = (inputs.encode(target, text, chat=False) for text in others)
     counts = acceptance.NGrams(texts, target.vocab_size)
     for temperature in (0, 1):
@@ -83,16 +81,8 @@ def predictions(experiment: Experiment) -> Iterator[Row]:
             methods, experiment.short_prompts, sampling=Sampling(temperature)
         )
         for role, found in measured.items():
-            given = found.acceptance, lengths[role], found.draft_step
-            yield {
-                "case": f"{experiment.label(role)}, temperature {temperature}",
-                **dict(
-                    zip(("acceptance rate", "draft length", "cost coefficient"), given, strict=True)
-                ),
-                **speed_columns(found),
-                "predicted by the paper": theory.speedup(*given),
-                "predicted with verification cost": theory.speedup(*given, found.widths),
-            }
+            case = f"{experiment.label(role)}, temperature {temperature}"
+            yield {"case": case} | prediction_columns(found, lengths[role])
 
 
 def lenience(experiment: Experiment) -> Iterator[Row]:

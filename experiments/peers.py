@@ -1,7 +1,7 @@
 """Races `specdec serve` against the servers of ik_llama.cpp and llama.cpp, on whole requests.
 
     python experiments/peers.py --prompts=FILE --ik_llama=FOLDER --llama=FOLDER
-    python experiments/peers.py ... --widths=8 --clients=16 --limit=32 --out=clients.jsonl
+    python experiments/peers.py ... --widths=int8 --clients=16 --limit=32 --out=clients.jsonl
     python experiments/peers.py ... --config=configs/peers.py:gguf --out=gguf.jsonl
 
 Each folder has that peer's llama-server and llama-quantize, built for this processor. One client
@@ -12,25 +12,27 @@ prompts, and races with the fastest. The same command continues an interrupted r
 import collections
 import contextlib
 import itertools
-import sys
+import signal
+import statistics
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 from common import tables
+from common.commands import download, specdec_command
 from common.experiment import Experiment
+from common.gguf_files import converted
 from common.launcher import QUICK_PROMPTS, launch
-from engines.gguf_files import checkpoint_file, converted
-from engines.servers import serving
+from common.servers import Server, Streamed, running
 
-from specdec import SpecdecError, ops
+from specdec import SpecdecError, clock, ops
 from specdec.analysis import Workload
 from specdec.analysis.bench.intervals import of_totals
 from specdec.analysis.bench.journal import Journal
 from specdec.limits import thread_count
 from specdec.storage.environment import environment
-from specdec.text.tokenizer import Tokenizer
 
 PROMPTS = flags.DEFINE_string("prompts", None, "A prompt file. First turns are used.")
 LIMIT = flags.DEFINE_integer("limit", 30, "Sample this many prompts.", lower_bound=1)
@@ -79,8 +81,7 @@ def main(experiment: Experiment) -> None:
 
 def split(config: Mapping[str, Any], workload: Workload) -> tuple[list[Turn], list[Turn], Turn]:
     """The turns to time, and of the other prompts, short ones for trials and for warming up."""
-    checkpoint_file(config["target"], "tokenizer_config.json")
-    tokenizer = Tokenizer.from_folder(checkpoint_file(config["target"], "tokenizer.json").parent)
+    tokenizer = download(config["target"], config["draft"])
 
     def encoded(questions: Iterable[Any]) -> Turn:
         chats = (x.prompt for x in questions)
@@ -105,15 +106,14 @@ def our_command(config: Mapping[str, Any], width: str, folders: Mapping[str, Pat
     weights, target = config["widths"][width], config["target"]
     if "quantize" not in weights:  # All engines then read the same file.
         target = converted(target, weights["gguf"], next(iter(folders.values()), None))
-    given = {
-        "target": target,
-        "quantize": weights.get("quantize"),
-        "draft": config["draft"],
-        "method": config["method"],
-        "batch_size": CLIENTS.value if CLIENTS.value > 1 else None,
-    }
-    arguments = [f"--{name}={value}" for name, value in given.items() if value]
-    return [sys.executable, "-m", "specdec", "serve", *arguments]
+    return specdec_command(
+        "serve",
+        target=target,
+        quantize=weights.get("quantize"),
+        draft=config["draft"] or None,
+        method=config["method"],
+        batch_size=CLIENTS.value if CLIENTS.value > 1 else None,
+    )
 
 
 def their_commands(
@@ -155,17 +155,36 @@ class Race:
             servers = {}
             for name, command in commands.items():
                 if len(done[name]) < len(turns):
-                    servers[name] = stack.enter_context(serving(command))
+                    servers[name] = stack.enter_context(running(command))
                     for prompts in (self._warming[:1], self._warming[1:] * CLIENTS.value):
-                        servers[name].turn(prompts, {**self._sampling, "max_tokens": 8})
+                        self._play(servers[name], prompts, 8)
             for index, prompts in enumerate(turns):
                 for name in [*servers][:: -1 if index % 2 else 1]:
                     if len(done[name]) == index:
-                        entry = servers[name].turn(prompts, {**self._sampling, "max_tokens": limit})
+                        entry = self._play(servers[name], prompts, limit)
                         entry |= {"heat": heat, "name": name, "read": sum(map(len, prompts))}
                         self._journal.append(entry)
                         done[name].append(entry)
         return {name: done[name] for name in commands}
+
+    def _play(self, server: Server, prompts: Turn, limit: int) -> dict[str, Any]:
+        """A server is frozen between its turns, so that no idle thread of it can spin."""
+
+        def ask(prompt: list[int]) -> Streamed:
+            return server.stream(prompt=prompt, max_tokens=limit, **self._sampling)
+
+        server.process.send_signal(signal.SIGCONT)
+        watch = clock.Stopwatch()
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            answers = [*pool.map(ask, prompts)]
+        seconds = watch.seconds
+        server.process.send_signal(signal.SIGSTOP)
+        return {
+            "texts": [answer.text for answer in answers],
+            "tokens": sum(answer.tokens for answer in answers),
+            "first": statistics.mean(answer.first for answer in answers),
+            "seconds": seconds,
+        }
 
 
 def decoding_speed(turns: list[dict[str, Any]]) -> float:

@@ -13,24 +13,21 @@ import fnmatch
 import importlib.util
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from absl import app, flags
 from common import acceptance, tables
-from common.experiment import Experiment
+from common.experiment import Experiment, sample
+from common.gguf_files import converted
 from common.launcher import QUICK_PROMPTS, TINY, launch
-from engines.gguf_files import converted
 from scipy import special
 
 import specdec
 from specdec import ops
-from specdec.analysis import Workload
 from specdec.analysis.bench import intervals
 from specdec.analysis.bench.journal import Journal
-from specdec.io.prompts import read_prompts
 from specdec.storage.environment import environment
 
 # ENGINE/WEIGHTS, or ENGINE/WEIGHTS/KV_CACHE for a KV cache that is not the default. Weights in
@@ -81,6 +78,20 @@ def chosen_formats(skip_missing: bool) -> list[str]:
     return names
 
 
+def given_files(name: str) -> str | None:
+    """`--gguf`, if that format is read from it."""
+    return GGUF.value if name.split("/")[1].isupper() else None
+
+
+def measured(journal: Journal) -> dict[str, dict[str, Any]]:
+    """The stored entries by format, without those of other GGUF files than this run's."""
+    return {
+        entry["name"]: entry
+        for entry in journal
+        if "name" in entry and entry.get("gguf") == given_files(entry["name"])
+    }
+
+
 def load_format(name: str, context: int) -> tuple[int, Predict]:
     """The bytes of the weights in that format, and their predictions."""
     engine, kind, *kv_cache = name.split("/")
@@ -89,7 +100,7 @@ def load_format(name: str, context: int) -> tuple[int, Predict]:
         source, quantize = (converted(files, kind), None) if is_file else (TARGET.value, kind)
         model = specdec.load(source, quantize=quantize, kv_cache=next(iter(kv_cache), None))
         return model.nbytes, lambda answer: acceptance.distributions(model, answer, SAMPLING)
-    from engines.llama_logits import Scorer
+    from common.llama_logits import Scorer
 
     scorer = Scorer(files, kind, context)
     return scorer.nbytes, lambda a: special.softmax(scorer.logits(a.prompt_tokens, a.tokens), 1)
@@ -124,7 +135,8 @@ def measure(names: list[str], prompts: list[Any], journal: Journal) -> None:
     for name in names:
         nbytes, predict = load_format(name, context)
         totals = [compare(p, predict(answer)) for p, answer in zip(exact, answers, strict=True)]
-        journal.append({"name": name, "bits": 8 * nbytes / weights, "totals": totals})
+        bits = 8 * nbytes / weights
+        journal.append({"name": name, "gguf": given_files(name), "bits": bits, "totals": totals})
         print(f"Measured {name}", flush=True)
         del predict
 
@@ -143,17 +155,13 @@ def row(entry: dict[str, Any]) -> tables.Row:
 
 
 def main(experiment: Experiment) -> None:
-    names, records = chosen_formats(experiment.quick), read_prompts(Path(PROMPTS.value))
-    short = [record for record in records if len(str(record.first_prompt())) <= LONGEST.value]
-    if not short:
-        raise specdec.SpecdecError(f"No prompt of {PROMPTS.value} is that short. Raise --longest.")
-    workload = Workload(short, limit=COUNT.value, turns=1)
+    names = chosen_formats(experiment.quick)
+    workload = sample(PROMPTS.value, COUNT.value, LONGEST.value)
     settings = {"target": TARGET.value, "prompts": workload.digest, "tokens": TOKENS.value}
     with Journal(experiment.out, settings | environment()) as journal:
-        measured = {entry.get("name") for entry in journal}
-        if missing := [name for name in names if name not in measured]:
+        if missing := [name for name in names if name not in measured(journal)]:
             measure(missing, [question.prompt for question in workload], journal)
-        entries = {entry.get("name"): entry for entry in journal}
+        entries = measured(journal)
     print(f"\n{TARGET.value} against float32, on {ops.instruction_set()}\n")
     print(tables.markdown([row(entries[name]) for name in names]))
 

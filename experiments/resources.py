@@ -3,20 +3,23 @@
 python experiments/resources.py --llama=llama.cpp/build/bin --prompts=FILE
 """
 
+import dataclasses
 import shutil
 import statistics
-from collections.abc import Iterator
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from absl import flags
+from common import tables
+from common.commands import download, specdec_command, with_empty_cache
 from common.experiment import Experiment
+from common.gguf_files import converted
 from common.launcher import TINY, launch
-from common.launches import SPECDEC, Launch, with_empty_cache
 
-from specdec import SpecdecError
+from specdec import SpecdecError, clock
 from specdec.analysis import Workload
-from specdec.analysis.bench.tables import render, table
-from specdec.checkpoints.hub import find_checkpoint
 from specdec.limits import usable_cores
 from specdec.text.tokenizer import Tokenizer
 
@@ -34,18 +37,56 @@ _RACE_TOKENS = 64
 _GGUF = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
-def command_of(method: str, prompt: str, tokens: int) -> list[str]:
-    drafts = [] if method == "plain" else [f"--draft={DRAFT.value}"]
-    models = [f"--target={TARGET.value}", f"--quantize={QUANTIZE.value}", *drafts]
-    flagged = [f"--method={method}", f"--max_new_tokens={tokens}", f"--prompt={prompt}"]
-    return [*SPECDEC, *models, *flagged]
+@dataclasses.dataclass(frozen=True)
+class Run:
+    answer: str
+    first_token: float
+    """Like `whole`, in seconds since the launch."""
+    whole: float
+
+
+def run(variables: Mapping[str, str], command: Sequence[object], echo: str) -> Run:
+    """`echo` is what the command prints before its answer."""
+    output, first_token, skipped = b"", None, len(echo.encode())
+    words = [str(word) for word in command]
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": errors}
+        watch = clock.Stopwatch()
+        with subprocess.Popen(words, env=variables, **streams) as child:
+            while chunk := child.stdout.read1():
+                output += chunk
+                if first_token is None and output[skipped:].strip():
+                    first_token = watch.seconds
+        whole = watch.seconds
+        if child.returncode or first_token is None:
+            errors.seek(0)
+            raise SpecdecError(f"{words[0]} gave no answer:\n{errors.read()[-2000:]}")
+    return Run(output[skipped:].decode(errors="replace").strip(), first_token, whole)
+
+
+def run_warm(variables: Mapping[str, str], command: Sequence[object], echo: str) -> Run:
+    """Runs it twice if it adds to the cache, as a prompt of a new length does."""
+    cache = Path(variables["XDG_CACHE_HOME"], "specdec")
+    kept, first = set(cache.glob("*/*")), run(variables, command, echo)
+    return first if set(cache.glob("*/*")) == kept else run(variables, command, echo)
+
+
+def our_command(prompt: str) -> list[str]:
+    return specdec_command(
+        "generate",
+        target=TARGET.value,
+        quantize=QUANTIZE.value,
+        draft=None if RACE_METHOD.value == "plain" else DRAFT.value,
+        method=RACE_METHOD.value,
+        max_new_tokens=_RACE_TOKENS,
+        prompt=prompt,
+    )
 
 
 def llama_commands(tokenizer: Tokenizer, prompt: str) -> dict[str, tuple[list[object], str]]:
     """Each with what it prints before its answer. They get the text of specdec's own ids."""
     if LLAMA.value is None:
         return {}
-    from engines.gguf_files import converted
 
     def found(name: str) -> str:
         if (path := shutil.which(name, path=LLAMA.value)) is None:
@@ -67,47 +108,38 @@ def llama_commands(tokenizer: Tokenizer, prompt: str) -> dict[str, tuple[list[ob
     return {"llama.cpp, plain": (plain, ""), "llama.cpp, draft": (drafting, f"\n\n{text}")}
 
 
-def race() -> Iterator[list[str]]:
+def race() -> Iterator[tables.Row]:
     """One command for each prompt, taking turns. All but the first run find their caches warm."""
     questions = PROMPTS.value and Workload(Path(PROMPTS.value), limit=LIMIT.value, turns=1)
     prompts = [question.prompt for question in questions] if questions else [_PROMPT]
     if not all(isinstance(prompt, str) for prompt in prompts):
         raise SpecdecError(f"The race takes texts, and {PROMPTS.value} has conversations.")
-    # Downloads are not timed.
-    find_checkpoint(DRAFT.value, None, vet=str)
-    tokenizer = Tokenizer.from_folder(find_checkpoint(TARGET.value, None, vet=str))
-    own = f"specdec, {RACE_METHOD.value}"
-    turns = [
-        {own: (command_of(RACE_METHOD.value, prompt, _RACE_TOKENS), "")}
-        | llama_commands(tokenizer, prompt)
-        for prompt in prompts
-    ]
-    runs: dict[str, list[Launch]] = {name: [] for name in turns[0]}
-    with with_empty_cache() as launcher:
+    tokenizer, own = download(TARGET.value, DRAFT.value), f"specdec, {RACE_METHOD.value}"
+    turns = [{own: (our_command(x), "")} | llama_commands(tokenizer, x) for x in prompts]
+    runs: dict[str, list[Run]] = {name: [] for name in turns[0]}
+    with with_empty_cache() as variables:
         # The others' first runs only bring their weights into memory.
-        first, *_ = [launcher.run(*each) for each in turns[0].values()]
+        first, *_ = [run(variables, *each) for each in turns[0].values()]
         for commands in turns:
             for name, each in commands.items():
-                runs[name].append(launcher.run_warm(*each))
+                runs[name].append(run_warm(variables, *each))
 
-    yield ["command", "tokens", "first token s", "whole s", "least", "most", "specdec's time / it"]
-    ours = statistics.mean(run.whole for run in runs[own])
-    for name, launches in (runs | {"specdec, first run": [first]}).items():
-        tokens = statistics.mean(len(tokenizer.encode(run.answer)) for run in launches)
-        wholes = [run.whole for run in launches]
-        whole = statistics.mean(wholes)
-        seconds = (
-            statistics.mean(run.first_token for run in launches),
-            whole,
-            min(wholes),
-            max(wholes),
-        )
-        yield [name, f"{tokens:.0f}", *(f"{x:.1f}" for x in seconds), f"{ours / whole:.2f}"]
+    ours = statistics.mean(each.whole for each in runs[own])
+    for name, found in (runs | {"specdec, first run": [first]}).items():
+        wholes = [each.whole for each in found]
+        yield {
+            "command": name,
+            "tokens": round(statistics.mean(len(tokenizer.encode(each.answer)) for each in found)),
+            "first token, s": statistics.mean(each.first_token for each in found),
+            "whole, s": statistics.mean(wholes),
+            "least": min(wholes),
+            "most": max(wholes),
+            "specdec's time over it": ours / statistics.mean(wholes),
+        }
 
 
 def main(_: Experiment) -> None:
-    header, *rows = race()
-    print(render(table(header, rows)))
+    print(tables.markdown(list(race())))
 
 
 if __name__ == "__main__":

@@ -8,13 +8,11 @@ recycling, so that accepted tokens lie in other slots than plain decoding gives 
 
 import numpy as np
 from absl import flags
-from common.experiment import Experiment
+from common.experiment import Experiment, sample
 from common.launcher import QUICK_PROMPTS, TINY, launch
 
 import specdec
 from specdec import drafters
-from specdec.analysis import Workload
-from specdec.io.prompts import read_prompts
 
 _QUICK = {"target": TINY, "prompts": QUICK_PROMPTS, "count": 2, "max_new_tokens": 8}
 
@@ -29,11 +27,7 @@ ROWS = flags.DEFINE_integer("batch_size", 30, "The rows that run together.", low
 
 
 def main(_: Experiment) -> None:
-    records = read_prompts(PROMPTS.value)
-    short = [record for record in records if len(str(record.first_prompt())) <= LONGEST.value]
-    if not short:
-        raise specdec.SpecdecError(f"No prompt of {PROMPTS.value} is that short. Raise --longest.")
-    prompts = [question.prompt for question in Workload(short, limit=COUNT.value, turns=1)]
+    prompts = [question.prompt for question in sample(PROMPTS.value, COUNT.value, LONGEST.value)]
     target = specdec.load(TARGET.value, dtype=DTYPE.value, native=False)
     tree = drafters.Merge([drafters.Lookup(), drafters.Recycling(nodes=NODES.value)], NODES.value)
     options = {"max_new_tokens": TOKENS.value, "eos_ids": (), "batch_size": ROWS.value}

@@ -1,6 +1,6 @@
-"""What do predictions and speculation gain in a server, and does it hold up under load?
+"""What do predictions gain in a server, which schemas does it take, and does it hold up?
 
-python experiments/serving.py --config.prompts=question.jsonl
+python experiments/serving.py --config.schemas=jsonschemabench/data
 """
 
 import ast
@@ -8,19 +8,15 @@ import collections
 import contextlib
 import functools
 import http.client
-import itertools
 import json
 import random
-import signal
-import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from common import clients, tables
+from common import servers, tables
 from common.experiment import Experiment
 from common.parts import Part, launch_parts
 from common.tables import Row
@@ -28,7 +24,6 @@ from common.tables import Row
 import specdec
 from specdec import clock
 from specdec.processors import batching
-from specdec.prompting import inputs
 
 _MALFORMED = (
     b'{"prompt": "One, two',
@@ -77,7 +72,8 @@ def edit(experiment: Experiment) -> Iterator[Row]:
                 "plain": {"max_new_tokens": config.edit_plain_tokens},
                 "predicted": {"max_new_tokens": config.edit_tokens, "prediction": old},
             }
-            for way, options in _in_turn(ways, number):
+            # Each goes first as often, so that a drift of the machine favours neither.
+            for way, options in [*ways.items()][:: -1 if number % 2 else 1]:
                 answer, seconds = clock.timed(engine.submit(prompt, **options).result)
                 answers[way].append(answer)
                 timings[way].append((len(answer.tokens), seconds))
@@ -108,57 +104,13 @@ def _functions(fewest: int, most: int) -> list[tuple[str, str]]:
     return found
 
 
-def load(experiment: Experiment) -> Iterator[Row]:
-    """`specdec serve` with several streaming clients, each of which asks again when answered."""
-    config, most = experiment.config, max(count for count, _ in experiment.config.clients)
-    needed = config.repeats * sum(requests for _, requests in config.clients)
-    # Each is asked once, since the servers would reuse it.
-    prompts = iter(experiment.prompts(needed, config.longest))
-    shared = _flags(config.target) | {"batch_size": most, "capacity": 256}
-    draft = {"draft": config.draft[0], "draft_quantize": config.draft[1] or "none"}
-
-    def play(server: clients.Served, count: int, asked: Sequence[Any]) -> tuple[list, float]:
-        ask = functools.partial(server.stream, max_tokens=config.answer_tokens, temperature=0)
-        with ThreadPoolExecutor(count) as pool:
-            return clock.timed(lambda: list(pool.map(ask, map(inputs.as_messages, asked))))
-
-    with (
-        clients.serve(method="plain", **shared) as plain,
-        clients.serve(method="auto", **shared, **draft) as auto,
-    ):
-        servers = {"plain": plain, "auto": auto}
-        for server in servers.values():
-            play(server, 1, ["Hello."])
-        for count, requests in config.clients:
-            answers, timings = collections.defaultdict(list), collections.defaultdict(list)
-            for repeat in range(config.repeats):
-                asked = list(itertools.islice(prompts, requests))
-                for name, server in _in_turn(servers, repeat):
-                    own, seconds = play(server, count, asked)
-                    answers[name] += own
-                    timings[name].append((sum(answer.tokens for answer in own), seconds))
-            for name in servers:
-                own, (tokens, seconds) = answers[name], np.sum(timings[name], 0)
-                pairs = zip(own, answers["plain"], strict=True)
-                yield {
-                    "clients": count,
-                    "method": name,
-                    "first token, median s": np.median([answer.first for answer in own]),
-                    "answer, median s": np.median([answer.last for answer in own]),
-                    "answer, slowest s": max(answer.last for answer in own),
-                    "tokens/s": tokens / seconds,
-                    **tables.speedup_columns(timings[name], timings["plain"]),
-                    "share drafted": sum(answer.accepted for answer in own) / tokens,
-                    "same answers": sum(mine.text == other.text for mine, other in pairs),
-                }
-
-
 def soak(experiment: Experiment) -> Iterator[Row]:
     """Short requests from 16 clients, some malformed or abandoned. Counts are running totals."""
     config, totals = experiment.config, collections.Counter()
     flags = {"batch_size": config.batch_size, "capacity": 256, "prefix_gb": config.soak_prefix_gb}
-    flags |= _flags(config.soak_target) | {"method": config.soak_method}
-    with clients.serve(**flags) as server, ThreadPoolExecutor(16) as pool:
+    target, quantize = config.soak_target
+    flags |= {"target": target, "quantize": quantize, "method": config.soak_method}
+    with servers.serve(**flags) as server, ThreadPoolExecutor(16) as pool:
         for numbers in np.array_split(range(config.soak_requests), config.soak_phases):
             totals.update(pool.map(functools.partial(_visit, server), numbers.tolist()))
             counts = {name: totals[name] for name in ("answered", "refused", "abandoned", "lost")}
@@ -166,7 +118,7 @@ def soak(experiment: Experiment) -> Iterator[Row]:
             yield {"requests": totals.total()} | counts | state
 
 
-def _visit(server: clients.Served, number: int) -> str:
+def _visit(server: servers.Server, number: int) -> str:
     """One request of the soak. It is lost unless it gets the response that it should."""
     rng = random.Random(number)
     kind = rng.choices(["whole", "stream", "malformed", "abandoned"], [5, 2, 2, 1])[0]
@@ -185,7 +137,8 @@ def _visit(server: clients.Served, number: int) -> str:
                     time.sleep(rng.uniform(0, 0.5))
             return "abandoned"
         if kind == "stream":
-            tokens = server.stream([_user(text)], **settings).tokens
+            answer = server.stream(messages=[{"role": "user", "content": text}], **settings)
+            tokens = answer.tokens if answer.is_closed else 0
         else:
             body = {"prompt": text, "logprobs": rng.choice([None, 2])} | settings
             tokens = server.ask("/v1/completions", body)[1]["usage"]["completion_tokens"]
@@ -194,26 +147,11 @@ def _visit(server: clients.Served, number: int) -> str:
     return "lost"
 
 
-def _flags(model: tuple[str, str | None]) -> dict[str, Any]:
-    return dict(zip(("target", "quantize"), model, strict=True))
-
-
-def _in_turn(named: dict[str, Any], repeat: int) -> list[tuple[str, Any]]:
-    """Each goes first as often, so that a drift of the machine favours none."""
-    return list(named.items())[:: -1 if repeat % 2 else 1]
-
-
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
-
-
 PARTS = [
     Part(accepted, "schemas", [["median, ms"]]),
     Part(edit, "answer", [["tokens/s"]]),
-    Part(load, "clients", [["tokens/s"], ["answer, median s"]], by="method"),
     Part(soak, "requests", [["memory, MB"]]),
 ]
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the children are ended too.
     launch_parts("serving", PARTS)

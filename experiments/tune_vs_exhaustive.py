@@ -8,12 +8,12 @@ import statistics
 from pathlib import Path
 
 from absl import flags
+from common import tables
 from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, launch
 
 from specdec import clock
 from specdec.analysis import Space, Workload
-from specdec.analysis.bench.tables import render, table
 from specdec.analysis.tuner import tuning
 from specdec.analysis.tuner.search import evolve
 from specdec.methods.setups import Setup
@@ -31,10 +31,10 @@ def main(experiment: Experiment) -> None:
     watch = clock.Stopwatch()
     scores = {candidate: simulator.predict(candidate).speedup.value for candidate in space}
     best = max(scores, key=scores.__getitem__)
-    summary = (
+    print(
         f"Scoring all {len(scores):,} set-ups took {watch.cpu_seconds:.0f} s. The median "
         f"is {statistics.median(scores.values()):.2f}x, and the best {scores[best]:.2f}x: "
-        f"{tuning.spell(best)}"
+        f"{tuning.spell(best)}\n"
     )
     rows = []
     for budget in config.evaluations:
@@ -45,12 +45,16 @@ def main(experiment: Experiment) -> None:
         }
         for name, runs in searches.items():
             shares = [max(run) / scores[best] for run in runs]
-            found = f"{shares.count(1)}/{len(shares)}"
             rows.append(
-                [name, str(budget), found, f"{statistics.mean(shares):.1%}", f"{min(shares):.1%}"]
+                {
+                    "search": name,
+                    "set-ups scored": budget,
+                    "found the best": f"{shares.count(1)}/{len(shares)}",
+                    "mean share of it": f"{statistics.mean(shares):.1%}",
+                    "worst share": f"{min(shares):.1%}",
+                }
             )
-    header = ["search", "set-ups scored", "found the best", "mean share of it", "worst share"]
-    print(render(summary, table(header, rows)))
+    print(tables.markdown(rows))
 
 
 if __name__ == "__main__":

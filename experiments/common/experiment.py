@@ -32,6 +32,19 @@ def contestant(options: Mapping[str, Any]) -> analysis.Contestant:
     return analysis.Contestant(drafter, options["verifier"], options.get("target"))
 
 
+def sample(path: str, count: int, longest: int, only: str = "") -> analysis.Workload:
+    """Up to `count` first turns of at most `longest` characters, from `only` a category."""
+    fitting = [
+        record
+        for record in read_prompts(path)
+        if len(str(record.first_prompt())) <= longest and only in ("", record.category)
+    ]
+    if not fitting:
+        kind = f"{only} prompt".lstrip()
+        raise specdec.SpecdecError(f"{path} has no {kind} of at most {longest} characters.")
+    return analysis.Workload(fitting, limit=count, turns=1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Experiment:
     """One run of a launcher, with the values of `--config`, `--out` and `--quick`."""
@@ -58,24 +71,24 @@ class Experiment:
         declared = declare_parameters(self.model(role).config)
         return sum(parameter.size for parameter in jax.tree.leaves(declared))
 
-    def records(self, source: str = "prompts") -> list[Any]:
+    def prompt_file(self, source: str = "prompts") -> str:
         if not self.config[source]:
             raise specdec.SpecdecError(f"Pass a prompt file as --config.{source}=FILE, or --quick.")
-        return list(read_prompts(self.config[source]))
+        return self.config[source]
+
+    def texts(self) -> set[str]:
+        """The first turn of every prompt."""
+        return {str(record.first_prompt()) for record in read_prompts(self.prompt_file())}
 
     def prompts(self, count: int, longest: int, source: str = "prompts", only: str = "") -> list:
-        """A fixed sample of first turns of at most `longest` characters, from `only` a category."""
-        fitting = [
-            record
-            for record in self.records(source)
-            if len(str(record.first_prompt())) <= longest and only in ("", record.category)
-        ]
-        if len(fitting) < count:
+        """A `sample` of exactly `count`, from the file that the config's entry `source` names."""
+        found = sample(self.prompt_file(source), count, longest, only)
+        if len(found) < count:
             raise specdec.SpecdecError(
-                f"{self.config[source]} has {len(fitting)} {only or 'fitting'} prompts of at most "
+                f"{self.config[source]} has {len(found)} {only or 'fitting'} prompts of at most "
                 f"{longest} characters, and {count} are needed."
             )
-        return [question.prompt for question in analysis.Workload(fitting, limit=count, turns=1)]
+        return [question.prompt for question in found]
 
     @property
     def short_prompts(self) -> list:

@@ -4,26 +4,30 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import app, flags, logging
 from ml_collections import ConfigDict, config_flags
 
-if TYPE_CHECKING:
-    from common.experiment import Experiment
+import specdec
+from common import scripted_model, tiny_encoders, tiny_model
+from common.experiment import QUICK_LABEL, Experiment
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 QUICK_PROMPTS = str(CONFIGS / "quick_prompts.jsonl")
-TINY = "<tiny>"
-"""In quick settings, this stands for a tiny random checkpoint."""
-TINY_BYTES = "<tiny bytes>"
-"""And this for one that can write any text."""
-TINY_SCRIPTED = "<tiny scripted>"
-"""And this for one that reasons and calls a tool."""
+TINY, TINY_BYTES = "<tiny>", "<tiny bytes>"
+_TINY_MODELS = {
+    TINY: ("quick-random-llama", tiny_model.write_words),
+    TINY_BYTES: ("quick-random-bytes", tiny_model.write_bytes),
+    "<tiny scripted>": ("quick-scripted", scripted_model.write),
+    "<tiny t5>": ("quick-random-t5", tiny_encoders.write_t5),
+    "<tiny whisper>": ("quick-random-whisper", tiny_encoders.write_whisper),
+}
+"""In quick settings, each of these names stands for a tiny checkpoint."""
 
 
 def launch(
-    main: Callable[["Experiment"], None],
+    main: Callable[[Experiment], None],
     *,
     config: str | None = None,
     out: str | None = None,
@@ -52,9 +56,6 @@ def launch(
         _listed(flags.DEFINE_string("out", f"results/{out}", description))
 
     def run(argv: list[str]) -> None:
-        import specdec
-        from common.experiment import QUICK_LABEL, Experiment
-
         if argv[1:]:
             raise app.UsageError(f"Unexpected arguments: {argv[1:]}")
         logging.set_verbosity(logging.WARNING)
@@ -110,13 +111,4 @@ def _with_tiny_model(value: Any) -> Any:
         return {key: _with_tiny_model(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(_with_tiny_model, value))
-    if value == TINY_SCRIPTED:
-        from common import scripted_model, tiny_model
-
-        source = Path(scripted_model.__file__).read_text("utf-8")
-        return str(tiny_model.stored("quick-scripted", source, scripted_model.write))
-    if value in (TINY, TINY_BYTES):
-        from common.tiny_model import byte_checkpoint, checkpoint
-
-        return str(checkpoint(Path(QUICK_PROMPTS)) if value == TINY else byte_checkpoint())
-    return value
+    return str(tiny_model.stored(*_TINY_MODELS[value])) if value in _TINY_MODELS else value

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from common import figures, tables
 from common.experiment import Experiment
 from common.launcher import define_parts, launch
-from common.stored_results import RENAMED_COLUMNS, open_results
+from common.stored_results import rows_of
 from common.tables import Row
 
 
@@ -42,11 +42,8 @@ def launch_parts(name: str, parts: Sequence[Part]) -> None:
 def _run(part: Part, experiment: Experiment) -> None:
     name = part.measure.__name__
     print(f"## {name}\n\n{part.measure.__doc__}\n", flush=True)
-    with open_results(experiment.out / f"{name}.jsonl", experiment.settings, any) as journal:
-        if not any(journal):
-            journal.append({"rows": list(part.measure(experiment))})
-        (stored,) = (entry["rows"] for entry in journal)
-    rows = [{RENAMED_COLUMNS.get(key, key): value for key, value in row.items()} for row in stored]
+    path = experiment.out / f"{name}.jsonl"
+    rows = rows_of(path, experiment.settings, lambda: part.measure(experiment))
     table = tables.markdown(rows)
     print(table, flush=True)
     experiment.write_text(f"{name}.md", table)

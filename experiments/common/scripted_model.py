@@ -3,7 +3,6 @@
 Its layer adds nothing, so each token depends only on the one before it.
 """
 
-import dataclasses
 import itertools
 from pathlib import Path
 
@@ -12,9 +11,8 @@ import tokenizers
 from safetensors.numpy import load_file, save_file
 
 from specdec.checkpoints.export import export
-from specdec.contracts import ModelInfo
-from specdec.models import TransformerConfig, random_transformer
-from specdec.text.tokenizer import Tokenizer
+
+from . import tiny_model  # The tests import this folder under another name.
 
 REASONING, ANSWER = ["The table", " has", " that."], "High water is at 14:32."
 _CALL = '{"name": "high_water", "arguments": {"harbour": "Westquay"}}'
@@ -39,24 +37,17 @@ def write(folder: Path) -> None:
     bytewise = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     words = dict.fromkeys(itertools.chain(*_SCRIPTS))
     names = {word: bytewise.pre_tokenize_str(word)[0][0] for word in words}
-    learned = [*sorted(bytewise.alphabet()), *(x for x in names.values() if x[0] != "<")]
-    vocabulary = {name: number for number, name in enumerate(dict.fromkeys(learned))}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    backend.pre_tokenizer, backend.decoder = bytewise, tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<|turn|>", "<|end|>"])
-    backend.add_tokens(_TAGS)
-    tokenizer = Tokenizer(backend, {"default": _TEMPLATE}, {"eos_token": "<|end|>"})
-    sizes = {"width": 64, "heads": 2, "kv_heads": 1, "head_dim": 32, "mlp_width": 128, "layers": 1}
-    config = TransformerConfig(backend.get_vocab_size(), max_context=2048, tied_head=False, **sizes)
-    model = random_transformer(config, native=False, dtype="float32")
-    export(dataclasses.replace(model, info=ModelInfo(tokenizer=tokenizer)), folder)
+    spelled = [name for name in names.values() if not name.startswith("<")]
+    tokenizer = tiny_model.byte_tokenizer(_TEMPLATE, spelled, _TAGS)
+    model = tiny_model.random_model(tokenizer, layers=1, max_context=2048)
+    export(model, folder)
 
-    (path,) = folder.glob("*.safetensors")
+    (path,), ids = folder.glob("*.safetensors"), tokenizer.vocabulary
     tensors = {k: np.full_like(x, x.ndim == 1) for k, x in load_file(path).items()}
     table, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
-    table[:, 0], head[backend.token_to_id("<|end|>"), 0] = 1, 2  # Off the script, it soon ends.
+    table[:, 0], head[ids["<|end|>"], 0] = 1, 2  # Off the script, it soon ends.
     steps = (pair for script in _SCRIPTS for pair in itertools.pairwise(script))
     for column, pair in enumerate(steps, 1):
-        token, following = (backend.token_to_id(names[word]) for word in pair)
-        table[token], head[following, column] = np.arange(config.width) == column, 5
+        token, following = (ids[names[word]] for word in pair)
+        table[token], head[following, column] = np.arange(model.config.width) == column, 5
     save_file(tensors, path, {"format": "pt"})

@@ -18,12 +18,7 @@ from specdec.models import TransformerConfig
 _LONGEST_ANSWER, _RECORDED = 64, 256
 _OBJECTIVES = {"classifier": training.ExitClassifier, "ponder": training.Ponder}
 _CALIBRATING = ("small_checkpoint", "small_race", "small_splits", "tolerance", "thresholds")
-
-
-@functools.cache
-def _splits(*sizes: int) -> list[list[training.Pair]]:
-    """For training, calibration and testing. No two share a schema."""
-    return synthetic_sql.disjoint(sizes, seeds=range(len(sizes)))
+_splits = functools.cache(synthetic_sql.splits)  # For training, calibration and testing.
 
 
 def _model(experiment: Experiment) -> str:

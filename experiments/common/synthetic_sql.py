@@ -2,7 +2,6 @@
 
 # ruff: noqa: SIM905
 import random
-from collections.abc import Iterator, Sequence
 
 import tokenizers
 
@@ -52,29 +51,18 @@ def model_info() -> ModelInfo:
     return ModelInfo("synthetic SQL", tokenizer, (vocabulary["<end>"],))
 
 
-def pairs(count: int, seed: int, unlike: frozenset[str] = frozenset()) -> list[Pair]:
-    """Questions, each with a schema of its own as its group. No schema is among `unlike`."""
-    found: dict[str, Pair] = {}
-    for pair in _endless(random.Random(seed)):
-        if len(found) == count:
-            break
-        if pair.group not in unlike:
-            found[pair.group] = pair
-    return list(found.values())
-
-
-def disjoint(sizes: Sequence[int], seeds: Sequence[int]) -> list[list[Pair]]:
-    """Sets that share no schema."""
-    found: list[list[Pair]] = []
-    for size, seed in zip(sizes, seeds, strict=True):
-        taken = frozenset(pair.group for each in found for pair in each)
-        found.append(pairs(size, seed, taken))
-    return found
-
-
-def _endless(rng: random.Random) -> Iterator[Pair]:
-    while True:
-        yield _Question(rng).pair()
+def splits(*sizes: int) -> list[list[Pair]]:
+    """Sets of questions. Each question has a schema of its own, which is its group."""
+    taken: set[str] = set()
+    sets = []
+    for seed, size in enumerate(sizes):
+        rng, found = random.Random(seed), {}
+        while len(found) < size:
+            if (pair := _Question(rng).pair()).group not in taken:
+                found[pair.group] = pair
+        taken.update(found)
+        sets.append(list(found.values()))
+    return sets
 
 
 class _Question:

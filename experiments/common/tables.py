@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from specdec.analysis import theory
 from specdec.analysis.bench import intervals
 from specdec.analysis.bench.figures import Figures
 
@@ -34,6 +35,19 @@ def speed_columns(figures: Figures) -> Row:
     return {"acceptance length": figures.tokens_per_round} | interval_columns(
         "speed-up", figures.speedup
     )
+
+
+def prediction_columns(figures: Figures, length: int) -> Row:
+    """A draft model's speed-up beside what the formula of Leviathan et al. predicts for it."""
+    given = figures.acceptance, length, figures.draft_step
+    return {
+        "acceptance rate": figures.acceptance,
+        "draft length": length,
+        "cost coefficient": figures.draft_step,
+        **speed_columns(figures),
+        "predicted by the paper": theory.speedup(*given),
+        "predicted with verification cost": theory.speedup(*given, figures.widths),
+    }
 
 
 def speedup_columns(timings: Any, plain: Any) -> Row:

@@ -1,11 +1,13 @@
 """The random checkpoints of quick runs, which compile quickly and need no download."""
 
 import dataclasses
-import functools
 import hashlib
+import inspect
 import re
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import filelock
 import tokenizers
@@ -13,9 +15,13 @@ import tokenizers
 from specdec.checkpoints.export import export
 from specdec.contracts import ModelInfo
 from specdec.models import Transformer, TransformerConfig, random_transformer
-from specdec.storage.compilation import cache_folder
+from specdec.storage.store import cache_folder
 from specdec.text.tokenizer import Tokenizer
 
+PROMPTS, SOURCES = (
+    Path(__file__).resolve().parents[2] / "configs" / f"quick_{name}.jsonl"
+    for name in ("prompts", "sources")
+)
 _CONFIG = TransformerConfig(
     vocab_size=128,
     width=64,
@@ -34,53 +40,53 @@ _TEMPLATE = (
 )
 
 
-@functools.cache
-def checkpoint(prompts: Path) -> Path:
-    """Its folder in the user's cache. It has a token for each word of `prompts`, and no EOS."""
-    text = prompts.read_text("utf-8")
-    return stored(
-        "quick-random-llama", text, lambda to: export(_model(_CONFIG, word_tokenizer(text)), to)
-    )
+def stored(name: str, write: Callable[[Path], None]) -> Path:
+    """A folder in the user's cache. It is written anew when its code or its texts change."""
+    files = Path(__file__), Path(inspect.getfile(write)), PROMPTS, SOURCES
+    version = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:8]
+    folder = cache_folder("experiments") / version / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            shutil.rmtree(unfinished := folder.with_suffix(".part"), ignore_errors=True)
+            unfinished.mkdir()
+            write(unfinished)
+            unfinished.rename(folder)
+    return folder
 
 
-def byte_checkpoint() -> Path:
-    """The folder of `byte_model` in the user's cache."""
-    return stored("quick-random-bytes", "", lambda to: export(byte_model(), to))
+def write_words(folder: Path) -> None:
+    """A model with a token for each word of the quick prompts, and no EOS."""
+    export(random_model(word_tokenizer(PROMPTS)), folder)
 
 
-def byte_model() -> Transformer:
+def write_bytes(folder: Path) -> None:
     """A model with a token for each byte, so that it can write JSON, and with turns that end."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({byte: number for number, byte in enumerate(alphabet)}, [])
-    )
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(["<|turn|>", "<|end|>"])
-    config = dataclasses.replace(_CONFIG, vocab_size=backend.get_vocab_size(), layers=1)
-    return _model(config, Tokenizer(backend, {"default": _TEMPLATE}, {"eos_token": "<|end|>"}))
+    export(random_model(byte_tokenizer(_TEMPLATE), layers=1), folder)
 
 
-def _model(config: TransformerConfig, tokenizer: Tokenizer) -> Transformer:
+def random_model(tokenizer: Tokenizer, **changes: Any) -> Transformer:
+    config = dataclasses.replace(_CONFIG, vocab_size=len(tokenizer.vocabulary), **changes)
     model = random_transformer(config, native=False, dtype="float32")
     return dataclasses.replace(model, info=ModelInfo(tokenizer=tokenizer))
 
 
-def stored(name: str, text: str, write: Callable[[Path], object]) -> Path:
-    """A folder in the user's cache, which is written once for each `text`."""
-    version = hashlib.sha256(Path(__file__).read_bytes() + text.encode()).hexdigest()[:8]
-    folder = cache_folder("experiments") / version / name
-    folder.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not (folder / "config.json").exists():  # `export` writes this file last.
-            write(folder)
-    return folder
-
-
-def word_tokenizer(text: str) -> Tokenizer:
-    words = ["<unk>", *dict.fromkeys(re.findall(r"\w+|[^\w\s]+", text))]
+def word_tokenizer(file: Path) -> Tokenizer:
+    words = ["<unk>", *dict.fromkeys(re.findall(r"\w+|[^\w\s]+", file.read_text("utf-8")))]
     words += [f"w{number}" for number in range(_CONFIG.vocab_size)]
     vocabulary = {word: number for number, word in enumerate(words[: _CONFIG.vocab_size])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return Tokenizer(backend, {"default": "{{ messages[-1].content }}"})
+
+
+def byte_tokenizer(template: str, words: Iterable[str] = (), tags: Sequence[str] = ()) -> Tokenizer:
+    """Text is read as bytes and `tags`. The `words`, spelled in bytes, can only be written."""
+    names = dict.fromkeys([*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *words])
+    vocabulary = {name: number for number, name in enumerate(names)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|turn|>", "<|end|>"])
+    backend.add_tokens(list(tags))
+    return Tokenizer(backend, {"default": template}, {"eos_token": "<|end|>"})

@@ -5,10 +5,12 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from experiments.device_checks.report import Report
@@ -233,6 +235,18 @@ def test_peers_race_with_the_settings_that_won_their_trials(tmp_path_factory):
     assert quick(*arguments) == printed
 
 
+def test_a_terminated_race_leaves_no_server_behind(tmp_path):
+    # At its first request, this peer terminates the launcher.
+    ends = 'self.do_GET(); open("pid", "w").write(str(os.getpid())); os.kill(os.getppid(), 15)'
+    source = PEER.replace("json, sys", "json, os, sys").replace("self.do_GET()", ends)
+    (server := tmp_path / "llama-server").write_text(f"#!{sys.executable}{source}")
+    server.chmod(0o755)
+    done = launch("peers", "--quick", f"--ik_llama={tmp_path}", "--widths=int16")
+    if is_left := psutil.pid_exists(pid := int(Path("pid").read_text())):
+        os.kill(pid, signal.SIGKILL)
+    assert not is_left and done.returncode == 143
+
+
 def test_memory():
     said = quick("memory", "--parts=repeat,fit")
     auto = entries("memory/kept/repeat.jsonl")[0]["value"][0]
@@ -243,10 +257,9 @@ def test_memory():
 
 def test_serving():
     quick("serving")
-    accepted, edit, load, soak = parts("serving", "accepted", "edit", "load", "soak")
+    accepted, edit, soak = parts("serving", "accepted", "edit", "soak")
     assert column(accepted, "accepted") == [1]
     assert column(edit, "same starts") == [2, 2]
-    assert column(load, "same answers") == [1, 1, 2, 2]
     assert (soak[-1]["requests"], soak[-1]["lost"], soak[-1]["left in the server"]) == (40, 0, 0)
     assert min(soak[-1][kind] for kind in ("answered", "refused", "abandoned")) > 0
 
@@ -269,13 +282,13 @@ def test_agent():
 def test_tune_vs_exhaustive():
     printed = quick("tune_vs_exhaustive")
     assert "Scoring all 9 set-ups" in printed
-    assert re.search(r"^genetic +3 +\d/2", printed, re.MULTILINE)
-    assert re.search(r"^random +9 +2/2 +100.0% +100.0%", printed, re.MULTILINE)
+    assert re.search(r"^\| genetic +\| 3 +\| \d/2", printed, re.MULTILINE)
+    assert re.search(r"^\| random +\| 9 +\| 2/2 +\| 100.0% +\| 100.0%", printed, re.MULTILINE)
 
 
 def test_resources():
     printed = quick("resources")
-    assert numbers(r"^specdec, (?:plain|first run) +(\d+) ", printed) == pytest.approx(
+    assert numbers(r"^\| specdec, (?:plain|first run) +\| (\d+) ", printed) == pytest.approx(
         [64, 64], 0.2
     )
 
@@ -305,6 +318,16 @@ def test_quality_falls_with_the_bits_and_a_second_run_only_reads():
     assert fine < 1e-5 and 0.01 < min(coarse) <= max(coarse) < 0.5
     again = quick("quality", only)
     assert "Measured" not in again and again.endswith(printed.partition("| format")[2])
+
+
+def test_quality_does_not_show_one_gguf_file_s_figures_for_another():
+    quick("quality", "--only=specdec/int16")
+    stored = entries("quality.jsonl")[-1] | {"name": "specdec/Q8_0", "gguf": "one-{}.gguf"}
+    with Path("results/quick/quality.jsonl").open("a") as file:
+        print(json.dumps(stored), file=file)
+    assert "| specdec/Q8_0" in quick("quality", "--only=specdec/Q8_0", "--gguf=one-{}.gguf")
+    other = launch("quality", "--quick", "--only=specdec/Q8_0", "--gguf=other-{}.gguf")
+    assert other.returncode and "other-Q8_0.gguf" in other.stderr
 
 
 @pytest.fixture

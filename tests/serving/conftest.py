@@ -8,8 +8,7 @@ import openai
 import pytest
 
 import specdec
-from experiments.common.tiny_model import byte_model
-from specdec.checkpoints.export import export
+from experiments.common.tiny_model import write_bytes
 from specdec.runtime.scheduler import Scheduler
 from specdec.serving.access import LOCAL
 from specdec.serving.server import Server, listen, url_of
@@ -27,7 +26,7 @@ class Running:
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
-    export(byte_model(), folder := tmp_path_factory.mktemp("bytes"))
+    write_bytes(folder := tmp_path_factory.mktemp("bytes"))
     return folder
 
 

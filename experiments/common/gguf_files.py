@@ -13,11 +13,13 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
+from specdec.storage.store import cache_folder
+
 _FORMAT = 2
 _FLOATS = ("F32", "F16", "BF16")
 
 
-def checkpoint_file(name: str, file: str) -> Path:
+def _checkpoint_file(name: str, file: str) -> Path:
     """`name` is a folder or a hub name."""
     return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
 
@@ -31,10 +33,8 @@ def converted(name: str, kind: str, programs: Path | None = None) -> Path:
     """
     if name.endswith(".gguf"):
         return Path(name.replace("{}", kind))
-    weights = checkpoint_file(name, "model.safetensors")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    stem = f"{_identity(name, weights)}-v{_FORMAT}"
-    path = home / "specdec" / "gguf" / f"{stem}-{kind}.gguf"
+    weights = _checkpoint_file(name, "model.safetensors")
+    path = cache_folder("gguf") / f"{_identity(name, weights)}-v{_FORMAT}-{kind}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}.part")
@@ -69,7 +69,7 @@ def _identity(name: str, weights: Path) -> str:
 
 
 def _write(path: Path, name: str, kind: gguf.GGMLQuantizationType) -> None:
-    config = json.loads(checkpoint_file(name, "config.json").read_bytes())
+    config = json.loads(_checkpoint_file(name, "config.json").read_bytes())
     if config["model_type"] != "llama" or config.get("rope_scaling"):
         raise ValueError("Only Llama checkpoints without rope scaling can be converted.")
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
@@ -86,7 +86,7 @@ def _write(path: Path, name: str, kind: gguf.GGMLQuantizationType) -> None:
     _add_tokenizer(writer, name, config)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    with safe_open(checkpoint_file(name, "model.safetensors"), "numpy") as tensors:
+    with safe_open(_checkpoint_file(name, "model.safetensors"), "numpy") as tensors:
         for key in tensors.keys():  # noqa: SIM118  It is no mapping.
             values = tensors.get_tensor(key).astype(np.float32)
             if key.endswith(("q_proj.weight", "k_proj.weight")):
@@ -102,7 +102,7 @@ def _write(path: Path, name: str, kind: gguf.GGMLQuantizationType) -> None:
 
 def _add_tokenizer(writer: gguf.GGUFWriter, name: str, config: dict) -> None:
     """Only llama.cpp's commands need one. It splits words as SmolLM2's does."""
-    tokenizer = json.loads(checkpoint_file(name, "tokenizer.json").read_bytes())
+    tokenizer = json.loads(_checkpoint_file(name, "tokenizer.json").read_bytes())
     if not (merges := tokenizer["model"].get("merges")):
         writer.add_tokenizer_model("none")
         return
@@ -119,7 +119,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, name: str, config: dict) -> None:
     writer.add_add_bos_token(False)
     if isinstance(config.get("eos_token_id"), int):
         writer.add_eos_token_id(config["eos_token_id"])
-    settings = json.loads(checkpoint_file(name, "tokenizer_config.json").read_bytes())
+    settings = json.loads(_checkpoint_file(name, "tokenizer_config.json").read_bytes())
     writer.add_chat_template(settings.get("chat_template"))
 
 

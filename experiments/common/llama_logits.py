@@ -5,7 +5,7 @@ import os
 import llama_cpp
 import numpy as np
 
-from engines.gguf_files import converted
+from common.gguf_files import converted
 
 
 class Scorer:
