@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 
 from specdec import ops
 from specdec.checkpoints import on_device
-from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors
+from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors, explained
 from specdec.checkpoints.export import to_host
 from specdec.checkpoints.families import read_blueprint
 from specdec.checkpoints.families.multimodal import text_config, text_names
 from specdec.checkpoints.families.naming import TransformerBlueprint
 from specdec.checkpoints.hub import CONFIG, find_checkpoint
-from specdec.checkpoints.loading import assemble, check_mesh, fit, read_weights
+from specdec.checkpoints.loading import assemble, check_fit, check_mesh, read_weights
 from specdec.checkpoints.model_info import info_of_config, read_info
 from specdec.checkpoints.tensors import FLOAT_TYPES, ComputedTensor, StoredTensor
 from specdec.errors import SpecdecError, check_type
@@ -72,7 +72,7 @@ def from_arrays(
     blueprint = _blueprint(config)
     check_mesh(name, blueprint, mesh)
     blueprint, tensors, on_devices = _adapted(blueprint, arrays, placement)
-    placement = fit(name, blueprint, placement, tensors)
+    check_fit(name, blueprint, placement, tensors)
     info = (
         info_of_config(name, config, blueprint.vocab_size)
         if folder is None
@@ -127,10 +127,8 @@ class _ArrayTensor(StoredTensor):
 def _blueprint(config: Mapping[str, Any]) -> Blueprint:
     """The arrays are floats, however the checkpoint was published."""
     text = {k: x for k, x in text_config(dict(config)).items() if k != "quantization_config"}
-    try:
+    with explained("Cannot use the config."):
         return read_blueprint(text)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot use the config. {error}") from None
 
 
 def _adapted(

@@ -1,9 +1,10 @@
 """What the loader needs to know about an architecture, transformer or not."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -166,6 +167,15 @@ def check_tensors(recipes: Collection[Recipe], tensors: Tensors) -> None:
                 f"The tensor {name!r} has shape {tensors[name].shape}, but config.json implies "
                 f"{shape}. {remedy}"
             )
+
+
+@contextlib.contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """Begins any refusal with a sentence that says what could not be done."""
+    try:
+        yield
+    except SpecdecError as error:
+        raise SpecdecError(f"{failure} {error}") from None
 
 
 def quantized_elsewhere(evidence: str) -> SpecdecError:

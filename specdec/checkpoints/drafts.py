@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specdec import ops
-from specdec.checkpoints.blueprint import Tensors, check_tensors
+from specdec.checkpoints.blueprint import Tensors, check_tensors, explained
 from specdec.checkpoints.heads import NotAModelError, mtp, read_head
 from specdec.checkpoints.heads.blueprint import HeadBlueprint
 from specdec.checkpoints.heads.configs import with_stored_sizes
@@ -65,10 +65,8 @@ def load_draft(
 
     def describe(folder: Path, tensors: Tensors | None = None) -> HeadBlueprint:
         config = with_stored_sizes(read_json(folder / CONFIG), tensors or {})
-        try:
+        with explained(f"Cannot use the {CONFIG} of {name}."):
             blueprint = read_head(config, depth_of(target))
-        except SpecdecError as error:
-            raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
         return _fit(blueprint, target, taps, strict)
 
     try:
@@ -97,12 +95,10 @@ def build_head(
 ) -> DraftHead:
     """Reads the weights of a head whose config has been checked against `target`."""
     placement = head_placement(target, quantize)
-    try:
+    with explained(f"Cannot load {name}."):
         blueprint, tensors = blueprint.adapt(tensors)
         recipes, structure = jax.tree.flatten(blueprint.recipes())
         check_tensors(recipes, tensors)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot load {name}. {error}") from None
     params = jax.tree.unflatten(
         structure, read_weights(recipes, tensors, [placement] * len(recipes))
     )

@@ -102,6 +102,14 @@ def find_checkpoint(
         return cached
 
 
+def complete_snapshot(folder: Path, select: Select) -> Path:
+    """Fetches more shards into a folder of the hub's cache, whose path names model and commit."""
+    if folder.parent.name != "snapshots":
+        return folder
+    name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return find_checkpoint(name, folder.name, vet=lambda _: None, select=select)
+
+
 def check_revision(revision: object) -> None:
     if revision is not None and not (isinstance(revision, str) and revision):
         raise SpecdecError(f"revision must name a branch, tag or commit, not {revision!r:.60}.")

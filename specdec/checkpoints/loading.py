@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from specdec.checkpoints import saved
 from specdec.checkpoints.adapters import Adapter
-from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors
+from specdec.checkpoints.blueprint import Blueprint, Recipe, Tensors, check_tensors, explained
 from specdec.checkpoints.families import read_blueprint, scheme_of
 from specdec.checkpoints.families.encoder_decoder import EncoderDecoderBlueprint
 from specdec.checkpoints.families.multimodal import text_names
@@ -109,13 +109,10 @@ def load(
     blueprint, tensors = blueprint.adapt(found.tensors)
     recipes, structure = jax.tree.flatten(blueprint.recipes())
     tensors = without_idle_biases(tensors, {name for x in recipes for name in x.sources})
-    try:
+    with explained(f"Cannot load {name}."):
         check_tensors(recipes, tensors)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot load {name}. {error}") from None
     if not paged:
-        placement = fit(name, blueprint, placement, tensors)
-    precision = placement.precision
+        check_fit(name, blueprint, placement, tensors)
     cache_type = precision.cache_type(kv_cache, (recipe.dtype(tensors) for recipe in recipes))
     info = found.info(blueprint.vocab_size)
     _warn_if_widened(name, recipes, tensors, precision)
@@ -226,10 +223,8 @@ def _merge_adapter(
     name: str, folder: Path, given: str | os.PathLike[str] | None, placement: Placement, paged: bool
 ) -> tuple[Path, Blueprint, Tensors]:
     """The folder of the adapter's base model, and that model with the adapter merged."""
-    try:
+    with explained(f"Cannot use the {ADAPTER_CONFIG} of {name}."):
         adapter = Adapter.from_folder(folder, None if given is None else os.fspath(given))
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot use the {ADAPTER_CONFIG} of {name}. {error}") from None
     describe = functools.partial(_describe, adapter.base, None if paged else placement)
     try:
         if is_gguf_name(adapter.base):
@@ -245,10 +240,8 @@ def _merge_adapter(
         ) from error
     precision = placement.precision
     widen = precision.dtype == "float32" or precision.quantize is not None
-    try:
+    with explained(f"Cannot merge the adapter {name}."):
         return base, *adapter.merge(blueprint, tensors, widen=widen)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot merge the adapter {name}. {error}") from None
 
 
 def _is_kept(placement: Placement) -> bool:
@@ -319,12 +312,10 @@ def _describe(
     _refuse_base(name, base)
     config = read_json(folder / CONFIG)
     refuse_head(name, config)
-    try:
+    with explained(f"Cannot use the {CONFIG} of {name}."):
         blueprint = read_blueprint(config)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot use the {CONFIG} of {name}. {error}") from None
     if placement is not None and scheme_of(config) is None:
-        fit(name, blueprint, placement, None)
+        check_fit(name, blueprint, placement, None)
     return blueprint
 
 
@@ -333,9 +324,9 @@ def _refuse_base(name: str, base: object) -> None:
         raise SpecdecError(f"{name} is a whole model, and `base` applies only to an adapter.")
 
 
-def fit(
+def check_fit(
     name: str, blueprint: Blueprint, placement: Placement, tensors: Tensors | None
-) -> Placement:
+) -> None:
     """Without `tensors`, assumes the smallest type that they could have."""
     recipes = jax.tree.leaves(blueprint.recipes())
-    return memory.fit(name, [(each.parameter, each.dtype(tensors)) for each in recipes], placement)
+    memory.check_fit(name, [(each.parameter, each.dtype(tensors)) for each in recipes], placement)

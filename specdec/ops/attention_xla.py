@@ -31,7 +31,6 @@ from specdec.ops.platforms import (
     tuning,
     wide_axes,
 )
-from specdec.ops.position_bias import at_offsets
 
 # Cache entries read at a time. A GPU launches a dozen kernels for each block.
 BLOCK, _GPU_BLOCK = 256, 2048
@@ -139,6 +138,11 @@ def xla_attention(
         result = _merge(result, _Softmax(peak, jnp.exp(scores - peak), jnp.zeros_like(scores)))
     out = result.total[..., :depth] / jnp.where(result.mass == 0, 1, result.mass)
     return lax.collapse(out.transpose(0, 3, 1, 2, 4), 2).astype(qkv.dtype), kv
+
+
+def at_offsets(table: Float[Array, "*heads 2*R+1"], offsets: Int[Array, "..."]) -> Array:
+    """A position bias, from a table for offsets `-R` to `R`. Larger ones take its end."""
+    return jnp.take(table, offsets + table.shape[-1] // 2, axis=-1, mode="clip")
 
 
 def _write(kv: KV | None, layout: Layout | Mask, keys: Array, values: Array) -> KV:

@@ -8,9 +8,9 @@ from jaxtyping import Array, Float, Int
 
 from specdec.ops.attention import attention
 from specdec.ops.attention_pallas import LOWEST
+from specdec.ops.attention_xla import at_offsets
 from specdec.ops.cache import KV, Layout
 from specdec.ops.platforms import precision_for
-from specdec.ops.position_bias import at_offsets
 
 
 def cross_attention(

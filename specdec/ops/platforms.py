@@ -69,11 +69,9 @@ def platform() -> str:
     return tuning().forms or jax.default_backend()
 
 
-def by_platform(
-    cpu: Callable[[], _T], gpu: Callable[[], _T], tpu: Callable[[], _T] | None = None
-) -> _T:
-    """Calls one of the forms. By default a TPU takes the GPU's."""
-    return {"cpu": cpu, "tpu": tpu or gpu}.get(platform(), gpu)()
+def by_platform(cpu: Callable[[], _T], gpu: Callable[[], _T]) -> _T:
+    """Calls one of the forms. A TPU takes the GPU's."""
+    return cpu() if platform() == "cpu" else gpu()
 
 
 def precision_for(dtype: Any) -> lax.Precision | None:

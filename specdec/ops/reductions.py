@@ -51,17 +51,11 @@ def top_k(values: Float[Array, "B V"], k: int) -> tuple[Float[Array, "B k"], Int
     if _suits_kernel(values) and 0 < k <= min(_FEW_KEPT, values.shape[1]):
         top, places = _call("top_k", [values], values[:, :k], jnp.int32(values[:, :k]))
         return top, places
-    if values.shape[1] < 4 * k * _RUN:
-        return lax.top_k(values, k)
-
-    def whole() -> tuple[Array, Array]:
+    would_sort = platform() == "cpu" or (platform() != "tpu" and k > _FAST_TOP_K)
+    if not would_sort or values.shape[1] < 4 * k * _RUN:
         top, places = lax.top_k(values, k)
         return top, places
-
-    def by_runs() -> tuple[Array, Array]:
-        return _top_k_by_runs(values, k)
-
-    return by_platform(cpu=by_runs, gpu=whole if k <= _FAST_TOP_K else by_runs, tpu=whole)
+    return _top_k_by_runs(values, k)
 
 
 def _top_k_by_runs(values: Float[Array, "B V"], k: int) -> tuple[Array, Array]:

@@ -65,10 +65,10 @@ def advice() -> str:
     return " By default JAX takes 75% of a GPU's memory, which XLA_CLIENT_MEM_FRACTION can raise."
 
 
-def fit(
+def check_fit(
     name: str, stored: Sequence[tuple[Parameter, SourceType]], placement: Placement
-) -> Placement:
-    """The placement to load with, for parameters of these source types. Refuses if none fits."""
+) -> None:
+    """Refuses parameters of these source types, unless there is room for them in `placement`."""
     precision, available = placement.precision, available_bytes()
     if placement.is_default or jax.default_backend() == "cpu":  # CPU devices share one memory.
         needed = sum(precision.nbytes(*each) for each in stored)
@@ -78,9 +78,7 @@ def fit(
         if placement.on_host:
             devices = 1 if placement.mesh is None else len(placement.mesh.local_devices)
             _check_pinned(name, device_bytes(shapes, on_host=True), devices)
-    if available is None:
-        return placement
-    if needed > available:
+    if available is not None and needed > available:
         smaller = precision.smaller
         raise SpecdecError(
             f"The weights of {name} need at least {needed / 1e9:,.2f} GB of memory, and "
@@ -89,7 +87,6 @@ def fit(
             + ("" if placement.on_host else "offload=True, ")
             + f"a mesh of more devices or a smaller model.{advice()}"
         )
-    return placement
 
 
 def _check_pinned(name: str, each: int, devices: int) -> None:

@@ -11,11 +11,12 @@ import inspect
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
 from specdec import ops
@@ -52,7 +53,8 @@ _launch = _Launch()
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`jax.jit` for a top-level program, whose executable is kept if `store.keeps("programs")`.
 
-    Tracing it must have no effect but the program, since a later launch skips that.
+    Tracing it must have no effect but the program, since a later launch skips that. Static and
+    donated arguments are given by number.
     """
     return functools.partial(jit, **options) if function is None else _Program(function, options)
 
@@ -102,9 +104,11 @@ class _Program:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._function, self._jitted = function, jax.jit(function, **options)
         self._signature = inspect.signature(function)
-        self._static = self._positions(options, "static")
-        self._donated = self._positions(options, "donate")
-        self._options = {k: x for k, x in options.items() if not k.startswith(("static", "donate"))}
+        self._options = dict(options)
+        self._static, self._donated = (
+            set(np.atleast_1d(self._options.pop(name, ())).tolist())
+            for name in ("static_argnums", "donate_argnums")
+        )
         functools.update_wrapper(self, function)
 
     def __getattr__(self, name: str) -> Any:
@@ -120,15 +124,6 @@ class _Program:
                 leaves = (x.leaves if is_flat(x) else (x,) for x in parts)
                 return found[1].unflatten(found[0](*itertools.chain.from_iterable(leaves)))
         return self._jitted(*args, **kwargs)
-
-    def _positions(self, options: dict[str, Any], prefix: str) -> set[int]:
-        def listed(option: str) -> Iterable[Any]:
-            value = options.get(option, ())
-            return [value] if isinstance(value, int | str) else value
-
-        names = listed(f"{prefix}_argnames")
-        named = (i for i, name in enumerate(self._signature.parameters) if name in names)
-        return {*listed(f"{prefix}_argnums"), *named}
 
     def _find(self, static: tuple, parts: list[Any], outline: Any) -> Executable | None:
         if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, parts))):

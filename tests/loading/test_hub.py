@@ -135,7 +135,8 @@ def test_a_shard_without_tensors_of_the_text_model_is_not_fetched(hub):
     assert hub.requests == []
 
 
-def test_a_built_in_head_fetches_its_own_shard(hub):
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_a_built_in_head_fetches_its_own_shard(hub, tmp_path, is_adapted):
     shutil.rmtree(hub.folder)
     write_tokenizer(write_checkpoint(hub.folder, "qwen3_5"))
     tensors = load_file(hub.folder / "model.safetensors")
@@ -144,9 +145,14 @@ def test_a_built_in_head_fetches_its_own_shard(hub):
     for file in set(places.values()):
         save_file({k: x for k, x in tensors.items() if places[k] == file}, hub.folder / file)
     edit_json(hub.folder / "model.safetensors.index.json", weight_map=places)
-    target = load(NAME)
+    name = str(tmp_path) if is_adapted else NAME
+    if is_adapted:
+        settings = {"peft_type": "LORA", "base_model_name_or_path": NAME}
+        (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+        save_file({}, tmp_path / "adapter_model.safetensors")
+    target = load(name)
     assert "True.safetensors" not in fetched(hub)
-    assert drafters.load(NAME, target).heads.kind == "mtp"
+    assert drafters.load(name, target).heads.kind == "mtp"
 
 
 def test_a_head_is_fetched_only_for_a_target_that_fits(hub, original):

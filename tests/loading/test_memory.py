@@ -53,7 +53,7 @@ def test_a_refusal_on_a_gpu_names_the_setting_that_holds_memory_back(monkeypatch
 
     def fit(on_host, host_gigabytes=1000):
         monkeypatch.setattr(memory, "_host_bytes", lambda: host_gigabytes * 10**9)
-        return memory.fit(
+        memory.check_fit(
             "it", stored, Placement.choose("bfloat16", None, False, None, False, on_host)
         )
 
@@ -64,4 +64,4 @@ def test_a_refusal_on_a_gpu_names_the_setting_that_holds_memory_back(monkeypatch
     with pytest.raises(SpecdecError, match=r"at most 64 GiB.*XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"):
         fit(True)
     monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "128")
-    assert fit(True).on_host
+    fit(True)

@@ -172,7 +172,7 @@ def test_a_command_loads_what_it_used_before_it_is_asked(monkeypatch):
 
 
 def test_a_donated_argument_is_still_updated_in_place():
-    append = programs.jit(History.append, donate_argnames="self")
+    append = programs.jit(History.append, donate_argnums=0)
     for _ in range(2):
         before, new = history(), jnp.asarray(np.array([[7]]))
         after = append(before, new, count=np.ones(1, np.int32))

@@ -105,8 +105,8 @@ def ignore_neutral(fields: Fields) -> None:
             fields.ignore(name)
 
 
-def plain_rope(fields: Fields) -> Rope:
-    return read_rope(fields, rope_section(fields), fields.number("rope_theta", 1e4))
+def plain_rope(fields: Fields, theta: float = 1e4) -> Rope:
+    return read_rope(fields, rope_section(fields), fields.number("rope_theta", theta))
 
 
 def read_cap(fields: Fields, name: str, default: float | None) -> float | None:

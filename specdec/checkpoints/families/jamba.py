@@ -5,6 +5,7 @@ import dataclasses
 from specdec.checkpoints.blueprint import Blueprint
 from specdec.checkpoints.families.common import MOST_EXPERTS, SILU, read_depth, read_sizes
 from specdec.checkpoints.families.fields import Fields
+from specdec.checkpoints.families.llama import LLAMA
 from specdec.checkpoints.families.mamba import MAMBA, STATE_SPACE, read_step_rank
 from specdec.checkpoints.families.naming import TransformerBlueprint
 from specdec.models import MambaConfig
@@ -13,17 +14,13 @@ _NAMING = dataclasses.replace(
     MAMBA,
     prefix="model.",
     modules={
+        **LLAMA.modules,
         **{ours: f"layers.{{}}.mamba.{theirs}" for ours, theirs in STATE_SPACE.items()},
-        "embedding": "embed_tokens",
         "mixer_norm": "layers.{}.input_layernorm",
-        "attention_norm": "layers.{}.input_layernorm",
-        "qkv": "layers.{}.self_attn.q_proj layers.{}.self_attn.k_proj layers.{}.self_attn.v_proj",
-        "out": "layers.{}.self_attn.o_proj",
         "mlp_norm": "layers.{}.pre_ff_layernorm",
         "up": "layers.{}.feed_forward.gate_proj layers.{}.feed_forward.up_proj",
         "down": "layers.{}.feed_forward.down_proj",
         "final_norm": "final_layernorm",
-        "head": "lm_head",
     },
 ).with_experts("layers.{}.feed_forward.router", "layers.{}.feed_forward.experts")
 

@@ -34,12 +34,15 @@ def read(fields: Fields) -> Blueprint:
     return blueprint(LLAMA, settings, qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
 
 
-def llama_like(fields: Fields, **defaults: Any) -> dict[str, Any]:
-    return read_sizes(fields, **defaults) | {
+def llama_like(
+    fields: Fields, theta: float = 1e4, eps: float = 1e-6, **sizes: Any
+) -> dict[str, Any]:
+    """The settings that all relatives have. The arguments are a family's defaults."""
+    return read_sizes(fields, **sizes) | {
         "tied_head": fields.flag("tie_word_embeddings", False),
-        "rope": plain_rope(fields),
+        "rope": plain_rope(fields, theta),
         "activation": fields.choice("hidden_act", ACTIVATIONS, "silu"),
-        "norm_eps": fields.number("rms_norm_eps", 1e-6),
+        "norm_eps": fields.number("rms_norm_eps", eps),
     }
 
 

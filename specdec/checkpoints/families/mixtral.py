@@ -3,12 +3,11 @@
 import dataclasses
 
 from specdec.checkpoints.blueprint import Blueprint
-from specdec.checkpoints.families.common import ACTIVATIONS, read_experts, read_sizes, with_mixtures
+from specdec.checkpoints.families.common import read_experts, with_mixtures
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.gguf_names import GgufNames, expert_settings
-from specdec.checkpoints.families.llama import LLAMA
+from specdec.checkpoints.families.llama import LLAMA, llama_like
 from specdec.checkpoints.families.naming import TransformerBlueprint
-from specdec.checkpoints.families.rope import read_rope, rope_section
 from specdec.models import TransformerConfig
 from specdec.models.feed_forward import Experts, Mlp
 
@@ -32,12 +31,8 @@ _NAMING = dataclasses.replace(
 
 def read(fields: Fields) -> Blueprint:
     config = TransformerConfig(
-        **read_sizes(fields, context=131_072, kv_heads=8),
-        tied_head=fields.flag("tie_word_embeddings", False),
-        rope=read_rope(fields, rope_section(fields), fields.number("rope_theta", 1e6)),
+        **llama_like(fields, theta=1e6, eps=1e-5, context=131_072, kv_heads=8),
         windows=(fields.get("sliding_window") and fields.size("sliding_window"),),
-        activation=fields.choice("hidden_act", ACTIVATIONS, "silu"),
-        norm_eps=fields.number("rms_norm_eps", 1e-5),
     )
     expert = Mlp(config.mlp_width, config.activation)
     mixture = Experts(expert, *read_experts(fields, count=8, per_token=2), renormalize=True)

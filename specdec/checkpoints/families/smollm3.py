@@ -14,12 +14,12 @@ from specdec.models.layers import Layer
 
 
 def read(fields: Fields) -> Blueprint:
-    fields.fill(tie_word_embeddings=True, rope_theta=2e6, sliding_window=None)
+    fields.fill(tie_word_embeddings=True, sliding_window=None)
     fields.ignore("sliding_window", "max_window_layers")
     rotates, bias = _rotates(fields), fields.flag("attention_bias", False)
     window = read_window(fields) if fields.flag("use_sliding_window", False) else None
     config = TransformerConfig(
-        **llama_like(fields, context=32_768, kv_heads=4),
+        **llama_like(fields, theta=2e6, context=32_768, kv_heads=4),
         windows=read_windows(fields, window, lambda i: not rotates[i]),
         qkv_bias=bias,
         out_bias=bias,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec.checkpoints.blueprint import Blueprint, Recipe
+from specdec.checkpoints.blueprint import Blueprint, Recipe, explained
 from specdec.checkpoints.families.common import ACTIVATIONS, MOST_LAYERS
 from specdec.checkpoints.families.encoder_decoder import EncoderDecoderBlueprint
 from specdec.checkpoints.families.fields import Fields
@@ -138,11 +138,9 @@ def _make(info: ModelInfo, **parts: Any) -> Whisper:
     folder = Path(str(info.folder))
     # Checkpoints from before generation_config.json have its settings in config.json.
     settings = read_json(folder / GENERATION_CONFIG) or read_json(folder / CONFIG)
-    try:
+    with explained(f"Cannot use the generation settings of {info.name}."):
         tokens = _read_tokens(Fields(settings), parts["model"].vocab_size)
         tokens.prompt()
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot use the generation settings of {info.name}. {error}") from None
     return Whisper(info=info, tokens=tokens, **parts)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from specdec.checkpoints.blueprint import Blueprint, Tensors
+from specdec.checkpoints.blueprint import Blueprint, Tensors, explained
 from specdec.checkpoints.families import GGUF_FAMILIES, read_blueprint
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.families.gguf_names import GgufNames
@@ -29,7 +29,7 @@ _SAMPLING |= {name: name for name in ("top_k", "top_p", "min_p")}
 def read_model(name: str, paths: list[Path]) -> tuple[Blueprint, Tensors, ModelInfo]:
     """Reads only the headers, and refuses all that can be refused without the weights."""
     header = read_headers(paths)
-    try:
+    with explained(f"Cannot use the GGUF model {name}."):
         family, config = _config(header)
         blueprint: Any = read_blueprint(config)
         # The converter has added Gemma's 1 to the norms.
@@ -37,8 +37,6 @@ def read_model(name: str, paths: list[Path]) -> tuple[Blueprint, Tensors, ModelI
         naming = dataclasses.replace(blueprint.naming, **own)
         tensors = _tensors(header, config["head_dim"] if family.pairs_neighbours else None)
         tokenizer, ends = read_tokenizer(header.metadata)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot use the GGUF model {name}. {error}") from None
     given = {ours: header.metadata.get(f"general.sampling.{x}") for x, ours in _SAMPLING.items()}
     sampling = {key: _shortest(value) for key, value in given.items()}
     info = make_info(name, None, tokenizer, ends, sampling, blueprint.vocab_size, config)

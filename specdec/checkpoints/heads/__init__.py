@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from specdec.checkpoints.blueprint import quantized_elsewhere
+from specdec.checkpoints.blueprint import explained, quantized_elsewhere
 from specdec.checkpoints.families.fields import Fields
 from specdec.checkpoints.heads import assistant, block, eagle3
 from specdec.checkpoints.heads.blueprint import (
@@ -43,10 +43,8 @@ def find_format(config: dict[str, Any]) -> HeadFormat | None:
 
 def refuse_head(name: str, config: dict[str, Any]) -> None:
     """Raises if the checkpoint `name`, which was asked for as a model, is a head."""
-    try:
+    with explained(f"Cannot load {name}."):
         found = find_format(config)
-    except SpecdecError as error:
-        raise SpecdecError(f"Cannot load {name}. {error}") from None
     if found:
         raise NotAModelError(
             f"{name} is {found.title}, not a model. Load the model that it was made for, and then "

@@ -10,7 +10,7 @@ from specdec.checkpoints.blueprint import Tensors
 from specdec.checkpoints.families import read_blueprint, scheme_of
 from specdec.checkpoints.families.multimodal import text_config, text_names
 from specdec.checkpoints.heads.blueprint import HeadBlueprint
-from specdec.checkpoints.hub import CONFIG, find_checkpoint
+from specdec.checkpoints.hub import CONFIG, complete_snapshot
 from specdec.checkpoints.quantized import join_parts
 from specdec.checkpoints.tensors import (
     INDEX,
@@ -72,10 +72,9 @@ def read(target: Any) -> tuple[HeadBlueprint, Tensors]:
     """The head of a target that has one, and its tensors. Fetches any shards that are missing."""
     name, folder = target.info.name, Path(target.info.folder)
     present = files_in(folder)
-    if not present.issuperset(weight_files(folder, present, name, _select)):
-        # A snapshot of the hub is named after its commit.
-        revision = None if os.path.isdir(os.path.expanduser(name)) else folder.name
-        folder = find_checkpoint(name, revision, vet=lambda _: None, select=_select)
+    is_whole = present.issuperset(weight_files(folder, present, name, _select))
+    if not is_whole and folder != Path(name).expanduser().absolute():
+        folder = complete_snapshot(folder, _select)
     config = read_json(folder / CONFIG)
     return describe(config), join_parts(scheme_of(config), list_tensors(folder, _select))
 
