@@ -33,7 +33,7 @@ def cache_compilations(folder: str | os.PathLike[str] | None = None) -> None:
     configured = jax.config.values["jax_compilation_cache_dir"]
     if not (folder or configured) and jax.distributed.is_initialized():
         return  # See `join_hosts`.
-    path = str(folder or configured or cache_folder("xla"))
+    path = os.path.expanduser(folder) if folder else str(configured or cache_folder("xla"))
     if "://" not in path:
         try:
             Path(path).mkdir(parents=True, exist_ok=True)

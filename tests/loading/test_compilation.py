@@ -54,6 +54,13 @@ def test_old_entries_make_room_even_those_of_the_release(start, tmp_path):
     assert second != first
 
 
+def test_a_tilde_is_the_home_folder(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    specdec.cache_compilations("~/programs")
+    assert jax.config.values["jax_compilation_cache_dir"] == str(tmp_path / "programs")
+
+
 def test_several_hosts_keep_programs_only_in_a_folder_of_the_users_choice(start, monkeypatch):
     def folder():
         return jax.config.values["jax_compilation_cache_dir"]
