@@ -71,7 +71,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     workload = measuring.workload(values, values["turns"].value)
     if (limit := fields["max_new_tokens"]) is None:
         fields["max_new_tokens"] = default_limit(workload)
-    points, out = _points(fields, values), str(values["out"].value or "")
+    points, out = _points(fields, values), os.path.expanduser(values["out"].value or "")
     cold, overwrite = (bool(values[name].value) for name in ("cold", "overwrite"))
     is_sweep = len(points) > 1
 

@@ -19,7 +19,6 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 from specdec.methods.setups import Setup
 from specdec.models.encoder import refuse_encoder
-from specdec.prompting import inputs
 from specdec.runtime.engine import Engine
 from specdec.text.replies import Reply
 
@@ -61,11 +60,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
 
 def _answer(engine: Engine, messages: list[Any], setup: Setup, settings: dict[str, Any]) -> Reply:
     """Prints the answer as it comes, and returns what there is of it."""
-    tokens = inputs.encode_with_options(
-        engine.target, messages, True, "The conversation", settings.get("chat_options")
-    )
-    own = {name: value for name, value in settings.items() if name != "chat_options"}
-    request, parts = engine.submit(tokens, **own), []
+    request, parts = engine.submit(messages, **settings), []
     is_reasoning = False
     try:
         for piece in request:

@@ -1,15 +1,13 @@
 """The flags that constrain an answer."""
 
-import os
 from typing import Any
 
 from absl import flags
 
 from specdec.cli import options
 from specdec.errors import SpecdecError
-from specdec.io.files import open_text
+from specdec.io.files import read_given
 from specdec.processors import Choice, JsonSchema, Regex
-from specdec.processors.constraints import LONGEST
 
 
 def define(values: flags.FlagValues) -> None:
@@ -31,16 +29,7 @@ def processors(values: flags.FlagValues) -> list[Any]:
 def _schema(source: str) -> JsonSchema:
     if source.lstrip().startswith("{"):
         return JsonSchema(source)
-    try:
-        with open(os.path.expanduser(source), "rb") as file, open_text(file, source) as text:
-            content = text.read(LONGEST + 1)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not valid UTF-8"
-        raise SpecdecError(
-            f"Cannot read the schema {source!r:.200}: {reason}. Give a file, or the JSON itself."
-        ) from None
-    if len(content) > LONGEST:
-        raise SpecdecError(f"{source} has over {LONGEST:,} characters. Shorten the schema.")
+    content = read_given("schema", source)
     try:
         return JsonSchema(content)
     except SpecdecError as error:

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from absl import flags
@@ -11,7 +10,7 @@ from specdec.cli import options
 from specdec.contracts import Model
 from specdec.decoding.decode import padded_eos_ids
 from specdec.errors import SpecdecError, check_integer, check_number
-from specdec.io.files import read_text
+from specdec.io.files import read_given
 from specdec.methods.setups import Setup
 from specdec.prompting import inputs
 from specdec.runtime.engine import Engine
@@ -52,7 +51,7 @@ def load_target(values: flags.FlagValues, setup: Setup) -> tuple[Model, Setup]:
     """The target with the template of `--chat_template`, and a setup that stops at its turns."""
     if (path := values["chat_template"].value) is None:
         return setup.load_target(), setup
-    if not (template := read_text(Path(path))).strip():
+    if not (template := read_given("chat template", path)).strip():
         raise SpecdecError(f"{path} is empty. --chat_template takes a Jinja template.")
     target = setup.load_target()
     if not isinstance(tokenizer := target.info.tokenizer, Tokenizer):

@@ -26,7 +26,6 @@ from specdec.drafters.memory.drafter import Memory, memory_in
 from specdec.errors import SpecdecError, check_integer
 from specdec.io.audio import Audio
 from specdec.io.escaping import for_terminal
-from specdec.io.prompts import read_prompts
 from specdec.methods.setups import Setup
 from specdec.prompting import inputs
 from specdec.results import Result
@@ -69,12 +68,10 @@ class _Totals:
 def define(values: flags.FlagValues) -> None:
     options.define_setup(values)
     options.define(values, "text", "prompt", "The text to answer.")
-    options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
+    options.define_prompt_file(values)
     options.define(values, "text", "audio", "A recording, for Whisper.")
     options.define(values, "text", "language", "Its language, such as de. By default, detected.")
     options.define(values, "text", "task", "transcribe, or translate into English.")
-    options.define(values, "text", "field", "The key or column that holds the prompts.")
-    options.define(values, "text", "encoding", options.ENCODING_HELP)
     options.define(values, "integer", "turns", "Answer this many turns of each. Default: all.")
     options.define(values, "switch", "json", "Print one JSON object an answer.", False)
     options.define(
@@ -247,9 +244,7 @@ def _prompts(values: flags.FlagValues) -> Iterator[_Asked]:
         return
     if turns is not None:
         check_integer("turns", turns, 1)
-    for record in read_prompts(
-        path, field=values["field"].value, encoding=values["encoding"].value
-    ):
+    for record in options.prompt_records(values):
         prompt = recording(record.first_prompt()) if is_audio else record.first_prompt()
         yield _Asked(f"The prompt at line {record.line}", prompt, record.turns[1:turns])
 

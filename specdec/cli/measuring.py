@@ -12,7 +12,6 @@ from specdec.analysis import Workload
 from specdec.analysis.bench import benchmarking
 from specdec.cli import options
 from specdec.errors import SpecdecError
-from specdec.io.prompts import read_prompts
 from specdec.methods.setups import DRAFT_FIELDS, METHOD_FIELDS
 
 
@@ -26,9 +25,7 @@ def define(
     without = (*without, *METHOD_FIELDS, "coordinator", "processes", "process_id")
     options.define_setup(values, without, max_new_tokens=max_new_tokens, seed=0)
     values["seed"].help = "The same for every method."
-    options.define(values, "text", "prompts", "A file of prompts, or - for standard input.")
-    options.define(values, "text", "field", "The key or column that holds the prompts.")
-    options.define(values, "text", "encoding", options.ENCODING_HELP)
+    options.define_prompt_file(values)
     options.define(values, "integer", "per_category", "Sample this many of each category.")
     options.define(values, "integer", "limit", "Sample this many in all.", limit)
 
@@ -38,9 +35,7 @@ def workload(values: flags.FlagValues, turns: int | None = 1) -> Workload:
         raise SpecdecError("Give --prompts=FILE, with prompts like those that you will use.")
     per_category, limit = values["per_category"], values["limit"]
     return Workload(
-        read_prompts(
-            values["prompts"].value, field=values["field"].value, encoding=values["encoding"].value
-        ),
+        options.prompt_records(values),
         per_category=per_category.value,
         limit=None if per_category.present and not limit.present else limit.value,
         turns=turns,

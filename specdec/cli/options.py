@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from absl import flags
 
 from specdec.cli.streams import note as note
 from specdec.errors import SpecdecError
+from specdec.io.prompts import PromptRecord, read_prompts
 from specdec.methods.config_files import read_config
 from specdec.methods.registry import describe_method
 from specdec.methods.setups import FIELDS, LISTS, TYPES, Setup
@@ -52,6 +53,17 @@ def setup_fields(values: flags.FlagValues, without: Collection[str] = ()) -> dic
             raise SpecdecError(f"--{name} takes whole numbers, not {','.join(given[name])!r}.")
         given[name] = [int(size) for size in given[name]]
     return {name: values[name].value for name in names} | config | given
+
+
+def define_prompt_file(values: flags.FlagValues) -> None:
+    define(values, "text", "prompts", "A file of prompts, or - for standard input.")
+    define(values, "text", "field", "The key or column that holds the prompts.")
+    define(values, "text", "encoding", ENCODING_HELP)
+
+
+def prompt_records(values: flags.FlagValues) -> Iterator[PromptRecord]:
+    path, field, encoding = (values[name].value for name in ("prompts", "field", "encoding"))
+    return read_prompts(str(path), field=field, encoding=encoding)
 
 
 def note_settings(setup: Setup, settings: Mapping[str, Any]) -> None:

@@ -32,7 +32,7 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     fields = measuring.without_method(options.setup_fields(values))
     drafts = measuring.take_drafts(fields)
-    setup, out = Setup(**fields), Path(str(values["out"].value))
+    setup, out = Setup(**fields), Path(os.path.expanduser(str(values["out"].value)))
     space = Space(drafts["draft"], drafts["draft_quantize"] or tuning.default_quantize())
     if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise SpecdecError(f"Cannot write the file {out}. Choose another --out.")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from specdec.errors import SpecdecError
 from specdec.io.escaping import for_terminal
 
 EXAMINED_BYTES = 2**20
+_MOST_CHARACTERS = 2**20
 _SURE = 0.4
 """Below this confidence, chardet mistakes short texts for those of a related code page."""
 
@@ -58,6 +60,21 @@ def read_text(path: Path) -> str:
         raise SpecdecError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
     except OSError as error:
         raise damaged(path, error) from error
+
+
+def read_given(what: str, path: str | os.PathLike[str]) -> str:
+    """A small file that the user has named, such as a config. Messages call it `what`."""
+    start = f"Cannot read the {what} {os.fspath(path)!r:.200}"
+    try:
+        with open(os.path.expanduser(path), "rb") as file, open_text(file, path) as text:
+            content = text.read(_MOST_CHARACTERS + 1)
+    except UnicodeError as error:
+        raise SpecdecError(f"{start}: {error}. Save it as UTF-8.") from error
+    except OSError as error:
+        raise SpecdecError(f"{start}: {error.strerror or error}. Check the path.") from error
+    if len(content) > _MOST_CHARACTERS:
+        raise SpecdecError(f"{start}: it has over {_MOST_CHARACTERS:,} characters. Shorten it.")
+    return content
 
 
 def read_json(path: Path) -> dict[str, Any]:

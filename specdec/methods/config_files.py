@@ -10,24 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecdecError
-from specdec.io.files import open_text
+from specdec.io.files import read_given
 from specdec.methods import plugins
 from specdec.methods.setups import SETUP_VERSION, Setup
-
-_LARGEST_FILE = 1 << 20
 
 
 def read_config(path: str | os.PathLike[str], record: type = Setup) -> dict[str, Any]:
     """Fields of `record` from JSON, or from a Python file with an ml_collections `get_config`."""
+    text = None if Path(path).suffix == ".py" else read_given("config", path)
     try:
-        if Path(path).suffix == ".py":
+        if text is None:
             plugins.search_current_directory()
-            values = runpy.run_path(os.fspath(path))["get_config"]().to_dict()
+            values = runpy.run_path(os.path.expanduser(path))["get_config"]().to_dict()
         else:
-            with open(path, "rb") as file, open_text(file, path) as text:
-                values = json.loads(text.read(_LARGEST_FILE))
-    except UnicodeError as error:
-        raise SpecdecError(f"Cannot read the config {path}: {error}. Save it as UTF-8.") from error
+            values = json.loads(text)
     except Exception as error:  # A Python config can raise anything.
         raise SpecdecError(
             f"Cannot read the config {path}: {type(error).__name__}: {error}. It must be a JSON "

@@ -78,7 +78,8 @@ def test_a_sweep_is_one_table_and_grows_without_measuring_again(folder, capsys):
 
 
 def test_an_edit_is_named_before_a_model_is_loaded(folder, capsys, monkeypatch):
-    assert command("bench", "--methods=a=lookup:length=2", "--out=out") == 0
+    monkeypatch.setenv("HOME", str(folder))  # A shell leaves this ~ as it is.
+    assert command("bench", "--methods=a=lookup:length=2", "--out=~/out") == 0
     measured = (folder / "out/results.jsonl").read_bytes()
     assert command("bench", "--methods=lookup", "--out=out", "--overwrite", "--chat_options=x") == 2
     (folder / "in.json").write_text('["abc"]')

@@ -441,7 +441,7 @@ def test_the_command_refuses_bad_flags_before_a_model_loads(capsys):
             ("--api_key=", "not empty"),
             ("--max_queue=0", "max_queue must be"),
             ("--prefix_gb=-1", "prefix_gb must be"),
-            ("--chat_template=absent.jinja", "absent.jinja"),
+            ("--chat_template=absent.jinja", "Cannot read the chat template 'absent.jinja'"),
             ("--allow_origin=localhost", "takes a scheme"),
             ("--nochat", "chat"),
         ]:
