@@ -310,7 +310,7 @@ class Drafter(abc.ABC):
 class DrafterWrapper(Drafter):
     """A base for a drafter around another. The state is a pair: that one's, and then its own.
 
-    A subclass writes `init`, `propose` and `observe`. The other calls are passed on.
+    A subclass writes `init`, `propose` and `observe`. The others but `slots_for` are passed on.
     """
 
     drafter: Drafter
@@ -352,3 +352,6 @@ class DrafterWrapper(Drafter):
 
     def learn(self, shared: State, context: Context, review: Review) -> State:
         return self.drafter.learn(shared, context, review)
+
+    def report(self, state: State) -> dict[str, Array]:
+        return self.drafter.report(state[0])

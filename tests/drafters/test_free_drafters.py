@@ -7,6 +7,7 @@ import pytest
 import specdec
 from specdec import Proposal, Sampling, drafters, pytree
 from specdec.contracts import History
+from specdec.drafters.adaptive.gating import Gated
 from specdec.drafters.adaptive.pass_times import fit_roofline, roofline_curve
 from specdec.drafters.lookup import match_lengths
 from specdec.models import random_transformer
@@ -167,6 +168,7 @@ def test_members_are_not_asked_where_a_right_token_would_save_nothing():
     for rows, is_asked in ((1, True), (2, False)):
         first = specdec.generate(TOY, [[1, 2, 1]] * rows, drafter=merged, max_new_tokens=4)[0]
         assert (first.stats.drafter["asked"] > 0) == is_asked
+    assert Gated(Counting(), merged.costs).report((7, None)) == {"asked": 7}
 
 
 def test_costs_are_rescaled_for_another_batch():
