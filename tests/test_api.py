@@ -162,7 +162,7 @@ def test_prompts_come_in_every_form():
         ("Hi", {"batch_size": 0}, "batch_size"),
         ("Hi", {"batch_size": 2**31 - 1}, "GB is available"),
         ("Hi", {"seed": -1}, "seed"),
-        ("Hi", {"seed": [1, 2]}, "2 seeds for 1"),
+        ("Hi", {"seed": [1, 2]}, "seed has 2 entries for 1"),
         ("Hi", {"stop": ""}, "stop"),
         ("Hi", {"eos_ids": 3}, "eos_ids"),
         ("Hi", {"eos_ids": [999]}, "eos_ids"),

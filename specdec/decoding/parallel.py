@@ -73,7 +73,8 @@ def spread(decoder: Decoder, mesh: Mesh) -> Decoder:
 @jax.jit
 def run(decoder: Decoder, inputs: Inputs) -> Decoded:
     """The whole decode as one program. The batch is padded with idle rows to fill the shards."""
-    mesh, batch = _mesh(decoder), len(inputs.budgets)
+    mesh: Any = mesh_of(decoder)
+    batch = len(inputs.budgets)
     idle = -batch % mesh.shape[DATA]
     inputs = jax.tree.map(lambda x: jnp.pad(x, [(0, idle)] + [(0, 0)] * (x.ndim - 1)), inputs)
     if in_step(mesh):
@@ -112,12 +113,6 @@ def step(
     else:
         pools, state, news = _by_shard(on_rows, common, (pools, state, given), mesh)
     return pools, state, _gathered(news, mesh)
-
-
-def _mesh(tree: Any) -> Any:
-    mesh = mesh_of(tree)
-    assert mesh is not None, "use the functions of `loop` without a mesh"
-    return mesh
 
 
 def in_step(mesh: Any) -> bool:

@@ -111,12 +111,3 @@ def score_text(
     started = processors.start(before(first), model.vocab_size)
     with natively(model.skips_dead_tokens):  # As in a round, so that the bits are the same.
         return _scan_logits(model, text, first, stop, summarize, started, text.tokens.shape[1])
-
-
-@jax.jit
-def predict_text(model: Model, text: History, first: int, stop: int) -> tuple[Array, ...]:
-    def summarize(logits: Array, positions: Array) -> tuple[Array, ...]:
-        logs, real = jax.nn.log_softmax(logits), text.tokens[0, positions]
-        return logs.argmax(-1), jnp.exp(logs.max(-1)), at_token(logs, real)
-
-    return summarize_logits(model, text, first, stop, summarize, text.tokens.shape[1])

@@ -31,7 +31,7 @@ def width(counts: Sequence[int]) -> int:
 
 
 def wanted(counts: Sequence[int], width: int) -> Bool[np.ndarray, "B K"] | None:
-    """`Request.top_logprobs` for rows with these counts."""
+    """`Inputs.top_logprobs` for rows with these counts."""
     return np.arange(width) < np.array(counts)[:, None] if width else None
 
 

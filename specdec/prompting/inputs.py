@@ -30,10 +30,25 @@ _LARGEST_STEP = 512
 _SEED_STRIDE = 0x9E3779B9  # Odd, so that 2**32 prompts get different seeds.
 
 
+def without_array(value: Any) -> Any:
+    """An array as lists of Python's numbers. Anything else stays as it is."""
+    return value.tolist() if isinstance(value, np.ndarray | jax.Array) else value
+
+
+def one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    """An option for each of `count` prompts, from one value for all or a list of them."""
+    if not isinstance(value := without_array(value), list | tuple | range):
+        return [value] * count
+    if len(value) != count:
+        raise SpecdecError(
+            f"{name} has {len(value)} entries for {count} prompts. Pass one, or one a prompt."
+        )
+    return value
+
+
 def as_list(prompts: Any) -> tuple[list[Any], bool]:
     """The prompts, and whether the caller passed just one."""
-    if isinstance(prompts, np.ndarray | jax.Array):
-        prompts = prompts.tolist()
+    prompts = without_array(prompts)
     if _is_whole(prompts):
         return [prompts], True
     if not isinstance(prompts, list | tuple):
@@ -105,8 +120,7 @@ def _options_of(prompt: Any, chat_options: Mapping[str, Any] | None) -> dict[str
 
 
 def _ids(model: Model, prompt: Any, chat: bool, label: str, options: dict[str, Any]) -> list[int]:
-    if isinstance(prompt, np.ndarray | jax.Array):
-        prompt = prompt.tolist()
+    prompt = without_array(prompt)
     if not isinstance(prompt, str | list | tuple):
         raise SpecdecError(f"{label} must be {_KINDS}, not {type(prompt).__name__}.")
     if not prompt:
@@ -189,14 +203,9 @@ def _too_long(model: Model, label: str, size: str) -> SpecdecError:
 
 def seeds_for(seed: Any, count: int, first: int = 0) -> list[int]:
     """One seed a prompt. A single seed is the first prompt's, and the others follow from it."""
-    if isinstance(seed, np.ndarray | jax.Array):
-        seed = seed.tolist()
+    seed = without_array(seed)
     if isinstance(seed, list | tuple | range):
-        if len(seed) != count:
-            raise SpecdecError(
-                f"There are {len(seed)} seeds for {count} prompts. Pass one, or one a prompt."
-            )
-        for each in seed:
+        for each in one_each("seed", seed, count):
             check_integer("A seed", each, 0, 2**64 - 1)
         return [int(each) for each in seed]
     seed = secrets.randbits(32) if seed is None else seed

@@ -7,11 +7,10 @@ from specdec.contracts import Model
 from specdec.decoding import compiling, slices
 from specdec.decoding.loop import Decoder
 from specdec.decoding.shared import SharedState
-from specdec.decoding.state import Inputs
 from specdec.prompting import inputs, sources
 from specdec.pytrees import tree_bytes
 from specdec.results import Result
-from specdec.runtime import guidance, inline, phases, sizing
+from specdec.runtime import inline, phases, sizing
 from specdec.runtime.form import Form
 from specdec.runtime.request import check_options, one_prompt
 from specdec.runtime.scheduler import Scheduler
@@ -29,18 +28,12 @@ class Job:
     def __init__(
         self, decoder: Decoder, sequences: list[Sequence], form: Form, shared: SharedState | None
     ) -> None:
-        self.decoder, self.sequences, self._form = decoder, sequences, form
+        self.decoder, self.sequences = decoder, sequences
         self._sizes = sizing.fit(decoder, form, sequences[0], None, is_open=False)
         self._scheduler = Scheduler(decoder, *self._sizes, shared=shared)
         self.rounds = 0
         for sequence in sequences:
             self._scheduler.add(sequence)
-
-    @property
-    def inputs(self) -> Inputs:
-        """The same batch for `loop.run`, which decodes it as one program."""
-        given, self._anchors = guidance.whole(self._form, dict(enumerate(self.sequences)))
-        return given
 
     @property
     def form(self) -> Form:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from specdec.contracts import Model, Sampling
@@ -79,19 +78,20 @@ class Options:
         if self.chat_options and all(map(inputs.is_token_ids, prompts)):
             raise SpecdecError("chat_options are for the chat template, and token ids get none.")
         settings = [
-            inputs.processors_for(target, x) for x in _one_each("sampling", self.sampling, count)
+            inputs.processors_for(target, x)
+            for x in inputs.one_each("sampling", self.sampling, count)
         ]
         samplings = [checked_sampling(sampling) for sampling, _ in settings]
         ends = padded_eos_ids(target, target.info.eos_ids if self.eos_ids is None else self.eos_ids)
         check_switch("skip_special_tokens", self.skip_special_tokens)
-        budgets = _one_each("max_new_tokens", self.max_new_tokens, count)
-        tops = _one_each("top_logprobs", self.top_logprobs, count)
+        budgets = inputs.one_each("max_new_tokens", self.max_new_tokens, count)
+        tops = inputs.one_each("top_logprobs", self.top_logprobs, count)
         for budget, top in zip(budgets, tops, strict=True):
             check_integer("max_new_tokens", budget, 0)
             check_top_logprobs(top, target)
         stops, seeds = inputs.stop_strings(target, self.stop), inputs.seeds_for(self.seed, count)
         predictions = _predictions(target, self.prediction, count)
-        switches = _one_each("speculate", self.speculate, count)
+        switches = inputs.one_each("speculate", self.speculate, count)
         for switch, prediction in zip(switches, predictions, strict=True):
             check_switch("speculate", switch)
             if prediction and not switch:
@@ -146,14 +146,14 @@ def one_prompt(caller: str, prompt: inputs.Prompt) -> list[Any]:
 
 
 def _predictions(target: Model, given: Any, count: int) -> list[Sequence[int]]:
-    given = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    given = inputs.without_array(given)
     if isinstance(given, list | tuple) and all(isinstance(x, int | np.integer) for x in given):
         return [_predicted_ids(target, given)] * count
-    return [_predicted_ids(target, each) for each in _one_each("prediction", given, count)]
+    return [_predicted_ids(target, each) for each in inputs.one_each("prediction", given, count)]
 
 
 def _predicted_ids(target: Model, given: Any) -> Sequence[int]:
-    given = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    given = inputs.without_array(given)
     check_type("prediction", given, str | list | tuple | None, "a string or a list of token ids")
     if isinstance(given, str):
         if (tokenizer := target.info.tokenizer) is None:
@@ -164,15 +164,3 @@ def _predicted_ids(target: Model, given: Any) -> Sequence[int]:
     for token in given or ():
         check_integer("A token id in prediction", token, 0, target.vocab_size - 1)
     return [*map(int, given or ())]
-
-
-def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
-    if isinstance(value, np.ndarray | jax.Array):
-        value = value.tolist()
-    if not isinstance(value, list | tuple | range):
-        return [value] * count
-    if len(value) != count:
-        raise SpecdecError(
-            f"{name} has {len(value)} entries for {count} prompts. Pass one, or one a prompt."
-        )
-    return value

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from specdec.contracts import History, Model
+from specdec.contracts import History, Model, Processors
 from specdec.decoding import compiling
 from specdec.decoding import top_logprobs as tops
 from specdec.decoding.decode import check_plugin, staged
 from specdec.decoding.loop import by_row
-from specdec.decoding.scoring import predict_text, score_text
+from specdec.decoding.scoring import score_text
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.models.encoder import refuse_encoder
 from specdec.prompting import inputs, sources
@@ -59,18 +59,14 @@ def score(
     before = inputs.encode(target, prompt, chat, chat_options=chat_options)
     is_raw = not inputs.gets_template(target, prompt, chat) if isinstance(prompt, str) else False
     tokens = _continuation(target, continuation, before, str(prompt) if is_raw else None)
-    text, width = as_history(target, [*before, *tokens]), tops.width([top_logprobs])
     settings, prepared = None, []
     if sampling is not None or processors is not None:
         given: Any = {"eos_ids": eos_ids, "chat": chat, "chat_options": chat_options}
         (request,) = Options(sampling, processors=processors, **given).requests(target, [prompt])
         settings, prepared = by_row(request.sampling, 1), [request.processors]
     stages, _anchors = staged(prepared)
-    compiling.make_room()
-    with compiling.announced():
-        span = len(before), len(before) + len(tokens)
-        found = jax.device_get(score_text(target, text, *span, width, settings, stages))
-    logprobs, greedy, sampled, top = jax.tree.map(lambda values: values[: len(tokens)], found)
+    width = tops.width([top_logprobs])
+    logprobs, greedy, sampled, top = _scored(target, before, tokens, width, settings, stages)
     if np.isnan(logprobs).any():
         raise SpecdecError(
             f"{target.info.name} gave NaN or infinite logits. Check its weights, or load it with "
@@ -83,7 +79,7 @@ def score(
 
 def _continuation(model: Model, given: Any, before: list[int], prompt: str | None) -> list[int]:
     """Its ids. `prompt` is the text of `before`, if that is raw text."""
-    tokens = given.tolist() if isinstance(given, np.ndarray | jax.Array) else given
+    tokens = inputs.without_array(given)
     check_type("The continuation", tokens, str | list | tuple, "a string or a list of token ids")
     room = model.max_context - len(before)
     too_long = SpecdecError(
@@ -109,11 +105,17 @@ def _continuation(model: Model, given: Any, before: list[int], prompt: str | Non
 
 
 def predictions(model: Model, prompt: Sequence[int], answer: Sequence[int]) -> Predictions:
+    logprobs, greedy, _, (_, likeliest) = _scored(model, prompt, answer, 1, None, Processors())
+    return Predictions(greedy, np.exp(likeliest[:, 0]), logprobs)
+
+
+def _scored(model: Model, prompt: Sequence[int], answer: Sequence[int], *settings: Any) -> Any:
+    """What `score_text` finds with these settings, on the host and for the answer alone."""
     text = as_history(model, sources.continued(prompt, answer))
     compiling.make_room()
     with compiling.announced():
-        found = jax.device_get(predict_text(model, text, len(prompt), len(prompt) + len(answer)))
-    return Predictions(*(values[: len(answer)] for values in found))
+        found = score_text(model, text, len(prompt), len(prompt) + len(answer), *settings)
+    return jax.tree.map(lambda values: values[: len(answer)], jax.device_get(found))
 
 
 def as_history(model: Model, text: Sequence[int]) -> History:

@@ -13,9 +13,8 @@ import pytest
 import specdec
 from specdec.cli.grouping import arrived_groups
 from specdec.cli.main import main
-from specdec.methods import METHODS
 from specdec.methods.config_files import read_config
-from specdec.methods.registry import describe
+from specdec.methods.registry import METHODS, describe
 from specdec.methods.setups import Setup
 from specdec.text.conversation import next_turn
 from tests.checkpoints import edit_json, write_checkpoint, write_tokenizer
@@ -205,11 +204,13 @@ def test_sampling_flags_reach_generate(target):
     assert (options["verifier"], options["stop"]) == (specdec.verifiers.Lenient(0.3), ("x",))
 
 
-def test_a_config_file_round_trips_and_flags_win(command, tmp_path):
+def test_a_config_file_round_trips_and_flags_win(command, tmp_path, monkeypatch):
     setup = Setup(target="elsewhere", method="plain", max_new_tokens=3, stop=["é\n"], chat=False)
     path = tmp_path / "setup.json"
     path.write_text(setup.to_json(), encoding="utf-16")
     assert Setup(**read_config(path)) == setup
+    monkeypatch.setenv("HOME", str(tmp_path))  # A shell leaves the ~ in --config=~/ as it is.
+    assert read_config("~/setup.json") == read_config(path)
     assert len(json.loads(command(f"--config={path}", "--prompt=a", "--json")[1])["tokens"]) == 3
 
 
@@ -225,6 +226,7 @@ def test_the_shipped_pair_is_a_valid_config():
         ('{"max_new_tokens": "many"}', "max_new_tokens takes int"),
         ("[1]", "one JSON object"),
         ('{"method": ', "line 1"),
+        pytest.param("{}" + " " * 2**20 + "x", "Shorten it", id="huge"),
     ],
 )
 def test_a_bad_config_is_explained(command, tmp_path, content, message):

@@ -12,7 +12,8 @@ from specdec import SpecdecError, drafters, verifiers
 from specdec.analysis import Setup
 from specdec.checkpoints.export import export
 from specdec.cli.main import main
-from specdec.methods import METHODS, VERIFIERS, plugins, registry
+from specdec.methods import plugins, registry
+from specdec.methods.registry import METHODS, VERIFIERS
 from specdec.training.recipes import OBJECTIVES
 from tests.checkpoints import edit_json, write_tokenizer
 from tests.training import tiny

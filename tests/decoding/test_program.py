@@ -12,8 +12,8 @@ from specdec import Sampling, SpecdecError, drafters
 from specdec.decoding import compiling, loop, parallel, slices
 from specdec.models import TransformerConfig, random_transformer
 from specdec.processors import LogitBias, MinTokens, Penalties
-from specdec.runtime import jobs
 from tests.drafters.table import DRAFTERS
+from tests.lowering import program_arguments
 from tests.scripts import run
 
 pytestmark = pytest.mark.optimized
@@ -22,8 +22,8 @@ CONFIG = TransformerConfig(vocab_size=32, max_context=64)
 
 
 def lowered(model, drafter, budget=8):
-    job = next(jobs.plan(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget))
-    return loop.run.lower(job.decoder, job.inputs)
+    decoder, inputs = program_arguments(model, [[1, 2, 3]], drafter=drafter, max_new_tokens=budget)
+    return loop.run.lower(decoder, inputs)
 
 
 def test_prefill_and_loop_are_one_program_without_the_host(target, draft):

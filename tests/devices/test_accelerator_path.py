@@ -16,8 +16,8 @@ from specdec.decoding import parallel
 from specdec.models import TransformerConfig, attention, random_transformer
 from specdec.models.shapes import mixture
 from specdec.ops.platforms import tuned
-from specdec.runtime import jobs
 from tests.drafters.table import DRAFTERS
+from tests.lowering import program_arguments
 from tests.models.passes import TOKENS, full_pass
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1)
@@ -28,11 +28,13 @@ def test_every_drafter_exports_for_tpu_and_cuda(name):
     settings = dict(dtype="bfloat16", native=False, mesh="data=2,model=4")
     target = random_transformer(CONFIG, **settings)
     draft = random_transformer(CONFIG, quantize="int8", replicate=True, **settings)
-    job = next(jobs.plan(target, [[1]], drafter=DRAFTERS[name](target, draft), max_new_tokens=600))
+    decoder, inputs = program_arguments(
+        target, [[1]], drafter=DRAFTERS[name](target, draft), max_new_tokens=600
+    )
     # Export refuses host callbacks, and custom calls that XLA does not keep stable.
     with tuned(forms="gpu"):
         export = jax.export.export(parallel.run, platforms=["tpu", "cuda"])
-        exported = export(job.decoder, job.inputs)
+        exported = export(decoder, inputs)
     assert exported.nr_devices == 8
     assert "stablehlo.while" in exported.mlir_module()
 

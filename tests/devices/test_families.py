@@ -7,9 +7,9 @@ import pytest
 import specdec
 from specdec import drafters
 from specdec.decoding import parallel
-from specdec.runtime import jobs
 from tests.checkpoints import GEMMA4_EXPERTS, SETTINGS, reference_logits, write_checkpoint
 from tests.loading.test_adapters import write_adapter
+from tests.lowering import program_arguments
 from tests.models.passes import TOKENS, full_pass
 
 pytestmark = pytest.mark.matrix
@@ -19,8 +19,8 @@ MESH = "data=2,model=4"
 @pytest.mark.parametrize("family", SETTINGS)
 def test_it_exports_for_tpu_and_cuda_as_target_and_draft(tmp_path, family):
     model = specdec.load(write_checkpoint(tmp_path, family), dtype="bfloat16", mesh=MESH)
-    job = next(jobs.plan(model, [[1]], drafter=drafters.DraftTree(model)))
-    exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(job.decoder, job.inputs)
+    decoder, inputs = program_arguments(model, [[1]], drafter=drafters.DraftTree(model))
+    exported = jax.export.export(parallel.run, platforms=["tpu", "cuda"])(decoder, inputs)
     assert exported.nr_devices == 8
     assert "stablehlo.while" in exported.mlir_module()
 

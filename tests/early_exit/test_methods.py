@@ -3,8 +3,7 @@ import pytest
 from specdec import SpecdecError
 from specdec.cli import bench
 from specdec.cli.main import main
-from specdec.methods import METHODS
-from specdec.methods.registry import describe_method
+from specdec.methods.registry import METHODS, describe_method
 from specdec.methods.setups import Setup
 from tests.early_exit.tiny import DRAFT, MODEL
 

@@ -15,8 +15,8 @@ from specdec.drafters.adaptive.pass_times import PassTimer
 from specdec.models import TransformerConfig, random_transformer
 from specdec.models.devices import assuming, device_facts
 from specdec.models.shapes import SHAPES
-from specdec.runtime import jobs
 from specdec.storage import timings
+from tests.lowering import program_arguments
 
 CONFIG = TransformerConfig(vocab_size=104, layers=1, max_context=2048)
 
@@ -94,9 +94,9 @@ def test_a_full_batch_verifies_fewer_slots_and_gives_the_same_tokens(target):
 
 def test_passes_are_timed_on_the_cache_that_generate_makes():
     target = random_transformer(CONFIG, native=False)
-    job = next(jobs.plan(target, [[1, 2, 3]]))
-    prefiller = job.decoder.prefiller(job.inputs.prompts.tokens.shape[1])
-    real = prefiller.allocate(job.inputs.prompts).cache
+    decoder, inputs = program_arguments(target, [[1, 2, 3]])
+    prefiller = decoder.prefiller(inputs.prompts.tokens.shape[1])
+    real = prefiller.allocate(inputs.prompts).cache
     assert PassTimer(target, 1, 16)._cache.layers[0].keys.shape == real.layers[0].keys.shape
 
 

@@ -12,8 +12,9 @@ from specdec import Sampling, SpecdecError, drafters, pytree, verifiers
 from specdec.decoding import compiling, loop
 from specdec.ops import platforms
 from specdec.processors import Choice, Grammar, LogitBias, MinTokens, Penalties, Regex
-from specdec.runtime import inline, jobs
+from specdec.runtime import inline
 from tests.drafters.table import DRAFTERS, NEED_A_TRANSFORMER
+from tests.lowering import program_arguments
 from tests.processors.cases import EACH, PROMPTS, assert_obeyed, assert_plain_decodings, processed
 from tests.processors.tiny import EOS, TABLE, Hopping, with_text
 from tests.scripts import assert_same, run
@@ -32,9 +33,9 @@ def test_tokens_are_plain_decodings(name, target):
 @pytest.mark.slow
 def test_accelerators_get_no_further_loop():
     def loops(**options):
-        job = next(jobs.plan(TABLE, PROMPTS, drafter=drafters.Lookup(3), **options))
+        decoder, inputs = program_arguments(TABLE, PROMPTS, drafter=drafters.Lookup(3), **options)
         with platforms.tuned(forms="gpu"):
-            text = loop.run.lower(job.decoder, job.inputs).as_text()
+            text = loop.run.lower(decoder, inputs).as_text()
         return text.count("stablehlo.while")
 
     assert loops(processors=EACH, top_logprobs=3) == loops()
@@ -90,11 +91,11 @@ def test_a_constraint_wins_over_bans_and_ends_a_text_that_is_complete():
 
 def test_without_processors_the_program_has_none_of_their_parts():
     def program(**options):
-        job = next(jobs.plan(TABLE, PROMPTS, **options))
-        return loop.run.lower(job.decoder, job.inputs).as_text()
+        decoder, inputs = program_arguments(TABLE, PROMPTS, **options)
+        return loop.run.lower(decoder, inputs).as_text()
 
-    job = next(jobs.plan(TABLE, PROMPTS))
-    bare = loop.run.lower(job.decoder, job.inputs).as_text()
+    decoder, inputs = program_arguments(TABLE, PROMPTS)
+    bare = loop.run.lower(decoder, inputs).as_text()
     assert program() == program(processors=[], top_logprobs=0) == bare
     assert program(processors=[MinTokens(1)]) != bare
     assert "specdec_host" not in bare

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from specdec.io.prompts.fields import CATEGORY_FIELD, ID_FIELDS, Fields, plain_name
 from specdec.io.prompts.source import LONGEST_RECORD, TOO_LONG, Piece, Source
@@ -23,11 +22,6 @@ class Header:
     """How many of the names are those of a prompt, an id or a category."""
     leads: bool
     """Whether the first column is a wanted one."""
-
-    def reader(self, lines: Iterable[str]) -> Any:
-        return csv.reader(
-            lines, delimiter=self.delimiter, skipinitialspace=self.is_padded, strict=True
-        )
 
 
 def find_header(head: Sequence[Piece], wanted: Sequence[str]) -> Header | None:
@@ -65,7 +59,9 @@ def table_rows(
                 yield text
 
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_RECORD))
-    rows = header.reader(body())
+    rows = csv.reader(
+        body(), delimiter=header.delimiter, skipinitialspace=header.is_padded, strict=True
+    )
     width = max(column for column, name in enumerate(header.names, 1) if name.strip())
     try:
         for cells in rows:
