@@ -123,7 +123,14 @@ class Eagle3(HeadTraining):
             return {name: x for name, x in self.start.params.items() if name not in _TABLES}
         # The frozen output matrix expects the scale of the target's own final norm.
         scale = {"weight": self.model.params["final_norm"]["weight"]}
-        return fresh_parameters(self.heads(None).declare(), seed) | {"final_norm": scale}
+        head = self.heads(None)
+        params = fresh_parameters(head.declare(), seed)
+        # A token reaches the features only through attention. With its group's keys for queries,
+        # one head of each group attends to that token from the first step on.
+        qkv, config = params["layers"][0]["qkv"], head.config
+        groups = qkv["weight"].reshape(2 * config.width, config.kv_heads, -1, config.head_dim)
+        qkv["weight"] = lax.collapse(groups.at[:, :, 0].set(groups[:, :, -2]), 1)
+        return params | {"final_norm": scale}
 
     def save(self, result: Any, folder: Path) -> None:
         layout.save(result, self.depth, describe(self.model).get("architectures", []), folder)
