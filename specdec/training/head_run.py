@@ -87,7 +87,7 @@ def train_head(
         answers, run = folder / "answers", folder / "training"
         if not runs.is_finished(folder):
             answers.mkdir(exist_ok=True)
-            batch_size = 16 if jax.default_backend() == "cpu" else 64
+            batch_size = 32 if jax.default_backend() == "cpu" else 64
             writer = Answering(target, objective.taps, answers, max_new_tokens, batch_size)
             # A training run that has begun must get the same examples again.
             begun = read_manifest(run).get("run")
