@@ -8,15 +8,16 @@ def get_config() -> ConfigDict:
         {
             "target": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "int16"),
             "max_new_tokens": 128,
-            "plain_tokens": 24,
+            "plain_tokens": 16,
             "warming_tokens": 224,
             "warming_batch": 16,
-            "per_category": 2,
+            "compared": ("spec_bench", "gsm8k"),  # With drafters that keep nothing.
+            "per_category": 3,
             "gsm8k_earlier": 300,
-            "gsm8k_timed": 40,
+            "gsm8k_timed": 20,
             "spider_prompt": "Tables: {schema}\n\nWrite an SQL query that answers: {question}",
             "spider_earlier": 0,
-            "spider_timed": 179,
+            "spider_timed": 60,
             "repeated": 6,
             "fit_steps": 4000,
             "quick": {

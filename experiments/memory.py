@@ -10,6 +10,7 @@ writes the contents of specdec/drafters/memory/fitted.py.
 
 import dataclasses
 import functools
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from absl import app, flags
 from common import memory_fit, tables
 from common.experiment import Experiment
 from common.launcher import QUICK_PROMPTS, define_parts, launch
+from common.stored_results import rows_of
 
 import specdec
 from specdec import analysis, drafters
@@ -45,9 +47,13 @@ def _questions(flag: flags.FlagHolder, count: int) -> list[Any]:
     return [record.first_prompt() for record in read_prompts(_path(flag))][:count]
 
 
+def _digest(prompts: list[Any]) -> str:
+    return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:12]
+
+
 def _memory(experiment: Experiment, name: str, prompts: list[Any]) -> drafters.Memory:
     """What the target's answers leave behind. A batch writes them far faster."""
-    config, path = experiment.config, experiment.out / f"{name}-{len(prompts)}.memory"
+    config, path = experiment.config, experiment.out / f"{name}-{_digest(prompts)}.memory"
     target, shared = experiment.model("target"), specdec.SharedState()
     if not path.exists():
         options = {"max_new_tokens": config.warming_tokens, "batch_size": config.warming_batch}
@@ -75,13 +81,18 @@ def _case(experiment: Experiment, part: str) -> tuple[list[Any], drafters.Memory
     return prompts[: config.repeated], _memory(experiment, part, prompts[: config.repeated])
 
 
-def _time(experiment: Experiment, part: str, costs: drafters.Costs) -> list[tables.Row]:
+def _time(
+    experiment: Experiment,
+    part: str,
+    prompts: list[Any],
+    memory: drafters.Memory | None,
+    costs: drafters.Costs,
+) -> list[tables.Row]:
     """The methods take turns on each prompt. Plain decoding writes only an answer's start."""
     config, target = experiment.config, experiment.model("target")
-    prompts, memory = _case(experiment, part)
     auto: Any = drafters.auto(target, costs=costs, memory=memory)
     methods = {PLAIN: None, "auto": auto}
-    if isinstance(auto, drafters.Merge):
+    if part in config.compared and isinstance(auto, drafters.Merge):
         members = drafters.Lookup(min(auto.slots, 15), 2), drafters.Recycling(auto.slots)
         methods["lookup with recycling"] = dataclasses.replace(auto, drafters=members)
     plans = [
@@ -138,8 +149,11 @@ def main(experiment: Experiment) -> None:
     if parts := [part for part in PARTS.value if part != "fit"]:
         costs = drafters.Costs.measure(experiment.model("target"))
         for part in parts:
-            work = functools.partial(_time, experiment, part, costs)
-            print(tables.markdown(experiment.cached(part, experiment.settings, work)), flush=True)
+            prompts, memory = _case(experiment, part)
+            work = functools.partial(_time, experiment, part, prompts, memory, costs)
+            settings = experiment.settings | {"prompts": _digest(prompts)}
+            rows = rows_of(experiment.out / f"{part}.jsonl", settings, work)
+            print(tables.markdown(rows), flush=True)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
                 "length": 512,
                 "optimizer": "muon",
                 "learning_rate": 0.003,
-                "dtype": "bfloat16",
+                "dtype": "bfloat16",  # On a CPU without its instructions, float32 is faster.
             },
         }
     )

@@ -8,9 +8,7 @@ import jax
 from specdec.contracts import Nodes
 from specdec.models.layers import Hidden
 from specdec.models.transformer import Transformer
-from specdec.ops import Mask as Sight
-
-__all__ = ["MaskedPass", "Sight", "masked_layer"]
+from specdec.ops import Mask
 
 
 class MaskedPass:
@@ -21,7 +19,7 @@ class MaskedPass:
     """
 
     def __init__(
-        self, model: Transformer, sight: Sight, nodes: Nodes | None = None, *, remat: bool = False
+        self, model: Transformer, sight: Mask, nodes: Nodes | None = None, *, remat: bool = False
     ) -> None:
         self._model, self._sight, self._remat = model, sight, remat
         self._inputs = model.layer_inputs(nodes)
@@ -40,7 +38,7 @@ class MaskedPass:
 
 
 def masked_layer(
-    model: Transformer, layer: int, hidden: Hidden, sight: Sight, *, remat: bool = False
+    model: Transformer, layer: int, hidden: Hidden, sight: Mask, *, remat: bool = False
 ) -> Hidden:
     """Runs one layer that needs nothing but its input."""
     return MaskedPass(model, sight, remat=remat)(layer, hidden)

@@ -45,7 +45,8 @@ class Answering:
             for first in range(0, len(prompts), size):
                 path = self.folder / f"{first}.safetensors"
                 if fresh or not path.with_suffix(".json").exists():
-                    if is_closed or spent > seconds or nbytes > shutil.disk_usage(self.folder).free:
+                    is_late = first and spent * (1 + size / first) > seconds
+                    if is_closed or is_late or nbytes > shutil.disk_usage(self.folder).free:
                         break
                     if fresh is None:
                         settings = layers, self.max_new_tokens, size

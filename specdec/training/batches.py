@@ -17,7 +17,8 @@ from specdec.contracts.trees import fold_paths
 from specdec.errors import SpecdecError
 from specdec.models import Transformer
 from specdec.models.layers import Hidden
-from specdec.models.masked import MaskedPass, Sight
+from specdec.models.masked import MaskedPass
+from specdec.ops import Mask
 from specdec.ops.rows import pick
 from specdec.pytrees import pytree, static
 from specdec.training.examples import Recorded
@@ -127,14 +128,14 @@ class Batch:
         return cls(tokens, parents, marks, recorded=_recorded(rows))  # type: ignore[arg-type]
 
     @property
-    def sight(self) -> Sight:
+    def sight(self) -> Mask:
         rows, length = self.tokens.shape
         itself = jnp.broadcast_to(jnp.eye(length, dtype=bool), (rows, length, length))
         parents = jnp.asarray(self.parents)
         positions = fold_paths(jnp.add, jnp.ones_like(parents), parents) - 1
-        return Sight(positions, fold_paths(jnp.logical_or, itself, parents))
+        return Mask(positions, fold_paths(jnp.logical_or, itself, parents))
 
-    def nodes(self, sight: Sight) -> Nodes:
+    def nodes(self, sight: Mask) -> Nodes:
         zeros = jnp.zeros(self.tokens.shape[0], jnp.int32)
         return Nodes(
             self.tokens, sight.positions, self.parents, zeros, zeros + self.tokens.shape[1]

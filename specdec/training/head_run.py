@@ -35,6 +35,8 @@ _DEPTH, _MOST_EPOCHS, _COVERAGE = 3, 10, 0.99
 _RATE, _RATE_WIDTH = 3e-3, 576
 """It suits SmolLM2-135M. A wider head gets less, since each of its outputs sums more updates."""
 _CHECKPOINT_SECONDS = 60
+_LATER_STEPS = 1.1
+"""Over the fastest trial step. They also read new examples from disk, and write checkpoints."""
 
 
 def train_head(
@@ -175,9 +177,11 @@ def _settings(
     sizes = [len(example.prompt) + len(example.answer) for example in examples]
     length = _rounded_up(max(*sizes, 768), 64)
     scored = _rounded_up(max(*answers, length * sum(answers) // sum(sizes)), 64)
+    # A step has about so many tokens of answers, unless their prompts are far longer.
+    tokens = 1024 if jax.default_backend() == "cpu" else 8192
     rate = _RATE * min(_RATE_WIDTH / objective.model.config.width, 1) ** 0.5
     settings = Settings(
-        rows=max(round((1024 if jax.default_backend() == "cpu" else 8192) / scored), 1),
+        rows=max(min(round(tokens / scored), 4 * tokens // length), 1),
         length=length,
         scored=scored,
         optimizer="muon",
@@ -189,7 +193,7 @@ def _settings(
         steps = begun["steps"]
     else:
         watch, most = clock.Stopwatch(), _MOST_EPOCHS * sum(sizes) // (settings.rows * length)
-        pace = step_seconds(objective, examples, settings)
+        pace = _LATER_STEPS * step_seconds(objective, examples, settings)
         # The run compiles once more, since its schedule depends on the steps.
         steps = max(min(int((seconds - 2 * watch.seconds) / pace), most), 1)
     every = max(steps // max(int(seconds / _CHECKPOINT_SECONDS), 1), 1)

@@ -18,25 +18,27 @@ from jaxtyping import Array, Float, Int
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from specdec.api import generate
 from specdec.checkpoints.export import write_tensors
 from specdec.checkpoints.tensors import StoredTensor, read_header
-from specdec.contracts import History, Model
+from specdec.contracts import Context, History, Model, Review, State
 from specdec.contracts.model import for_texts
 from specdec.decoding.prefill import chunk_size, empty_taps, prefill
+from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
 from specdec.errors import SpecdecError, check_integer, check_type
 from specdec.io.files import damaged
 from specdec.models import Transformer
-from specdec.models.heads import Signature
+from specdec.models.heads import Signature, unit_scale
+from specdec.ops.rows import write_rows
 from specdec.prompting import inputs
 from specdec.pytrees import pytree, static
 from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write
 from specdec.training import runs
 from specdec.training.examples import Example, Recorded, TappedExample, check_examples, digest
-from specdec.training.recorder import answers_with_states
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +97,7 @@ def record(
             f"At {turn:,} tokens {model.info.name} reads its text anew, which a recording cannot "
             "follow. Leave out the prompts whose answers could cross that length."
         )
-    taps = *layers, model.config.layers
+    recorder = _Recorder((*layers, model.config.layers), max_new_tokens)
     identity = {
         "model": runs.identify(model),
         "draft": draft and draft.info.name,
@@ -108,13 +110,12 @@ def record(
             path = folder / f"{first}.safetensors"
             if not path.exists():
                 batch = encoded[first : first + batch_size]
-                arrays = _answer(model, draft, batch, taps, max_new_tokens, first)
                 with atomic_write(path) as partial:
-                    write_tensors(partial, arrays)
+                    write_tensors(partial, _answer(model, draft, recorder, batch, first))
             parts.append(_read(path))
         runs.finish(folder)
-    whole: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    return Recording(layers, Signature.of(model), **whole)
+    arrays: Any = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return Recording(layers, Signature.of(model), **arrays)
 
 
 def record_taps(
@@ -186,24 +187,47 @@ def _prefilled(model: Model, history: History, taps: tuple[int, ...]) -> Float[A
     return jnp.stack(kept.states, 3)[:, 0].astype(jnp.bfloat16)  # Some states overflow float16.
 
 
+@pytree
+class _Recorder(Plain):
+    """Drafts nothing. Its state is the hidden states so far, and how many each row has."""
+
+    layers: tuple[int, ...] = static()
+    size: int = static()
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.layers
+
+    def init(self, context: Context) -> State:
+        batch, _, width = context.taps[0].shape
+        states = jnp.zeros((batch, self.size, len(self.layers), width), jnp.uint16)
+        return states, jnp.zeros_like(context.room)
+
+    def observe(self, state: State, context: Context, review: Review) -> State:
+        (kept, length), count = state, jnp.minimum(context.room, 1)
+        # As bits, since the CPU would convert a whole float16 array for each write to it.
+        states = unit_scale(jnp.stack(review.taps, 2)).astype(jnp.float16).view(jnp.uint16)
+        return write_rows(kept, length, states, count), length + count
+
+    def report(self, state: State) -> dict[str, Array]:
+        return {"states": state[0]}
+
+
 def _answer(
-    model: Model,
-    draft: Model | None,
-    prompts: list[list[int]],
-    layers: tuple[int, ...],
-    limit: int,
-    first: int,
+    model: Model, draft: Model | None, recorder: _Recorder, prompts: list[list[int]], first: int
 ) -> dict[str, np.ndarray]:
-    answers, rows = answers_with_states(model, prompts, layers, limit, len(prompts)), []
-    for number, (prompt, (tokens, states)) in enumerate(zip(prompts, answers, strict=True), first):
-        own = np.float32(states[len(prompt) - 1 :])
+    results = generate(
+        model, prompts, drafter=recorder, max_new_tokens=recorder.size, batch_size=len(prompts)
+    )
+    rows = []
+    for number, result in enumerate(results, first):
         row = {
-            "states": np.float16(own / np.sqrt(np.mean(own**2, -1, keepdims=True) + 1e-6)),
-            "tokens": np.array(tokens, np.int32),
-            "answers": np.full(len(tokens), number, np.int32),
+            "states": result.stats.drafter["states"][: len(result.tokens)].view(np.float16),
+            "tokens": np.array(result.tokens, np.int32),
+            "answers": np.full(len(result.tokens), number, np.int32),
         }
         if draft is not None:
-            drafted = predictions(fitted(draft, model), prompt, tokens)
+            drafted = predictions(fitted(draft, model), result.prompt_tokens, result.tokens)
             row |= {"proposed": drafted.top, "confidence": drafted.confidence}
         rows.append(row)
     return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}

@@ -249,7 +249,7 @@ def test_a_terminated_race_leaves_no_server_behind(tmp_path):
 
 def test_memory():
     said = quick("memory", "--parts=repeat,fit")
-    auto = entries("memory/kept/repeat.jsonl")[0]["value"][0]
+    auto = entries("memory/repeat.jsonl")[0]["rows"][0]
     assert (auto["method"], auto["prompts"], auto["matched"]) == ("auto", 1, 1)
     first, last = map(float, re.search(r"fell from ([\d.]+) to (\d+\.\d+)", said).groups())
     assert last < first and "HIDDEN = (" in Path("results/quick/memory/fitted.py").read_text()

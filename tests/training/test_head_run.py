@@ -4,6 +4,7 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import specdec
@@ -13,6 +14,7 @@ from specdec.checkpoints.export import export
 from specdec.cli.main import main
 from specdec.training import head_run
 from specdec.training.answers import Answering
+from specdec.training.settings import _muon
 from tests.checkpoints import edit_json, write_tokenizer
 from tests.heads import tiny as published
 from tests.training import tiny
@@ -28,12 +30,31 @@ def folder(tmp_path_factory):
 @pytest.mark.slow
 def test_the_states_that_are_recorded_while_answering_are_those_of_a_reading(folder, tmp_path):
     target, prompts = specdec.load(folder), [[3, 4, 5], [6], [7, 8, 9, 10, 11]]
-    examples, _ = Answering(target, (0,), tmp_path, 6, 2).run(prompts, 1e9, print, False)
+    answering = Answering(target, (0,), tmp_path, 6, 2)
+    assert len(answering.run(prompts, 1e-9, print, False)[0]) == 2
+    examples, _ = answering.run(prompts, 1e9, print, False)
     expected = specdec.generate(target, prompts, max_new_tokens=6)
     assert [x.answer for x in examples] == [x.tokens for x in expected]
     read = training.record_taps(target, examples, tmp_path / "read", [0])
     for own, other in zip(examples, read, strict=True):
         np.testing.assert_array_equal(own.taps.stored.read(), other.taps.stored.read()[:-1])
+
+
+def test_long_prompts_with_short_answers_do_not_enlarge_a_step():
+    objective = training.Eagle3(tiny.model())
+    examples = [training.Example([1] * 1700, [2] * 30)]
+    settings = head_run._settings(objective, examples, 60, {"dtype": "float32", "steps": 1})
+    assert settings.length >= 1730 and settings.rows * settings.length <= 4096
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_muon_gives_the_updates_of_optax(dtype, error):
+    rng = np.random.default_rng(0)
+    gradients = [np.float32(rng.normal(size=shape)) for shape in ((8, 24), (24, 8))]
+    ours, theirs = _muon(dtype), optax.contrib.scale_by_muon()
+    found, wanted = (x.update(gradients, x.init(gradients))[0] for x in (ours, theirs))
+    for own, other in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(own / (0.2 * 24**0.5), other, atol=error)
 
 
 def test_a_published_head_that_is_saved_untrained_drafts_as_before(tmp_path):
