@@ -78,6 +78,8 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
             grid.add_column(ratio=1)
             grid.add_row(*map(_panel, race.sides))
             live.update(grid, refresh=True)
+    if not console.is_terminal:  # Only there does `Live` end its last line.
+        console.line()
     speedup, remarks = race.verdict()
     key = (_DRAFTED.capitalize(), _DRAFTED), " tokens were drafted.\n"
     console.print(Text.assemble(*key, (speedup, "bold"), remarks))

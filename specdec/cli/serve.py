@@ -37,7 +37,7 @@ def define(values: flags.FlagValues) -> None:
 def main(values: flags.FlagValues, arguments: list[str]) -> None:
     if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
         raise SpecdecError(
-            "serve needs FastAPI, prometheus-client and uvicorn. In a clone: pip install '.[serve]'"
+            "serve needs FastAPI, prometheus-client and uvicorn. Run pip install 'specdec[serve]'"
         )
     from specdec.serving import server
     from specdec.serving.access import Access
