@@ -22,7 +22,7 @@ def answers_with_states(
     They are `[tokens, layers, width]`, in bfloat16, since some overflow float16.
     """
     longest = max(map(len, prompts)) + limit
-    recorder = _Recorder(layers, longest + -longest % 128)  # Few sizes, so few compilations.
+    recorder = _TextRecorder(layers, longest + -longest % 128)  # Few sizes, so few compilations.
     options = {"drafter": recorder, "max_new_tokens": limit, "batch_size": batch_size}
     results = inline.in_order(*inline.schedule(model, [*prompts], **options))
     with contextlib.closing(results):
@@ -34,8 +34,8 @@ def answers_with_states(
 
 
 @pytree
-class _Recorder(Plain):
-    """Drafts nothing. Its state is the hidden states of the text so far."""
+class Recorder(Plain):
+    """Drafts nothing, and keeps the states after `layers` for up to `size` tokens."""
 
     layers: tuple[int, ...] = static()
     size: int = static()
@@ -43,6 +43,11 @@ class _Recorder(Plain):
     @property
     def taps(self) -> tuple[int, ...]:
         return self.layers
+
+
+@pytree
+class _TextRecorder(Recorder):
+    """Its state is the hidden states of the text so far."""
 
     def init(self, context: Context) -> State:
         assert context.hidden is not None

@@ -24,7 +24,6 @@ from specdec.checkpoints.tensors import StoredTensor, read_header
 from specdec.contracts import Context, History, Model, Review, State
 from specdec.contracts.model import for_texts
 from specdec.decoding.prefill import chunk_size, empty_taps, prefill
-from specdec.decoding.rounds import Plain
 from specdec.drafters.common.vocabulary import check_same_tokenizer, fitted
 from specdec.early_exit.heads import checked_layers
 from specdec.early_exit.parts import check_transformer
@@ -39,6 +38,7 @@ from specdec.runtime.scoring import predictions
 from specdec.storage.atomic import atomic_write
 from specdec.training import runs
 from specdec.training.examples import Example, Recorded, TappedExample, check_examples, digest
+from specdec.training.recorder import Recorder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ def record(
             f"At {turn:,} tokens {model.info.name} reads its text anew, which a recording cannot "
             "follow. Leave out the prompts whose answers could cross that length."
         )
-    recorder = _Recorder((*layers, model.config.layers), max_new_tokens)
+    recorder = _AnswerRecorder((*layers, model.config.layers), max_new_tokens)
     identity = {
         "model": runs.identify(model),
         "draft": draft and draft.info.name,
@@ -188,15 +188,8 @@ def _prefilled(model: Model, history: History, taps: tuple[int, ...]) -> Float[A
 
 
 @pytree
-class _Recorder(Plain):
-    """Drafts nothing. Its state is the hidden states so far, and how many each row has."""
-
-    layers: tuple[int, ...] = static()
-    size: int = static()
-
-    @property
-    def taps(self) -> tuple[int, ...]:
-        return self.layers
+class _AnswerRecorder(Recorder):
+    """Its state is the answer's hidden states so far, and how many each row has."""
 
     def init(self, context: Context) -> State:
         batch, _, width = context.taps[0].shape
@@ -214,7 +207,7 @@ class _Recorder(Plain):
 
 
 def _answer(
-    model: Model, draft: Model | None, recorder: _Recorder, prompts: list[list[int]], first: int
+    model: Model, draft: Model | None, recorder: Recorder, prompts: list[list[int]], first: int
 ) -> dict[str, np.ndarray]:
     results = generate(
         model, prompts, drafter=recorder, max_new_tokens=recorder.size, batch_size=len(prompts)
