@@ -23,8 +23,10 @@ def answers_with_states(
     """
     longest = max(map(len, prompts)) + limit
     recorder = _TextRecorder(layers, longest + -longest % 128)  # Few sizes, so few compilations.
-    options = {"drafter": recorder, "max_new_tokens": limit, "batch_size": batch_size}
-    results = inline.in_order(*inline.schedule(model, [*prompts], **options))
+    schedule = inline.schedule(
+        model, [*prompts], drafter=recorder, max_new_tokens=limit, batch_size=batch_size
+    )
+    results = inline.in_order(*schedule)
     with contextlib.closing(results):
         for result in results:
             if isinstance(result, BaseException):

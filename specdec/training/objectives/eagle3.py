@@ -47,6 +47,7 @@ _HIDDEN = -1e30  # Finite, since a row's first token sees nothing.
 _TABLES = ("embedding", "head")
 """They stay frozen."""
 _KeysAndValues = Float[Array, "B T Hkv 2 D"]
+_Carry = tuple[Hidden, Array, Array]
 
 
 @pytree
@@ -195,7 +196,7 @@ class Eagle3(HeadTraining):
         is_above = (parents[..., None] == marks.nodes[:, None]) & (marks.weights > 0)[:, None]
         above = is_above.argmax(-1)
 
-        def step(carry: tuple[Array, ...], j: Array) -> tuple[tuple[Array, ...], Any]:
+        def step(carry: _Carry, j: Array) -> tuple[_Carry, tuple[Hidden, Array]]:
             before, drafted, holds = carry
             qkv, residual = project(embedded, before, angles)
             # `drafted[k]` is the entry that step `k` made on the way to each node.
