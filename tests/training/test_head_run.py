@@ -50,10 +50,10 @@ def test_long_prompts_with_short_answers_do_not_enlarge_a_step():
 @pytest.mark.parametrize(("dtype", "error"), [("float32", 1e-4), ("bfloat16", 0.05)])
 def test_muon_gives_the_updates_of_optax(dtype, error):
     rng = np.random.default_rng(0)
-    gradients = [np.float32(rng.normal(size=shape)) for shape in ((8, 24), (24, 8))]
-    ours, theirs = _muon(dtype), optax.contrib.scale_by_muon()
-    found, wanted = (x.update(gradients, x.init(gradients))[0] for x in (ours, theirs))
-    for own, other in zip(found, wanted, strict=True):
+    for shape in ((8, 24), (24, 8)):
+        gradient = np.float32(rng.normal(size=shape))
+        rules = _muon(dtype), optax.contrib.scale_by_muon()
+        own, other = (rule.update(gradient, rule.init(gradient))[0] for rule in rules)
         np.testing.assert_allclose(own / (0.2 * 24**0.5), other, atol=error)
 
 
