@@ -159,7 +159,8 @@ def main(experiment: Experiment) -> None:
     workload = sample(PROMPTS.value, COUNT.value, LONGEST.value)
     settings = {"target": TARGET.value, "prompts": workload.digest, "tokens": TOKENS.value}
     with Journal(experiment.out, settings | environment()) as journal:
-        if missing := [name for name in names if name not in measured(journal)]:
+        stored = measured(journal)
+        if missing := [name for name in names if name not in stored]:
             measure(missing, [question.prompt for question in workload], journal)
         entries = measured(journal)
     print(f"\n{TARGET.value} against float32, on {ops.instruction_set()}\n")

@@ -14,7 +14,7 @@ from common import scripted_model, tiny_encoders, tiny_model
 from common.experiment import QUICK_LABEL, Experiment
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
-QUICK_PROMPTS = str(CONFIGS / "quick_prompts.jsonl")
+QUICK_PROMPTS = str(tiny_model.PROMPTS)
 TINY, TINY_BYTES = "<tiny>", "<tiny bytes>"
 _TINY_MODELS = {
     TINY: ("quick-random-llama", tiny_model.write_words),

@@ -19,7 +19,6 @@ from specdec.cli import measuring, options
 from specdec.contracts import Model
 from specdec.decoding.hosts import join_hosts
 from specdec.errors import SpecdecError
-from specdec.io.prompts import read_prompts
 from specdec.methods.config_files import read_config
 from specdec.prompting import inputs
 from specdec.training import export_checkpoint, train
@@ -62,7 +61,7 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
         if values[name].present:
             raise SpecdecError(f"--{name} applies only with{'out' * has_config} --config.")
     if not has_config:
-        return _train_head(flag)
+        return _train_head(values)
     given = {name: flag[name] for name in _OVERRIDES if values[name].present}
     recipe = Recipe(**read_config(flag["config"], Recipe) | given)
     if values["coordinator"].value is not None:
@@ -76,12 +75,13 @@ def main(values: flags.FlagValues, arguments: list[str]) -> None:
     options.note(f"Saved in {folder}.")
 
 
-def _train_head(flag: dict[str, Any]) -> None:
+def _train_head(values: flags.FlagValues) -> None:
+    flag: dict[str, Any] = values.flag_values_dict()
     if not all(flag[name] for name in ("model", "prompts", "out")):
         raise SpecdecError(
             "Usage: specdec train --model=NAME --prompts=FILE --out=FOLDER, or --config=FILE."
         )
-    records = [*read_prompts(flag["prompts"], field=flag["field"], encoding=flag["encoding"])]
+    records = [*options.prompt_records(values)]
     target = load(flag["model"], quantize=flag["quantize"])
     prompts = [
         list(inputs.encode(target, x.first_prompt(), True, f"The prompt at line {x.line}"))

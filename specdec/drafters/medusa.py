@@ -48,6 +48,5 @@ class Medusa(HeadBased):
             return level(frontier.depth, paths), paths
 
         paths = self._root_paths(context)
-        return grow(
-            self, level(0, paths[:, :1]), expand, self._has_room(context), paths, self.beam
-        )[0], state
+        first = level(0, paths[:, :1])
+        return grow(self, first, expand, self._has_room(context), paths, self.beam)[0], state

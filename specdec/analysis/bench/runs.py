@@ -60,7 +60,7 @@ class Run:
     is_clocked: bool
     warm: set[tuple[Any, ...]] = dataclasses.field(default_factory=set)
     asked: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-    """The hashes of the prompts that those have seen."""
+    """The hashes of the prompts that `shared` has seen."""
 
     def finish(self, workload: Workload, seed: int) -> None:
         size = self.options["batch_size"] * (_WAVES if self.options["refill"] else 1)
